@@ -1,0 +1,31 @@
+"""Reinforcement learning for PyTorch at the simulator's own speed, with exact data."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from briskrl.collect.policy import Policy
+    from briskrl.collect.rollout import Rollout
+
+# Names load on first use, so that workers, `make_vec` and `--help` never pay for torch.
+_HOMES = {
+    "Policy": "collect.policy",
+    "Rollout": "collect.rollout",
+}
+
+__all__ = [
+    "Policy",
+    "Rollout",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'briskrl' has no attribute {name!r}")
+    if name not in _HOMES:
+        return importlib.import_module(f"briskrl.{name}")
+    return getattr(importlib.import_module(f"briskrl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,43 @@
+"""Returns and lengths of whole episodes, from rollouts that cut them anywhere."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Episodes:
+    """The episodes that ended in a rollout, in the order that they did. Each array is `[episodes]`."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    env_ids: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.returns)
+
+
+class EpisodeTracker:
+    """Carries each column's unfinished episode from one rollout to the next."""
+
+    def __init__(self, num_envs: int) -> None:
+        self.returns = np.zeros(num_envs)
+        self.lengths = np.zeros(num_envs, np.int64)
+
+    def update(self, reward: np.ndarray, done: np.ndarray, valid: np.ndarray) -> Episodes:
+        """Takes one rollout's `[steps, num_envs]` arrays."""
+        num_envs = done.shape[1]
+        # The k-th episode of column i in this rollout sums into bin [k, i]. Bins, unlike differences of a
+        # running total, keep one episode's NaN or huge reward out of the next.
+        ends = done.cumsum(axis=0)
+        columns = np.arange(num_envs)
+        bins = (ends - done) * num_envs + columns
+        unfinished = ends[-1] * num_envs + columns
+        size = unfinished.max() + 1
+        returns = np.bincount(bins[valid], reward[valid], size).astype(np.float64, copy=False)
+        lengths = np.bincount(bins[valid], minlength=size)
+        returns[:num_envs] += self.returns
+        lengths[:num_envs] += self.lengths
+        self.returns, self.lengths = returns[unfinished], lengths[unfinished]
+        ended = bins[done]
+        return Episodes(returns[ended], lengths[ended], ended % num_envs)

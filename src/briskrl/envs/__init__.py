@@ -1,0 +1,1 @@
+"""Vector environments: the pool, its workers, and the environments of other libraries."""

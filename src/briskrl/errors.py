@@ -1,0 +1,48 @@
+"""The errors that users meet, and the wording that they share."""
+
+import difflib
+import importlib
+import numbers
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+
+class EnvError(RuntimeError):
+    """An environment raised, broke its space, hung, or took its worker down. `env_ids` says which."""
+
+    def __init__(self, message: str, env_ids: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.env_ids = tuple(env_ids)
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> ValueError:
+    """The error for a name that is not among `known`, with the nearest one that is."""
+    by_case = {option.lower(): option for option in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_case, n=1)
+    advice = [f"Did you mean {by_case[match]!r}?" for match in nearest]
+    if len(by_case) <= 12 or (not nearest and len(by_case) <= 60):
+        advice.append(f"Choose from: {', '.join(by_case.values())}.")
+    return ValueError(" ".join([f"Unknown {what} {name!r}.", *advice]))
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Imports a module that comes with one of briskrl's extras."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise missing_extra(module, extra) from error
+
+
+def missing_extra(module: str, extra: str) -> ModuleNotFoundError:
+    return ModuleNotFoundError(
+        f'This needs {module}, which is not installed. In the briskrl folder, run: pip install ".[{extra}]"'
+    )
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int, if it is a whole number of at least `least`."""
+    whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
+    if not whole or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)

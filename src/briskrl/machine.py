@@ -1,0 +1,51 @@
+"""The cores and memory that this process may really use, a container's limits included."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _cgroups():
+        match _numbers(group / "cpu.max", group / "cpu/cpu.cfs_quota_us", group / "cpu/cpu.cfs_period_us"):
+            case [quota, period]:
+                cores = min(cores, max(1, quota // period))
+    return cores
+
+
+def free_memory() -> int:
+    """Bytes that can still be allocated."""
+    free = psutil.virtual_memory().available
+    for group in _cgroups():
+        for limit in _numbers(group / "memory.max", group / "memory/memory.limit_in_bytes"):
+            free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
+
+
+def check_memory(what: str, nbytes: int, remedy: str) -> None:
+    """Refuses an allocation that the system would grant now and kill the process for later."""
+    if nbytes > (free := free_memory()):
+        raise MemoryError(f"{what} needs {size(nbytes)} of memory, but {size(free)} is free. {remedy}")
+
+
+def size(nbytes: float) -> str:
+    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.1f} MB"
+
+
+def _cgroups() -> list[Path]:
+    """This process's control group and its ancestors, any of which may set a limit."""
+    lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
+    own = Path(next((line.removeprefix("0::/") for line in lines if line.startswith("0::/")), ""))
+    return [_CGROUP / group for group in (own, *own.parents)]
+
+
+def _numbers(*files: Path) -> list[int]:
+    """The numbers in those files that exist. "No limit" is written `max` or `-1`, and is left out."""
+    return [
+        int(word) for file in files if file.exists() for word in file.read_text().split() if word.isdigit()
+    ]
