@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from briskrl import returns
     from briskrl.collect.policy import Policy
     from briskrl.collect.rollout import Rollout
 
@@ -16,6 +17,7 @@ _HOMES = {
 __all__ = [
     "Policy",
     "Rollout",
+    "returns",
 ]
 
 
