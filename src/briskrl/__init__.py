@@ -4,20 +4,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from briskrl import returns
+    from briskrl import algos, losses, nn, returns, spaces
     from briskrl.collect.policy import Policy
     from briskrl.collect.rollout import Rollout
+    from briskrl.replay import ReplayBuffer
+    from briskrl.training.agent import Agent
+    from briskrl.training.evaluation import evaluate
+    from briskrl.training.train import train
 
 # Names load on first use, so that workers, `make_vec` and `--help` never pay for torch.
 _HOMES = {
+    "Agent": "training.agent",
+    "evaluate": "training.evaluation",
+    "train": "training.train",
     "Policy": "collect.policy",
+    "ReplayBuffer": "replay",
     "Rollout": "collect.rollout",
 }
 
 __all__ = [
+    "Agent",
     "Policy",
+    "ReplayBuffer",
     "Rollout",
+    "algos",
+    "evaluate",
+    "losses",
+    "nn",
     "returns",
+    "spaces",
+    "train",
 ]
 
 

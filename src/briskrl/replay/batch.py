@@ -1,0 +1,103 @@
+"""A batch of transitions, and its way to a torch device."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from briskrl import tree
+from briskrl.tree import Tree
+
+
+@dataclass(eq=False)
+class Batch:
+    """Each leaf is `[batch, ...]`, or `[sequence, batch, ...]`.
+
+    A target is `reward + discount * V(next_obs)`. `reward`, `discount` and `weight` are float64 as arrays and
+    float32 as tensors.
+    """
+
+    obs: Tree
+    action: Tree
+    reward: Any  # The discounted sum over the k <= n_step steps that were really taken.
+    next_obs: Tree  # The observation after those steps.
+    discount: Any  # gamma ** k, or 0 if they end in termination.
+    terminated: Any
+    info: dict[str, Tree]  # The first step's, as is `extras`.
+    extras: dict[str, Tree]
+    index: Any  # An id for `update_priorities`, never reused.
+    weight: Any  # The importance weight, of which the batch's largest is 1. Padding has 0.
+
+
+@functools.cache
+def resolve(device: Any) -> Any:
+    if device is None:
+        return None
+    from briskrl import devices
+
+    return devices.resolve(device)
+
+
+def stage(fields: dict[str, Tree], device: Any) -> dict[str, Tree]:
+    """The host's part of the way to `device`, which another thread may do."""
+    if device is None:
+        return fields
+    from briskrl import devices
+
+    narrow = {name: fields[name].astype(np.float32) for name in ("reward", "discount", "weight")}
+    tensors = devices.to_torch(fields | narrow)
+    if device.type != "cuda":
+        return tensors
+    return tree.map(lambda leaf: leaf if isinstance(leaf, np.ndarray) else leaf.pin_memory(), tensors)
+
+
+def deliver(staged: dict[str, Tree], device: Any) -> Batch:
+    """The rest of the way. The caller does this, so that the copy is queued on the caller's CUDA stream."""
+    if device is None or device.type == "cpu":
+        return Batch(**staged)
+    from briskrl import devices
+
+    def send(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, np.ndarray) else leaf.to(device, non_blocking=True)
+
+    return Batch(**(tree.map(send, staged) if device.type == "cuda" else devices.to_torch(staged, device)))
+
+
+class Prefetcher:
+    """At most one batch, read and staged by a thread, for the next call that makes the same request."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "briskrl-prefetch")  # It starts with its first task.
+        self._request: Any = None
+        self._ahead: Future[tuple[Tree, Any, Tree]] | None = None
+
+    def start(self, request: Any, device: Any, read: Callable[[], dict[str, Tree]]) -> None:
+        def work() -> tuple[Tree, Any, Tree]:
+            fields = read()
+            return fields, device, stage(fields, device)
+
+        self._request, self._ahead = request, self._thread.submit(work)
+
+    def wait(self) -> None:
+        if self._ahead:
+            self._ahead.exception()
+
+    def take(self, request: Any, device: Any) -> dict[str, Tree] | None:
+        if not self._ahead:
+            return None
+        self.wait()
+        ahead, self._ahead = self._ahead, None
+        fields, staged_for, staged = ahead.result()
+        if request != self._request:
+            return None
+        return staged if staged_for == device else stage(fields, device)
+
+    def state(self) -> Any:
+        return self._ahead and [self._request, self._ahead.result()[0]]
+
+    def restore(self, state: Any) -> None:
+        if state:
+            self.start(state[0], None, lambda: state[1])

@@ -1,0 +1,271 @@
+"""The replay buffer that users see."""
+
+import math
+import numbers
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from briskrl.collect.rollout import Rollout
+from briskrl.errors import count, unknown
+from briskrl.replay import archive
+from briskrl.replay.batch import Batch, Prefetcher, deliver, resolve, stage
+from briskrl.replay.links import NONE
+from briskrl.replay.samplers import SAMPLERS, Prioritized, Sampler, WithoutReplacement, draw_windows
+from briskrl.replay.storage import Storage
+from briskrl.replay.transitions import Transitions, layout_of
+from briskrl.tree import Tree
+
+
+class ReplayBuffer:
+    """The newest `capacity` transitions of any number of streams.
+
+    Args:
+        storage: "array", "memmap" (temporary files in the folder `path`) or "list".
+        sampler: "uniform", "without_replacement" or "prioritized".
+        n_step: The most steps that a sampled transition spans, discounted by `gamma`.
+        frame_stack: The number of frames on the observations' first axis. Each frame is then stored once.
+        info_keys, extras_keys: The keys to keep, or `None` for all.
+        alpha, beta: The exponents of priorities and of importance weights. Assign to `.beta` to anneal it.
+        prefetch: Whether each `sample` draws the next batch too, and has a thread gather it.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        storage: str = "array",
+        sampler: str = "uniform",
+        n_step: int = 1,
+        gamma: float = 0.99,
+        frame_stack: int = 1,
+        info_keys: Sequence[str] | None = (),
+        extras_keys: Sequence[str] | None = (),
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        path: str | os.PathLike[str] | None = None,
+        prefetch: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        if sampler not in SAMPLERS:
+            raise unknown("sampler", sampler, SAMPLERS)
+        self._settings: dict[str, Any] = {
+            "capacity": count("capacity", capacity),
+            "storage": str(storage),
+            "sampler": str(sampler),
+            "n_step": count("n_step", n_step),
+            "gamma": _number("gamma", gamma, 1),
+            "frame_stack": count("frame_stack", frame_stack),
+            "info_keys": _keys(info_keys),
+            "extras_keys": _keys(extras_keys),
+            "alpha": _number("alpha", alpha, 10),
+            "beta": _number("beta", beta, 1),
+            "path": None if path is None else os.fspath(path),
+            "prefetch": bool(prefetch),
+        }
+        self._storage = Storage(storage, self._settings["path"])
+        self._rng = np.random.default_rng(seed)
+        self._prefetcher = Prefetcher()
+        self._lock = threading.Lock()
+        self._contents: tuple[Transitions, Sampler] | None = None  # Laid out by the first rollout.
+
+    @property
+    def capacity(self) -> int:
+        return self._settings["capacity"]
+
+    @property
+    def beta(self) -> float:
+        return self._settings["beta"]
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._settings["beta"] = _number("beta", beta, 1)
+
+    def __len__(self) -> int:
+        return len(self._contents[0].links) if self._contents else 0
+
+    def __repr__(self) -> str:
+        return f"<ReplayBuffer of {len(self):,} transitions, capacity {self.capacity:,}>"
+
+    def add(self, rollout: Rollout) -> None:
+        """Stores the rollout's valid steps over the oldest ones. If it is refused, nothing changes."""
+        if not isinstance(rollout, Rollout):
+            raise TypeError(
+                f"add takes a Rollout, not a {type(rollout).__name__}. Build one with Rollout.from_arrays."
+            )
+        rollout = rollout.to(None)
+        info = _chosen_info(rollout.info, self._settings["info_keys"])
+        extras = _chosen_extras(rollout.extras, self._settings["extras_keys"])
+        with self._lock:
+            self._prefetcher.wait()
+            store, sampler = self._contents or self._lay_out(layout_of(rollout, extras))
+            slots = store.add(rollout, info, extras)
+            if isinstance(sampler, Prioritized):
+                sampler.admit(slots)
+            self._contents = store, sampler
+
+    def sample(
+        self, batch_size: int, device: Any = None, sequence: int | None = None, *, pad: bool = False
+    ) -> Batch:
+        """A batch of NumPy arrays, or of tensors on `device`. It is the caller's to keep.
+
+        With `sequence=L`, leaves are `[L, batch_size, ...]`: consecutive steps of one episode in each column.
+        Episodes with fewer than L steps stored are passed over. With `pad=True` they are drawn too, and their
+        last step repeats to the end of the column, with a `weight` of 0 and an `index` of -1.
+        """
+        length = None if sequence is None else count("sequence", sequence)
+        request = count("batch_size", batch_size), length, bool(pad)
+        device = resolve(device)
+        with self._lock:
+            staged = self._prefetcher.take(request, device) or stage(
+                self._read(*self._draw(*request)), device
+            )
+            if self._settings["prefetch"]:
+                drawn = self._draw(*request)
+                self._prefetcher.start(request, device, lambda: self._read(*drawn))
+        return deliver(staged, device)
+
+    def epoch(self, batch_size: int, device: Any = None) -> Iterator[Batch]:
+        """Every transition once, shuffled, whatever the sampler. The last batch may be smaller."""
+        batch_size, device = count("batch_size", batch_size), resolve(device)
+        with self._lock:
+            order = WithoutReplacement(self._filled()[0].links, self._rng)
+            order.shuffle()
+        while True:
+            with self._lock:
+                if not len(ids := order.rest_of_epoch(batch_size)):
+                    return
+                fields = self._read(ids, ids, np.ones(len(ids)))
+            yield deliver(stage(fields, device), device)
+
+    def episodes(self) -> Iterator[Rollout]:
+        """What is stored of each episode, oldest first, as a rollout of one column."""
+        with self._lock:
+            runs = self._contents[0].links.runs() if self._contents and len(self) else []
+        for ids in runs:
+            with self._lock:
+                store = self._filled()[0]
+                if not len(ids := ids[ids >= store.links.oldest]):
+                    continue
+                rollout = store.rollout(ids)
+            yield rollout
+
+    def update_priorities(self, index: Any, priority: Any) -> None:
+        """Sets the priorities of a batch's `index`. Rows overwritten since are ignored, as is padding."""
+        ids, masses = _masses(index, priority, self._settings["alpha"])
+        with self._lock:
+            store, sampler = self._filled()
+            if ids.max(initial=NONE) >= store.links.added:
+                raise ValueError(f"This buffer never gave out the index {ids.max()}. Pass a batch's index.")
+            if isinstance(sampler, Prioritized):
+                sampler.update(ids, masses)
+
+    def save(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
+        """Writes one file, from which `load` goes on exactly as this buffer would."""
+        with self._lock:
+            state = {
+                "settings": self._settings,
+                "rng": self._rng.bit_generator.state,
+                "prefetched": self._prefetcher.state(),
+                "contents": self._contents and [part.state() for part in self._contents],
+            }
+            archive.write(Path(path).expanduser(), state, allow_pickle)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        allow_pickle: bool = False,
+        memmap_path: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """The buffer that was saved. With `memmap_path` it is memory-mapped there, whatever it was before."""
+        moved = {} if memmap_path is None else {"storage": "memmap", "path": memmap_path}
+        with archive.read(Path(path).expanduser(), allow_pickle) as state:
+            buffer = cls(**state["settings"] | moved)
+            buffer._rng.bit_generator.state = state["rng"]
+            buffer._prefetcher.restore(state["prefetched"])
+            if state["contents"]:
+                buffer._contents = buffer._lay_out(state["contents"][0]["layout"])
+                for part, saved in zip(buffer._contents, state["contents"], strict=True):
+                    part.restore(saved)
+        return buffer
+
+    def _lay_out(self, layout: dict[str, Tree]) -> tuple[Transitions, Sampler]:
+        store = Transitions(self._storage, self.capacity, self._settings["frame_stack"], layout)
+        return store, SAMPLERS[self._settings["sampler"]](store.links, self._rng)
+
+    def _filled(self) -> tuple[Transitions, Sampler]:
+        if not self._contents or not self._contents[0].links.added:
+            raise ValueError("The buffer is empty. Add a rollout first.")
+        return self._contents
+
+    def _draw(self, n: int, length: int | None, pad: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ids to read, and the batch's index and weight."""
+        _, sampler = self._filled()
+        drawn, index = (sampler.draw(n), None) if length is None else draw_windows(sampler, n, length, pad)
+        weight = sampler.weights(drawn, self.beta) if isinstance(sampler, Prioritized) else np.ones(n)
+        if index is None:
+            return drawn, drawn, weight
+        # Ids rise along an episode, so the running maximum repeats the last step over the padding.
+        return np.maximum.accumulate(index), index, np.where(index == NONE, 0, weight)
+
+    def _read(self, ids: np.ndarray, index: np.ndarray, weight: np.ndarray) -> dict[str, Tree]:
+        fields = self._filled()[0].read(ids, self._settings["n_step"], self._settings["gamma"])
+        fields["index"], fields["weight"] = index, weight
+        return fields
+
+
+def _number(name: str, value: Any, most: float) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= most:
+        raise ValueError(f"{name} must be a number from 0 to {most}, not {value!r}.")
+    return float(value)
+
+
+def _keys(keys: Sequence[str] | None) -> list[str] | None:
+    return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+
+
+def _chosen_info(info: dict[str, Tree], keys: list[str] | None) -> dict[str, Tree]:
+    if keys is None:
+        return info
+    return {name: info[name] for key in keys for name in (key, f"_{key}") if name in info}
+
+
+def _chosen_extras(extras: dict[str, Tree], keys: list[str] | None) -> dict[str, Tree]:
+    try:
+        return extras if keys is None else {key: extras[key] for key in keys}
+    except KeyError as error:
+        raise ValueError(
+            f"extras_keys names {error}, but the rollout's extras are {list(extras)}. "
+            "Have the policy return it, or leave it out of extras_keys."
+        ) from None
+
+
+def _masses(index: Any, priority: Any, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+    """Flat ids, and `priority ** alpha` for each."""
+    if hasattr(index, "detach"):
+        index = index.numpy(force=True)
+    if hasattr(priority, "detach"):
+        priority = priority.cpu().double().numpy(force=True)
+    ids, priority = np.asarray(index), np.asarray(priority, np.float64)
+    if ids.dtype.kind not in "iu" or priority.shape != ids.shape[ids.ndim - priority.ndim :]:
+        raise ValueError(
+            f"index is {ids.dtype} of shape {ids.shape}, and priority has shape {priority.shape}. "
+            "Pass a batch's index, and a priority for each of its entries or for each sequence."
+        )
+    if priority.shape != ids.shape:
+        priority = np.broadcast_to(priority, ids.shape)
+    priority = priority.ravel()
+    least, most = float(priority.min(initial=1)), float(priority.max(initial=1))
+    if not (least >= 0 and alpha * math.log10(most) < 280):  # Past that, a sum of masses could overflow.
+        raise ValueError(
+            f"A priority is {most if least >= 0 else least}, but each must be finite and not negative. "
+            "Pass absolute errors, and check that training has not diverged."
+        )
+    masses = priority**alpha if alpha else np.sign(priority)
+    return ids.astype(np.int64, copy=False).ravel(), masses

@@ -1,0 +1,74 @@
+"""A tree of sums and maxima over non-negative masses.
+
+A node has eight children, a cache line's worth, and is always recomputed from them, so rounding cannot build
+up. The root is node 7, which starts every family at a multiple of eight.
+"""
+
+import numba
+import numpy as np
+
+_ROOT = 7
+
+
+class SumTree:
+    def __init__(self, size: int) -> None:
+        self._depth = max(1, -(-(size - 1).bit_length() // 3))
+        self._first_leaf = _ROOT + (8**self._depth - 1) // 7
+        self._sums = np.zeros(self._first_leaf + size + 8)
+        self._maxima = np.zeros(self._first_leaf)
+        self.masses = self._sums[self._first_leaf : self._first_leaf + size]
+
+    @property
+    def total(self) -> float:
+        return self._sums[_ROOT]
+
+    @property
+    def largest(self) -> float:
+        return self._maxima[_ROOT]
+
+    def set(self, slots: np.ndarray, masses: np.ndarray) -> None:
+        _set(self._sums, self._maxima, self._depth, slots, masses)
+
+    def find(self, shares: np.ndarray) -> np.ndarray:
+        """The slot at each share of the way through the total. It never has a mass of zero."""
+        return _find(self._sums, self._first_leaf, self._depth, shares)
+
+
+@numba.njit(cache=True)
+def _set(sums: np.ndarray, maxima: np.ndarray, depth: int, slots: np.ndarray, masses: np.ndarray) -> None:
+    nodes = slots + len(maxima)
+    for j in range(len(nodes)):
+        sums[nodes[j]] = masses[j]
+    for level in range(depth):
+        below = maxima if level else sums
+        for j in range(len(nodes)):
+            family = nodes[j] & ~7
+            nodes[j] = (family >> 3) + _ROOT - 1
+            if j > 0 and nodes[j] == nodes[j - 1]:
+                continue
+            total = largest = 0.0
+            for k in range(8):
+                child = np.uint64(family + k)  # Unsigned, which spares the test for a negative index.
+                total += sums[child]
+                largest = max(largest, below[child])
+            sums[nodes[j]], maxima[nodes[j]] = total, largest
+
+
+@numba.njit(cache=True)
+def _find(sums: np.ndarray, first_leaf: int, depth: int, shares: np.ndarray) -> np.ndarray:
+    nodes = np.full(len(shares), _ROOT, np.int64)
+    rest = shares * sums[_ROOT]
+    # Level by level across the batch, so that the cache misses overlap.
+    for _ in range(depth):
+        for j in range(len(nodes)):
+            family = (nodes[j] - _ROOT + 1) << 3
+            chosen, before, start = 0, 0.0, 0.0
+            for k in range(8):
+                mass = sums[np.uint64(family + k)]
+                inside = (mass > 0) & (start <= rest[j])
+                chosen = k if inside else chosen
+                before = start if inside else before
+                start += mass
+            nodes[j] = family + chosen
+            rest[j] -= before
+    return nodes - first_leaf
