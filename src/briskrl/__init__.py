@@ -4,9 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from briskrl import algos, losses, nn, returns, spaces
+    from briskrl import algos, losses, nn, returns, spaces, wrappers
+    from briskrl.collect.collector import Collector
     from briskrl.collect.policy import Policy
     from briskrl.collect.rollout import Rollout
+    from briskrl.envs.vector import make_vec
+    from briskrl.errors import EnvError
     from briskrl.replay import ReplayBuffer
     from briskrl.training.agent import Agent
     from briskrl.training.evaluation import evaluate
@@ -17,23 +20,30 @@ _HOMES = {
     "Agent": "training.agent",
     "evaluate": "training.evaluation",
     "train": "training.train",
+    "Collector": "collect.collector",
+    "EnvError": "errors",
     "Policy": "collect.policy",
+    "make_vec": "envs.vector",
     "ReplayBuffer": "replay",
     "Rollout": "collect.rollout",
 }
 
 __all__ = [
     "Agent",
+    "Collector",
+    "EnvError",
     "Policy",
     "ReplayBuffer",
     "Rollout",
     "algos",
     "evaluate",
     "losses",
+    "make_vec",
     "nn",
     "returns",
     "spaces",
     "train",
+    "wrappers",
 ]
 
 

@@ -1,5 +1,6 @@
 """The one door to torch for the layers that must load without it. Import it where a tensor is first met."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,3 +43,29 @@ def to_torch(data: Tree, device: str | torch.device | None = None) -> Tree:
 
 def to_numpy(data: Tree) -> Tree:
     return tree.map(lambda leaf: leaf.numpy(force=True) if isinstance(leaf, torch.Tensor) else leaf, data)
+
+
+def on_device(call: Callable[..., Any], owner: Any, device: str | torch.device | None) -> Callable[..., Any]:
+    """`call(obs, ...)` for NumPy observations, with no gradient.
+
+    If `owner` is a module, it moves to `device`, which by default is where its parameters are, and float
+    observations take its parameters' dtype.
+    """
+    parameter = None
+    if isinstance(owner, torch.nn.Module):
+        if device is not None:
+            owner.to(resolve(device))
+        parameter = next(owner.parameters(), None)
+    target = resolve(device) if device is not None else "cpu" if parameter is None else parameter.device
+
+    def cast(leaf: Any) -> Any:
+        floats = parameter is not None and isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+        return leaf.to(parameter) if floats else leaf
+
+    def run(obs: Tree, *args: Any, **kwargs: Any) -> Any:
+        if "first" in kwargs:
+            kwargs["first"] = to_torch(kwargs["first"], target)
+        with torch.no_grad():
+            return call(tree.map(cast, to_torch(obs, target)), *args, **kwargs)
+
+    return run

@@ -48,6 +48,8 @@ class Leaf:
                 array = np.asarray(value)
             except ValueError:  # ragged
                 array = objects(value)
+            except (TypeError, RuntimeError):  # a tensor on a GPU, or with a gradient
+                array = value.numpy(force=True)
         if array.shape != batch + self.shape:
             fault = f"shape {array.shape}, but its space says {batch + self.shape}"
         elif self.numeric and not _fits(array, self.dtype):

@@ -17,6 +17,14 @@ class Episodes:
         return len(self.returns)
 
 
+def reported_episodes(report: dict[str, np.ndarray] | None) -> Episodes:
+    """The episodes in a batched info entry with a return "r" and a length "l"."""
+    if report is None:
+        return Episodes(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
+    ended = report["_r"]
+    return Episodes(report["r"][ended], report["l"][ended], ended.nonzero()[1])
+
+
 class EpisodeTracker:
     """Carries each column's unfinished episode from one rollout to the next."""
 

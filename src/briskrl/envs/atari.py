@@ -1,0 +1,97 @@
+"""The preprocessing of Mnih et al. (2015) for ale-py's games."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.wrappers import FrameStackObservation
+
+from briskrl import errors
+
+GAME_KEY = "game"
+_SIZE, _SKIP, _STACK, _MAX_NOOPS = 84, 4, 4, 30
+_NOOP, _FIRE = 0, 1
+
+
+def atari(env: gym.Env[Any, Any], *, training: bool = True) -> gym.Env[Any, Any]:
+    """Observations of 4x84x84 bytes: four grey frames, each the maximum of the last two of four.
+
+    A game starts with up to 30 no-ops, and each life with FIRE. With `training`, a lost life terminates the
+    episode and rewards are their sign. Either way, `Rollout.episodes` has whole games and their true scores.
+    """
+    return FrameStackObservation(_Atari(env, training), _STACK)
+
+
+class _Atari(gym.Wrapper[Any, Any, Any, Any]):
+    """Not Gymnasium's `AtariPreprocessing`, which gives a stale screen as an episode's final observation."""
+
+    reports_episodes = True
+
+    def __init__(self, env: gym.Env[Any, Any], training: bool) -> None:
+        super().__init__(env)
+        game: Any = env.unwrapped
+        if not hasattr(game, "ale") or not isinstance(env.action_space, gym.spaces.Discrete):
+            raise TypeError(f"Atari preprocessing needs an ale-py game with discrete actions, not {env}.")
+        if env.has_wrapper_attr("reports_episodes"):
+            raise ValueError(
+                "This game has Atari preprocessing already, which `train` adds to Atari ids. Use it once."
+            )
+        self.cv2 = errors.require("cv2", "atari")
+        self.ale, self.training = game.ale, training
+        self.fires = game.get_action_meanings()[_FIRE] == "FIRE"
+        # A fixed skip of ALE's own moves here, where the last two frames can be seen. A random one stays there.
+        self.skip = 1
+        if isinstance(game._frameskip, int):
+            self.skip, game._frameskip = game._frameskip if game._frameskip > 1 else _SKIP, 1
+        self.screens = np.zeros((2, *self.ale.getScreenDims()), np.uint8)
+        self.observation_space = gym.spaces.Box(0, 255, (_SIZE, _SIZE), np.uint8)
+        self.between_lives, self.lives = False, 0
+        self.score, self.length = 0.0, 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        same_game, self.between_lives = self.between_lives and seed is None and not options, False
+        if same_game:
+            info = self._serve()[3]
+        if not same_game or self.ale.game_over():
+            info = self.env.reset(seed=seed, options=options)[1]
+            self.score, self.length = 0.0, 0
+            self._play(_NOOP, int(self.np_random.integers(1, _MAX_NOOPS + 1)))
+            info |= self._serve()[3]
+        self.lives = self.ale.lives()
+        return self._observe(), info
+
+    def step(self, action: Any) -> Any:
+        reward, terminated, truncated, info = self._play(action, self.skip)
+        self.length += 1
+        # Some games show no lives for a few frames before they end.
+        life_lost = 0 < self.ale.lives() < self.lives and not (terminated or truncated)
+        if life_lost and not self.training:
+            more, terminated, truncated, info = self._serve()
+            reward += more
+        self.lives, self.between_lives = self.ale.lives(), life_lost and self.training
+        if terminated or truncated:
+            info = {**info, GAME_KEY: {"r": self.score, "l": self.length}}
+        reward = float(np.sign(reward)) if self.training else reward
+        return self._observe(), reward, terminated or self.between_lives, truncated, info
+
+    def _serve(self) -> tuple[float, bool, bool, dict[str, Any]]:
+        return self._play(_FIRE if self.fires else _NOOP, self.skip)
+
+    def _play(self, action: Any, frames: int) -> tuple[float, bool, bool, dict[str, Any]]:
+        total, pooled = 0.0, False
+        for left in reversed(range(frames)):
+            _, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+            if left == 1:
+                self.ale.getScreenGrayscale(self.screens[1])
+                pooled = True
+        self.ale.getScreenGrayscale(self.screens[0])
+        if pooled:
+            np.maximum(self.screens[0], self.screens[1], out=self.screens[0])
+        self.score += total
+        return total, terminated, truncated, info
+
+    def _observe(self) -> np.ndarray:
+        return self.cv2.resize(self.screens[0], (_SIZE, _SIZE), interpolation=self.cv2.INTER_AREA)

@@ -1,0 +1,147 @@
+"""The arrays that environments write their steps into: one allocation, in the shape of a rollout."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from briskrl import specs, tree
+from briskrl.envs.records import RECORD_BYTES
+from briskrl.specs import Leaf
+from briskrl.tree import Tree
+
+_ALIGNMENT = 64
+Writer = Callable[[Any, Tree], None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that decides a block's layout, and how environments fill it."""
+
+    obs_spec: Tree
+    action_spec: Tree
+    steps: int
+    num_envs: int
+    mode: AutoresetMode = AutoresetMode.SAME_STEP
+    info_keys: tuple[Any, ...] | None = None
+    for_gymnasium: bool = False  # infos as `SyncVectorEnv` gives them, those of automatic resets included
+
+    def leaf_bytes(self, spec: Tree, rows: int) -> int:
+        return rows * self.num_envs * sum(leaf.nbytes for leaf in tree.leaves(spec))
+
+    @property
+    def obs_bytes(self) -> int:
+        return self.leaf_bytes(self.obs_spec, self.steps + 1)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the allocation. Most of `final` and `records` is never touched, and so costs nothing."""
+        arrays = 2 * len(tree.leaves(self.obs_spec)) + len(tree.leaves(self.action_spec)) + 6
+        cells = (self.steps + 1) * self.num_envs
+        leaves = 2 * self.obs_bytes + self.leaf_bytes(self.action_spec, self.steps)
+        return leaves + cells * (RECORD_BYTES + 32) + arrays * _ALIGNMENT
+
+
+class Block:
+    """`obs`, `final` and `action` hold an array for each leaf. Those of objects are private to each process."""
+
+    def __init__(self, plan: Plan, buffer: Any = None) -> None:
+        self.plan = plan
+        self.buffer = np.zeros(plan.nbytes, np.uint8).data if buffer is None else buffer
+        self._borrower: Callable[[], Any] = lambda: None
+        steps, n = plan.steps, plan.num_envs
+        carve = _Carver(self.buffer)
+        self.obs = carve.leaves(plan.obs_spec, steps + 1, n)
+        # Row k holds the last observation of each environment's k-th end, and `ends` counts them.
+        self.final = carve.leaves(plan.obs_spec, steps, n)
+        self.ends = carve((n,), np.int64)
+        self.action = carve.leaves(plan.action_spec, steps, n)
+        self.object_actions = {leaf: array for leaf, array in enumerate(self.action) if array.dtype.hasobject}
+        self.reward = carve((steps, n), np.float64)
+        self.flags = carve((3, steps, n), np.bool_)
+        self.terminated, self.truncated, self.filler = self.flags
+        # The extra row is for the info of each environment's latest reset.
+        self.layouts = carve((steps + 1, n), np.int64)
+        self.records = carve((steps + 1, n, RECORD_BYTES), np.uint8)
+
+    def began(self, rows: int | slice) -> np.ndarray:
+        """Where the observation that follows these rows starts an episode."""
+        if self.plan.mode is AutoresetMode.NEXT_STEP:
+            return self.filler[rows].copy()
+        return self.terminated[rows] | self.truncated[rows]
+
+    def end(self, columns: np.ndarray, obs: Sequence[np.ndarray]) -> None:
+        """Stores these columns of a row of observations as the last of their episodes."""
+        for final, row in zip(self.final, obs, strict=True):
+            final[self.ends[columns], columns] = row[columns]
+        self.ends[columns] += 1
+
+    def finals(self, done: np.ndarray) -> list[np.ndarray]:
+        """Copies of the final observations, in the order of `x[done]`."""
+        rows, columns = done.nonzero()
+        slots = done.cumsum(axis=0)[rows, columns] - 1
+        return [final[slots, columns] for final in self.final]
+
+    def lend(self) -> list[np.ndarray]:
+        """The observations, without a copy. The block is `lent` for as long as any view of them lives."""
+        carve = _Carver(self.buffer)
+        self._borrower = weakref.ref(carve.memory)
+        views = carve.leaves(self.plan.obs_spec, self.plan.steps + 1, self.plan.num_envs)
+        return [
+            own.copy() if own.dtype.hasobject else view for own, view in zip(self.obs, views, strict=True)
+        ]
+
+    @property
+    def lent(self) -> bool:
+        return self._borrower() is not None
+
+
+class _Carver:
+    """Cuts consecutive arrays out of a buffer. NumPy makes `memory` the base of them all, and of their views."""
+
+    def __init__(self, buffer: Any) -> None:
+        self.memory = np.frombuffer(buffer, np.uint8)
+        self.offset = 0
+
+    def __call__(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        if np.dtype(dtype).hasobject:
+            return np.empty(shape, object)
+        start, size = self.offset, math.prod(shape) * np.dtype(dtype).itemsize
+        self.offset += size + -size % _ALIGNMENT
+        return self.memory[start : start + size].view(dtype).reshape(shape)
+
+    def leaves(self, spec: Tree, *batch: int) -> list[np.ndarray]:
+        return [self(batch + leaf.shape, leaf.dtype) for leaf in tree.leaves(spec)]
+
+
+def writer(spec: Tree, targets: Sequence[Any], root: str, batch: tuple[int, ...] = ()) -> Writer:
+    """`write(index, value)`, which checks each leaf of `value` and assigns it to `target[index]`."""
+    writers = [
+        (leaf, _leaf_writer(leaf, target, root, batch))
+        for leaf, target in zip(tree.leaves(spec), targets, strict=True)
+    ]
+    if isinstance(spec, specs.Leaf):
+        return writers[0][1]
+
+    def write(index: Any, value: Tree) -> None:
+        for leaf, write_leaf in writers:
+            write_leaf(index, leaf.pick(value, root))
+
+    return write
+
+
+def _leaf_writer(leaf: Leaf, target: Any, root: str, batch: tuple[int, ...]) -> Writer:
+    if not leaf.numeric and not batch:
+        return target.__setitem__
+    shape, dtype, ndarray = batch + leaf.shape, leaf.dtype, np.ndarray
+
+    def write(index: Any, value: Any) -> None:
+        if type(value) is not ndarray or value.shape != shape or value.dtype != dtype:
+            value = leaf.conform(value, root, batch)
+        target[index] = value
+
+    return write

@@ -1,0 +1,251 @@
+"""Vector environments of other libraries, stepped into the same blocks as the pool's own."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from briskrl import specs, tree
+from briskrl.envs import legacy
+from briskrl.envs.block import Block, Plan, writer
+from briskrl.envs.columns import Column
+from briskrl.errors import EnvError
+from briskrl.tree import Path
+
+_FINAL_KEYS = {"final_obs", "final_observation", "final_info"}
+
+
+def is_vector(env: Any) -> bool:
+    return hasattr(env, "num_envs") and (isinstance(env, gym.vector.VectorEnv) or hasattr(env, "step_wait"))
+
+
+class Foreign:
+    """Offers a collector what `Pool` does. The environment stays its owner's to close."""
+
+    reports_episodes = False
+    restarts_left = 0
+
+    def __init__(self, envs: Any) -> None:
+        self.envs, self.num_envs = envs, envs.num_envs
+        self.envpool = any(base.__name__ == "EnvPoolMixin" for base in type(envs.unwrapped).__mro__)
+        self.convention = _convention(envs, self.envpool)
+        self.mode = self.convention if self.convention is AutoresetMode.NEXT_STEP else AutoresetMode.SAME_STEP
+        self.observation_space, self.action_space = envs.single_observation_space, envs.single_action_space
+        if legacy.is_vector(envs):
+            self.observation_space, self.action_space = map(
+                legacy.convert, (self.observation_space, self.action_space)
+            )
+        self.obs_spec, self.action_spec = specs.of(self.observation_space), specs.of(self.action_space)
+        self.writers: dict[Block, Any] = {}
+        self.ended = np.zeros(self.num_envs, bool)
+        self.history = _InfoHistory(self.num_envs, None)
+
+    def allocate(self, plan: Plan) -> Block:
+        block = Block(plan)
+        self.writers[block] = writer(plan.obs_spec, block.obs, "obs", (self.num_envs,))
+        return block
+
+    def release(self, block: Block) -> None:
+        del self.writers[block]
+
+    def reset(self, block: Block, row: int, seeds: dict[int, int | None]) -> None:
+        # EnvPool takes seeds from its constructor alone.
+        obs, info = self.envs.reset() if self.envpool else self.envs.reset(seed=seeds[0])
+        if not isinstance(info, dict):
+            raise ValueError(f"{self.envs} gives its infos as a list. Leave out the DictInfoToList wrapper.")
+        self._put_obs(block, row, obs)
+        self.ended[:] = False
+        self.history = _InfoHistory(self.num_envs, None)
+        self.history.add(0, info, self.history.everywhere)
+
+    def reset_infos(self, block: Block) -> dict[str, Any]:
+        return self.history.build((self.num_envs,))
+
+    def infos(self, block: Block) -> dict[str, Any]:
+        return self.history.build(block.reward.shape)
+
+    def step(self, block: Block, start: int, stop: int, members: Sequence[Any] = ()) -> list[Any]:
+        if start == 0:
+            block.ends.fill(0)
+            self.history = _InfoHistory(self.num_envs, block.plan.info_keys)
+        for t in range(start, stop):
+            actions = [tuple(copy.deepcopy(a[t])) if a.dtype.hasobject else a[t].copy() for a in block.action]
+            outcome = self.envs.step(tree.unflatten(self.action_spec, actions))
+            obs, block.reward[t], block.terminated[t], block.truncated[t], info = outcome
+            self._put_obs(block, t + 1, obs)
+            done = block.terminated[t] | block.truncated[t]
+            real = self.history.everywhere
+            if self.convention is AutoresetMode.NEXT_STEP:
+                block.filler[t], real, self.ended = self.ended, ~self.ended, done
+            if not np.count_nonzero(done):
+                self.history.add(t, info, real)
+            elif self.convention is AutoresetMode.SAME_STEP:
+                self._take_finals(block, t, done, info)
+            else:
+                self.history.add(t, info, real)
+                block.end(np.flatnonzero(done), [rows[t + 1] for rows in block.obs])
+                if self.convention is AutoresetMode.DISABLED:
+                    self._reset_by_mask(block, t + 1, done)
+        return []
+
+    def _put_obs(self, block: Block, row: int, obs: Any) -> None:
+        try:
+            self.writers[block](row, obs)
+        except specs.SpaceMismatch as error:
+            raise EnvError(f"{self.envs} returned {error}.", range(self.num_envs)) from None
+        for rows in block.obs:
+            if rows.dtype.hasobject:
+                rows[row] = copy.deepcopy(rows[row])
+
+    def _reset_by_mask(self, block: Block, row: int, done: np.ndarray) -> None:
+        before = [rows[row].copy() for rows in block.obs]
+        self._put_obs(block, row, self.envs.reset(options={"reset_mask": done.copy()})[0])
+        trusted = isinstance(self.envs.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        for rows, old in zip(block.obs, before, strict=True):
+            if not (
+                trusted or old.dtype.hasobject or np.array_equal(rows[row][~done], old[~done], equal_nan=True)
+            ):
+                raise ValueError(
+                    f"{self.envs} has autoreset disabled, but a reset by mask changed the other environments "
+                    "too, so its data cannot be exact. Make it honour reset_mask, or turn autoreset on."
+                )
+            rows[row][~done] = old[~done]
+
+    def _take_finals(self, block: Block, t: int, done: np.ndarray, info: dict[str, Any]) -> None:
+        finals = info.get("final_obs", info.get("final_observation"))
+        if finals is None:
+            raise ValueError(
+                f'{self.envs} resets in the same step but gives no info["final_obs"], so the last transition of '
+                "each episode is lost. Make it give one, or use next-step autoreset."
+            )
+        put_final = writer(self.obs_spec, block.final, "final_obs")
+        latest = getattr(self.envs.unwrapped, "_env_obs", None)
+        for i in np.flatnonzero(done):
+            final = finals[i] if isinstance(finals, np.ndarray) else tree.map(lambda x, i=i: x[i], finals)
+            if latest and _share_memory(final, latest[i]):
+                raise ValueError(
+                    f"Environment {i} returns the same array every time, and {self.envs} overwrote its final "
+                    "observation. Return a copy from the environment, or give the collector its factory."
+                )
+            put_final((block.ends[i], i), final)
+            block.ends[i] += 1
+        # Where there is a final info, the plain one is the reset's.
+        final_info = info.get("final_info")
+        self.history.add(t, info, self.history.everywhere if final_info is None else ~done)
+        if isinstance(final_info, dict):
+            self.history.add(t, final_info, done)
+        elif final_info is not None:
+            for i in np.flatnonzero(done):
+                self.history.add(
+                    t,
+                    {k: _repeat(v, self.num_envs) for k, v in final_info[i].items()},
+                    np.arange(self.num_envs) == i,
+                )
+
+    def call(self, name: str, args: Any = (), kwargs: Any = None) -> tuple[Any, ...]:
+        return tuple(self._method("call")(name, *args, **kwargs or {}))
+
+    def set_attr(self, name: str, values: Any) -> None:
+        self._method("set_attr")(name, values)
+
+    def _method(self, name: str) -> Any:
+        if not hasattr(self.envs.unwrapped, name):
+            raise TypeError(f"{self.envs} has no {name}(). Give the collector an id or a factory to use it.")
+        return getattr(self.envs.unwrapped, name)
+
+
+def wrappers_refused(envs: Any) -> ValueError:
+    return ValueError(
+        f"Wrappers apply to single environments, but {envs} is a vector environment that exists already. "
+        "Wrap its environments when you create it, or pass an id or a factory instead."
+    )
+
+
+def _convention(envs: Any, envpool: bool) -> AutoresetMode:
+    """How to handle this environment's episode ends. `DISABLED` stands for a reset by mask after each."""
+    if legacy.is_vector(envs):
+        legacy.check_version()
+        return AutoresetMode.SAME_STEP
+    if not isinstance(envs, gym.vector.VectorEnv):
+        raise TypeError(
+            f"{type(envs).__name__} is not a Gymnasium vector environment, so its episode ends cannot be read. "
+            "Pass the factories that it was built from."
+        )
+    inner: Any = envs.unwrapped
+    batch_size = inner.config["batch_size"] if envpool else getattr(inner, "batch_size", 0)
+    if batch_size not in (0, envs.num_envs):
+        raise ValueError(
+            f"{envs} steps {batch_size} of its {envs.num_envs} environments at a time, so a column would mix "
+            "their episodes. Create it without batch_size."
+        )
+    # The attribute first: some classes write each instance's mode into metadata that all of them share.
+    declared = getattr(inner, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
+    if declared is None:
+        raise ValueError(
+            f"{envs} does not say how it resets, so its final observations cannot be found. "
+            'Set its metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMode.'
+        )
+    mode = AutoresetMode(declared)
+    if mode is AutoresetMode.SAME_STEP and envs.single_observation_space != inner.single_observation_space:
+        raise ValueError(
+            f"{envs} changes the observations of a same-step environment, but not its final ones. "
+            "Use next-step autoreset, or wrap the single environments."
+        )
+    # A reset by mask spares the filler step. Vector wrappers may take it for a full one, and without shared
+    # memory AsyncVectorEnv resets again after it.
+    maskable = type(envs) is SyncVectorEnv or (type(envs) is AsyncVectorEnv and envs.shared_memory)
+    return AutoresetMode.DISABLED if mode is AutoresetMode.NEXT_STEP and maskable else mode
+
+
+def _share_memory(a: Any, b: Any) -> bool:
+    pairs = zip(tree.leaves(a), tree.leaves(b), strict=False)
+    return any(isinstance(x, np.ndarray) and np.may_share_memory(x, y) for x, y in pairs)
+
+
+def _repeat(value: Any, n: int) -> np.ndarray:
+    if isinstance(value, int | float | np.number | np.ndarray):
+        return np.broadcast_to(value, (n, *np.shape(value)))
+    return specs.objects([value] * n)
+
+
+class _InfoHistory:
+    """The batched infos of consecutive steps. Steps only append; the joining is done once, for all of them."""
+
+    def __init__(self, num_envs: int, keys: tuple[Any, ...] | None) -> None:
+        self.num_envs, self.keys = num_envs, keys
+        self.everywhere = np.ones(num_envs, bool)
+        self.steps: dict[Any, list[tuple[int, np.ndarray, Any]]] = defaultdict(list)
+
+    def add(self, t: int, info: dict[Any, Any], where: np.ndarray, prefix: Path = ()) -> None:
+        tree.check_depth(prefix)
+        masks = {f"_{key}" for key in info}
+        for key, values in info.items():
+            if key in masks or (
+                not prefix and (key in _FINAL_KEYS or (self.keys is not None and key not in self.keys))
+            ):
+                continue
+            path, mask = (*prefix, key), info.get(f"_{key}")
+            present = where if mask is None else where & mask
+            if isinstance(values, dict):
+                self.steps[path, None, None].append((t, present, None))
+                self.add(t, values, present, path)
+                continue
+            if not isinstance(values, np.ndarray) or values.shape[:1] != where.shape:
+                listed = isinstance(values, list | tuple) and len(values) == self.num_envs
+                values = specs.objects(values) if listed else _repeat(values, self.num_envs)
+            values = copy.deepcopy(values) if values.dtype.hasobject else values.copy()
+            self.steps[path, values.dtype, values.shape].append((t, present, values))
+
+    def build(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        column = Column()
+        for (path, dtype, _), entries in self.steps.items():
+            rows, masks, values = zip(*entries, strict=True)
+            present = np.concatenate(masks)
+            cells = np.add.outer(np.multiply(rows, self.num_envs), range(self.num_envs)).reshape(-1)[present]
+            if len(cells):
+                column.add(path, cells, None if dtype is None else np.concatenate(values)[present])
+        return column.build(shape)

@@ -1,0 +1,52 @@
+"""The stepper behind a collector, for each kind of environment that a user may hand to it."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+
+from briskrl.envs import foreign, sources
+from briskrl.envs.foreign import Foreign
+from briskrl.envs.pool import Pool
+from briskrl.envs.vector import VectorEnv
+
+
+def open_envs(
+    env: Any,
+    num_envs: int,
+    workers: int | str,
+    env_kwargs: Mapping[str, Any] | None,
+    wrappers: Iterable[sources.Wrapper],
+    timeout_s: float | None,
+    restarts: int,
+) -> tuple[Pool | Foreign, bool]:
+    """The stepper, and whether it is the opener's to close."""
+    if not sources.exists(env):
+        return Pool(
+            sources.factories(env, num_envs, env_kwargs, wrappers), workers, timeout_s, restarts
+        ), True
+    size = env.num_envs if foreign.is_vector(env) else 1
+    unusable = {
+        "num_envs": num_envs not in (1, size),
+        "workers": workers not in ("auto", 0),
+        "env_kwargs": env_kwargs,
+        "timeout_s": timeout_s,
+        "restarts": restarts,
+    }
+    if given := [name for name, is_given in unusable.items() if is_given]:
+        raise ValueError(
+            f"{given[0]} cannot apply to {env}, which exists already. Leave it out, or pass an id or a "
+            "factory, such as `lambda: MyEnv()`."
+        )
+    wrappers = sources.wrapper_list(wrappers)
+    if not foreign.is_vector(env):
+        return Pool([partial(sources.wrap, env, [_KeptOpen, *wrappers])], workers=0), True
+    if wrappers:
+        raise foreign.wrappers_refused(env)
+    return env.hand_over() if isinstance(env, VectorEnv) else Foreign(env), False
+
+
+class _KeptOpen(gym.Wrapper[Any, Any, Any, Any]):
+    def close(self) -> None:
+        """An instance is closed by whoever made it."""

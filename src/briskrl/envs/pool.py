@@ -1,0 +1,349 @@
+"""Environments spread over processes, stepped into blocks. `make_vec` and `Collector` both stand on this."""
+
+import contextlib
+import itertools
+import math
+import numbers
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from briskrl import errors, machine, specs
+from briskrl.envs import ipc, records, transport
+from briskrl.envs.block import Block, Plan
+from briskrl.envs.columns import Column
+from briskrl.envs.shard import check_same
+from briskrl.envs.worker import Local, Worker, WorkerLost
+from briskrl.errors import EnvError
+
+Member = Local | Worker
+_CLOSE_TIMEOUT_S = 30.0
+
+
+class Pool:
+    """Each process holds a *group* of consecutive environments. The caller's own group, if any, is the first."""
+
+    mode = AutoresetMode.SAME_STEP  # of the blocks that a collector asks for
+
+    def __init__(
+        self,
+        factories: Sequence[Callable[[], Any]],
+        workers: int | str = "auto",
+        timeout_s: float | None = None,
+        restarts: int = 0,
+    ) -> None:
+        self.factories, self.num_envs, self.timeout_s = factories, len(factories), timeout_s
+        self.restarts_left = errors.count("restarts", restarts, least=0)
+        self.cores = machine.usable_cores()
+        local, remote = self._layout(workers)
+        bounds = [self.num_envs * k // (local + remote) for k in range(local + remote + 1)]
+        self.groups = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+        self.spin = remote < self.cores
+        self.members: list[Member] = [Local(ids, self.num_envs) for ids in self.groups[:local]]
+        self.tables = [table for ids in self.groups for table in [dict[int, Any]()] * len(ids)]
+        self.blocks: dict[int, tuple[Block, Any]] = {}
+        self.attributes: dict[str, dict[int, Any]] = {}
+        self._close = weakref.finalize(self, _shut_down, self.members, os.getpid())
+        try:
+            for ids in self.groups[local:]:
+                self.members.append(self._spawn(ids))
+            self._adopt(self._create(self.members))
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _adopt(self, described: list[dict[str, Any]]) -> None:
+        for name in ("observation_space", "action_space"):
+            check_same(name, {ids[0]: one[name] for ids, one in zip(self.groups, described, strict=True)})
+        first = described[0]
+        self.observation_space, self.action_space = first["observation_space"], first["action_space"]
+        self.metadata, self.render_mode = first["metadata"], first["render_mode"]
+        self.reports_episodes: bool = first["reports_episodes"]
+        self.obs_spec, self.action_spec = specs.of(self.observation_space), specs.of(self.action_space)
+
+    def wrap(self, wrapper: Callable[[Any], Any]) -> None:
+        """Puts one more wrapper around each running environment. Blocks made before no longer fit."""
+        self._adopt(self._ask(self.members, "wrap", lambda _: [wrapper]))
+        self.factories = [partial(_wrapped, factory, wrapper) for factory in self.factories]
+
+    def _layout(self, workers: int | str) -> tuple[int, int]:
+        """How many groups are in the caller (0 or 1), and how many in workers."""
+        timeout_s = self.timeout_s
+        if timeout_s is not None and not (isinstance(timeout_s, numbers.Real) and 0 < timeout_s < math.inf):
+            raise ValueError(f"timeout_s must be a positive number of seconds or None, not {timeout_s!r}.")
+        isolated = timeout_s is not None or self.restarts_left > 0
+        if workers == "auto":
+            processes = min(self.cores, self.num_envs)
+            local, remote = (0, processes) if isolated else (1, processes - 1)
+        else:
+            remote = min(errors.count('workers, unless it is "auto",', workers, least=0), self.num_envs)
+            local = int(not remote)
+        if isolated and local:
+            raise ValueError(
+                "timeout_s and restarts need worker processes, as a call in this one cannot be stopped. "
+                'Give an id or a factory, with workers="auto" or at least 1.'
+            )
+        try:
+            transport.pack(self.factories if remote else None)
+        except Exception as error:
+            problem = f"The environment's factory cannot be sent to a worker ({error})."
+            remedy = "Build what it needs inside the factory"
+            if not local:
+                raise ValueError(f"{problem} {remedy}, or use workers=0.") from error
+            warnings.warn(
+                f"{problem} All environments run in this process. {remedy} to use every core.", stacklevel=4
+            )
+            return 1, 0
+        return local, remote
+
+    def _spawn(self, ids: range) -> Worker:
+        return Worker(
+            ids, self.num_envs, spin=self.spin, eager=self.restarts_left > 0, timeout_s=self.timeout_s
+        )
+
+    def _create(self, members: Sequence[Member]) -> list[Any]:
+        workers = [member for member in members if isinstance(member, Worker)]
+        surroundings = transport.pack(transport.Surroundings()) if workers else b""
+        for worker in workers:
+            worker.introduce(surroundings)
+        self._watch()
+        return self._ask(members, "create", lambda ids: [self.factories[ids.start : ids.stop]])
+
+    def _watch(self) -> None:
+        """With no restart left, one worker's death must end the wait for any other."""
+        workers = [member for member in self.members if isinstance(member, Worker)]
+        for worker in workers:
+            worker.watch = [worker] if self.restarts_left else workers
+
+    def allocate(self, plan: Plan) -> Block:
+        shared = isinstance(self.members[-1], Worker) if self.members else False
+        memory = ipc.Memory(plan.nbytes) if shared else None
+        block = Block(plan, memory.buffer if memory else None)
+        self.blocks[id(block)] = block, memory or block.buffer
+        self._attach(self.members, block)
+        return block
+
+    def _attach(self, members: Sequence[Member], block: Block) -> None:
+        memory = self.blocks[id(block)][1]
+        self._ask(members, "attach", lambda _: [id(block), block.plan], memory, replayed=True)
+
+    def release(self, block: Block) -> None:
+        if self.blocks.pop(id(block), None):
+            self._ask(self.members, "detach", lambda _: [id(block)], replayed=True)
+
+    def reset(self, block: Block, row: int, seeds: dict[int, int | None], options: Any = None) -> None:
+        """Resets the environments that have an entry in `seeds`, into `block.obs[row]`."""
+        members = [member for member in self.members if any(i in seeds for i in member.ids)] or self.members
+        block.layouts[-1] = 0
+        self._ask(members, "reset", lambda _: [id(block), row, seeds, options], block=block)
+
+    def step(self, block: Block, start: int, stop: int, members: Sequence[Member] = ()) -> list[Member]:
+        """Steps through rows `start` to `stop`. Returns the members that replace crashed ones, yet to be reset."""
+        members = members or self.members
+        try:
+            self.begin(block, start, stop, members)
+        except KeyboardInterrupt:
+            self._abandon()
+            raise
+        results = self.finish(members, block, replayed=True)
+        return (
+            [self._restart(member) for member in members if member not in results]
+            if len(results) < len(members)
+            else []
+        )
+
+    def begin(self, block: Block, start: int, stop: int, members: Sequence[Member]) -> None:
+        if not members:
+            raise self.closed_error()
+        if objects := block.object_actions:
+            rows = slice(start, stop)
+            self._ask(
+                members,
+                "put_actions",
+                lambda ids: [
+                    id(block),
+                    rows,
+                    {k: array[rows, ids.start : ids.stop] for k, array in objects.items()},
+                ],
+                replayed=True,
+            )
+        for member in members:
+            member.begin(id(block), start, stop)
+
+    def finish(
+        self, members: Sequence[Member], block: Block | None, replayed: bool = False
+    ) -> dict[Member, Any]:
+        """Waits for every member, and only then raises the first error, so that the pool stays usable.
+
+        With `replayed`, a restart would repeat the order, so while one is left a lost worker is only left out.
+        """
+        results, failure = {}, None
+        for member in members:
+            try:
+                result = results[member] = member.finish()
+                if result and block:
+                    self._deliver(result, member, block)
+            except WorkerLost:
+                if not (replayed and self.restarts_left):
+                    self._abandon()
+                    raise
+            except Exception as error:
+                failure = failure or error
+            except BaseException:
+                self._abandon()
+                raise
+        if failure:
+            raise failure
+        return results
+
+    def _deliver(self, mail: records.Mail, member: Member, block: Block) -> None:
+        table = self.tables[member.ids.start]
+        if mail.fresh_table:
+            table.clear()
+        table.update(mail.entries)
+        for array, leaf, cell, reference in mail.observations:
+            getattr(block, array)[leaf][divmod(cell, self.num_envs)] = records.thaw(table[reference])
+
+    def _ask(
+        self,
+        members: Sequence[Member],
+        method: str,
+        arguments: Callable[[range], Iterable[Any]],
+        memory: Any = None,
+        block: Block | None = None,
+        replayed: bool = False,
+    ) -> list[Any]:
+        """Calls `method` of each member's shard, with the `arguments` for its environments."""
+        if not self.members:
+            raise self.closed_error()
+        orders = [member.prepare(method, *arguments(member.ids)) for member in members]
+        try:
+            for member, order in zip(members, orders, strict=True):
+                member.ask(order, memory)
+        except BaseException:
+            self._abandon()
+            raise
+        return list(self.finish(members, block, replayed).values())
+
+    def _restart(self, lost: Any) -> Member:
+        try:
+            if not self.restarts_left:
+                lost.check()
+            lost.process.interrupt()
+            lost.reap(0)
+            index = self.members.index(lost)
+            del self.members[index]
+            self.members.insert(index, worker := self._spawn(lost.ids))
+            self.restarts_left -= 1
+            self._create([worker])
+            for block, _ in self.blocks.values():
+                self._attach([worker], block)
+            for name, values in self.attributes.items():
+                self._ask([worker], "set_attr", lambda _, name=name, values=values: [name, values])  # type: ignore[misc]
+        except BaseException:
+            self._abandon()
+            raise
+        return worker
+
+    def read_infos(self, block: Block, rows: slice, ids: range, into: Column, where: Any = True) -> None:
+        """Adds the infos of those rows and environments, as far as `where` allows, to `into`."""
+        layouts = block.layouts[rows, ids.start : ids.stop].reshape(-1)
+        cells = block.records[rows, ids.start : ids.stop].reshape(len(layouts), -1)
+        records.decode(
+            into, layouts if where is True else layouts * where, cells, self.tables[ids.start : ids.stop]
+        )
+
+    def infos(self, block: Block) -> dict[str, Any]:
+        """The infos of a full block, `[steps, num_envs]`."""
+        column = Column()
+        self.read_infos(block, slice(-1), range(self.num_envs), column)
+        return column.build(block.reward.shape)
+
+    def reset_infos(self, block: Block) -> dict[str, Any]:
+        column = Column()
+        self.read_infos(block, slice(-1, None), range(self.num_envs), column)
+        return column.build((self.num_envs,))
+
+    def call(
+        self, name: str, args: Any = (), kwargs: Any = None, ids: Sequence[int] | None = None
+    ) -> tuple[Any, ...]:
+        """Calls a method, or reads an attribute, of each environment (or of `ids`, in ascending order)."""
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"call({name!r}) would go behind the pool's back. Use its own {name}() instead.")
+        ids = range(self.num_envs) if ids is None else ids
+        return tuple(
+            itertools.chain(*self._ask(self.members, "call", lambda _: [name, args, kwargs or {}, ids]))
+        )
+
+    def set_attr(self, name: str, values: Any, ids: Sequence[int] | None = None) -> None:
+        """Sets an attribute of each environment (or of `ids`). A list or tuple has one value for each."""
+        ids = range(self.num_envs) if ids is None else ids
+        if not isinstance(values, list | tuple):
+            values = [values] * len(ids)
+        if len(values) != len(ids):
+            raise ValueError(
+                f"set_attr got {len(values)} values for {len(ids)} environments. A list or tuple must have one "
+                f"for each; to give them all the same list, pass [value] * {len(ids)}."
+            )
+        by_id = dict(zip(ids, values, strict=True))
+        self._ask(
+            self.members,
+            "set_attr",
+            lambda own: [name, {i: by_id[i] for i in own if i in by_id}],
+            replayed=True,
+        )
+        self.attributes.setdefault(name, {}).update(by_id)
+
+    def close(self) -> None:
+        self.blocks.clear()
+        self._close()
+
+    def _abandon(self) -> None:
+        """Closes on the way out of an error, which another from `close` must not hide."""
+        with contextlib.suppress(EnvError):
+            self.close()
+
+    def closed_error(self) -> RuntimeError:
+        return RuntimeError(
+            "These environments are closed, by close(), Ctrl-C or a crash. Create them again."
+        )
+
+
+def _wrapped(factory: Callable[[], Any], wrapper: Callable[[Any], Any]) -> Any:
+    return wrapper(factory())
+
+
+def _shut_down(members: list[Member], owner: int) -> None:
+    """Lets idle environments close in their own time, as one may be writing a video. Busy ones get a second."""
+    if os.getpid() != owner:  # a forked child must leave its parent's workers alone
+        return
+    workers = [member for member in members if isinstance(member, Worker)]
+    closing = [m for m in members if isinstance(m, Local) or m.finished == m.orders > 0]
+    members.clear()
+    failure = None
+    try:
+        for member in closing:
+            if isinstance(member, Worker):
+                member.watch, member.timeout_s = [member], member.timeout_s or _CLOSE_TIMEOUT_S
+            member.ask(member.prepare("close"))
+        for member in closing:
+            try:
+                member.finish()
+            except WorkerLost:
+                pass
+            except EnvError as error:
+                failure = failure or error
+    finally:
+        for worker in workers:
+            worker.process.interrupt()
+        deadline = time.monotonic() + 1
+        for worker in workers:
+            worker.reap(max(0, deadline - time.monotonic()))
+    if failure:
+        raise failure

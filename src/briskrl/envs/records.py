@@ -1,0 +1,197 @@
+"""Infos as fixed-size records in shared memory, and non-numeric values as references into a table.
+
+An info's *layout* is its keys, types and shapes. A record holds the numbers of one info; a layout and each
+distinct non-numeric value cross to the caller once, as `Mail`.
+"""
+
+import contextlib
+import copy
+import hashlib
+import pickle
+import struct
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from briskrl import specs, tree
+from briskrl.envs import transport
+from briskrl.envs.columns import Cells, Column
+from briskrl.tree import Path
+
+RECORD_BYTES = 256  # a longer record goes into the table, and leaves its reference here
+TABLE_BYTES = 4_000_000  # past this, the table starts afresh with the next rollout
+
+_REFERENCE = struct.Struct("=q")
+_INT64 = range(-(2**63), 2**63)
+_IMMUTABLE = {str, bytes, type(None), np.bool_}
+_STRUCT_CODES = {
+    bool: "?", int: "q", float: "d", np.bool_: "?", np.float16: "e", np.float32: "f", np.float64: "d",
+    np.int8: "b", np.int16: "h", np.int32: "i", np.int64: "q",
+    np.uint8: "B", np.uint16: "H", np.uint32: "I", np.uint64: "Q",
+}
+
+
+class Pickled(bytes):
+    """A snapshot of a mutable value. Each reader gets a copy of its own."""
+
+
+def thaw(entry: Any) -> Any:
+    return pickle.loads(entry) if type(entry) is Pickled else entry
+
+
+@dataclass
+class Mail:
+    """What shared memory cannot carry, since the last mail."""
+
+    fresh_table: bool = False
+    entries: dict[int, Any] = field(default_factory=dict)
+    observations: list[tuple[str, int, int, int]] = field(
+        default_factory=list
+    )  # array, leaf, cell, reference
+
+
+class Layout:
+    """The keys of an info, each as `(path, kind)`. A kind is `dict`, `object`, a scalar type or (dtype, shape)."""
+
+    def __init__(self, keys: Sequence[tuple[Path, Any]]) -> None:
+        self.keys = keys
+        kinds = [np.int64 if kind is object else kind for _, kind in keys if kind is not dict]
+        self.dtype = np.dtype([("", kind) for kind in kinds])
+        self.format = "=" + "".join(
+            _STRUCT_CODES.get(kind) or f"{np.dtype(kind).itemsize}s" for kind in kinds
+        )
+        # From the content, so that the records of all workers with this layout decode in one pass.
+        digest = hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()
+        self.reference = -1 - int.from_bytes(digest) // 2
+
+
+class Encoder:
+    """The environments' side. `local` says that they live in the caller's process."""
+
+    def __init__(self, local: bool) -> None:
+        self.local = local
+        self.mail = Mail()
+        self.table_bytes = 0
+        self.references: dict[Any, int] = {}
+        self.packers: dict[Any, tuple[int, struct.Struct]] = {}
+        # A restarted worker must not reuse the references of the one before it.
+        self.last_reference = time.time_ns()
+
+    def write(self, info: dict[Any, Any], records: memoryview, offset: int, box_bools: bool) -> int:
+        """Writes one record and returns its layout's reference. `box_bools` makes `np.bool_` an object."""
+        signature = (box_bools, *info, *map(type, info.values()))
+        if known := self.packers.get(signature):
+            try:
+                known[1].pack_into(records, offset, *info.values())
+                return known[0]
+            except struct.error:  # an int past 64 bits
+                pass
+        keys: list[tuple[Path, Any]] = []
+        values: list[Any] = []
+        self._walk(info, (), keys, values, box_bools)
+        reference, packer = known = self.packers.get(tuple(keys)) or self._learn(tuple(keys))
+        if packer.size > RECORD_BYTES:
+            _REFERENCE.pack_into(records, offset, self._enter(packer.pack(*values)))
+        else:
+            packer.pack_into(records, offset, *values)
+            if all(kind in _STRUCT_CODES for _, kind in keys):
+                self.packers[signature] = known
+        return reference
+
+    def _walk(
+        self, info: dict[Any, Any], prefix: Path, keys: list[Any], values: list[Any], box: bool
+    ) -> None:
+        for key, value in info.items():
+            path, kind = (*prefix, key), type(value)
+            if kind is np.ndarray and value.dtype.kind in "biufc":
+                keys.append((path, (value.dtype, value.shape)))
+                values.append(value.tobytes())
+            elif value in _INT64 if kind is int else kind in _STRUCT_CODES and not (box and kind is np.bool_):
+                keys.append((path, kind))
+                values.append(value)
+            elif isinstance(value, dict):
+                tree.check_depth(path)
+                keys.append((path, dict))
+                self._walk(value, path, keys, values, box)
+            else:
+                keys.append((path, object))
+                values.append(self.refer(value, "info", path))
+
+    def _learn(self, keys: tuple[tuple[Path, Any], ...]) -> tuple[int, struct.Struct]:
+        layout = Layout(keys)
+        self.mail.entries[layout.reference] = layout
+        self.table_bytes += 1000 * len(keys)
+        self.packers[keys] = layout.reference, struct.Struct(layout.format)
+        return self.packers[keys]
+
+    def refer(self, value: Any, root: str, path: Path) -> int:
+        """The reference of `value` as it is now. An equal value seen before is not sent again."""
+        if type(value) not in _IMMUTABLE:
+            try:
+                value = Pickled(pickle.dumps(value))
+            except Exception:
+                if self.local:
+                    with contextlib.suppress(Exception):
+                        value = copy.deepcopy(value)
+                    return self._enter(value)
+                value = _pickle_code(value, tree.name(root, path))
+        key = type(value), value
+        return self.references.get(key) or self.references.setdefault(key, self._enter(value))
+
+    def _enter(self, entry: Any) -> int:
+        self.last_reference += 1
+        self.mail.entries[self.last_reference] = entry
+        self.table_bytes += 200 + (len(entry) if isinstance(entry, str | bytes) else 0)
+        return self.last_reference
+
+    def trim(self) -> None:
+        """Bounds the table. Only for a moment when the caller has read every record."""
+        if self.table_bytes > TABLE_BYTES:
+            self.table_bytes, self.references, self.packers = 0, {}, {}
+            self.mail.fresh_table = True
+
+    def take_mail(self) -> Mail | None:
+        mail = self.mail
+        if not (mail.entries or mail.observations or mail.fresh_table):
+            return None
+        self.mail = Mail()
+        return mail
+
+
+def _pickle_code(value: Any, name: str) -> Pickled:
+    try:
+        return Pickled(transport.pack_reply(value))
+    except Exception as error:
+        raise specs.SpaceMismatch(
+            f"{name}, which cannot be pickled to leave its worker ({error}): leave it out, as `info_keys` "
+            "does, or use workers=0"
+        ) from None
+
+
+def decode(into: Column, layouts: np.ndarray, records: np.ndarray, tables: list[dict[int, Any]]) -> None:
+    """Adds records to `into`. `layouts` is `[cells]`, with 0 for none; `tables` has each environment's table."""
+    distinct = dict.fromkeys(layouts.tolist())
+    everywhere = np.arange(len(layouts))
+    for reference in filter(None, distinct):
+        positions = everywhere if len(distinct) == 1 else np.flatnonzero(layouts == reference)
+        cells: Cells = slice(None) if len(distinct) == 1 else positions
+        layout = tables[positions[0] % len(tables)][reference]
+        if layout.dtype.itemsize > RECORD_BYTES:
+            references = records[cells, : _REFERENCE.size].view(np.int64)[:, 0]
+            rows = np.frombuffer(b"".join(_look_up(references, positions, tables)), layout.dtype)
+        else:
+            rows = np.ndarray(len(records), layout.dtype, records, strides=RECORD_BYTES)[cells]
+        fields = iter(layout.dtype.names)
+        for path, kind in layout.keys:
+            values = None if kind is dict else rows[next(fields)]
+            if kind is object:
+                values = specs.objects(map(thaw, _look_up(values, positions, tables)))
+            into.add(path, cells, values)
+
+
+def _look_up(references: Any, positions: np.ndarray, tables: list[dict[int, Any]]) -> list[Any]:
+    owners = (positions % len(tables)).tolist()
+    return [tables[owner][reference] for owner, reference in zip(owners, references.tolist(), strict=True)]

@@ -1,0 +1,260 @@
+"""The environments of one process, and the loop that steps them into a block."""
+
+import copy
+import traceback
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from briskrl import specs, tree
+from briskrl.envs.block import Block, Plan, writer
+from briskrl.envs.records import RECORD_BYTES, Encoder, Mail
+from briskrl.errors import EnvError
+from briskrl.specs import Leaf
+
+IDLE = -1
+
+
+class Shard:
+    """Environments `ids` of `num_envs`.
+
+    `running[0]` is the cell (`row * num_envs + id`) of the environment that is being called, or `IDLE`. It
+    names the one that raised, and lets another process see which one crashed or hangs.
+    """
+
+    def __init__(self, ids: range, num_envs: int, running: MutableSequence[int], local: bool) -> None:
+        self.ids, self.num_envs, self.running = ids, num_envs, running
+        self.envs: list[gym.Env[Any, Any]] = []
+        self.steppers: list[Callable[[Any], Any]] = []
+        self.views: dict[int, _View] = {}
+        self.encoder = Encoder(local)
+
+    def create(self, factories: Sequence[Callable[[], gym.Env[Any, Any]]]) -> dict[str, Any]:
+        """Builds the environments and describes them."""
+        self._each("its constructor", self.ids, lambda i: self.envs.append(factories[i - self.ids.start]()))
+        if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
+            raise ValueError(
+                "The factory returned one environment twice. Make it build a new one on each call."
+            )
+        return self._describe()
+
+    def wrap(self, wrapper: Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]) -> dict[str, Any]:
+        self.envs = self._each("a wrapper", self.ids, lambda i: wrapper(self.envs[i - self.ids.start]))
+        return self._describe()
+
+    def _describe(self) -> dict[str, Any]:
+        self.steppers = [env.step for env in self.envs]
+        first = self.envs[0]
+        for name in ("observation_space", "action_space"):
+            check_same(name, {i: getattr(env, name) for i, env in zip(self.ids, self.envs, strict=True)})
+        names = ("observation_space", "action_space", "metadata", "render_mode")
+        return {name: getattr(first, name) for name in names} | {
+            "reports_episodes": first.has_wrapper_attr("reports_episodes")
+        }
+
+    def attach(self, key: int, plan: Plan, buffer: Any) -> None:
+        self.views[key] = _View(Block(plan, buffer), self.ids, self.encoder)
+
+    def detach(self, key: int) -> None:
+        del self.views[key]
+
+    def reset(self, key: int, row: int, seeds: dict[int, int | None], options: Any) -> Mail | None:
+        """Resets those of our environments that have an entry in `seeds`, into `obs[row]`."""
+        view, n = self.views[key], self.num_envs
+
+        def reset(i: int) -> None:
+            env = self.envs[i - self.ids.start]
+            obs, info = env.reset(seed=seeds[i], options=options)
+            self.steppers[i - self.ids.start] = env.step
+            view.put_obs(row * n + i, obs)
+            view.put_info(view.plan.steps * n + i, info)
+
+        self._each("reset()", [i for i in self.ids if i in seeds], reset)
+        return self.encoder.take_mail()
+
+    def put_actions(self, key: int, rows: slice, actions: dict[int, np.ndarray]) -> None:
+        """Takes the leaves that shared memory cannot hold."""
+        for leaf, values in actions.items():
+            self.views[key].block.action[leaf][rows, self.ids.start : self.ids.stop] = values
+
+    def step(self, key: int, start: int, stop: int) -> None:
+        """Steps every environment through rows `start` to `stop`. Each line here costs CartPole about 1%."""
+        view, n, running = self.views[key], self.num_envs, self.running
+        rewards, put_obs = view.reward, view.put_obs
+        if start == 0:
+            view.clear()
+            self.encoder.trim()
+        try:
+            for cell in range(start * n + self.ids.start, stop * n, n):
+                for step, action in zip(self.steppers, view.actions(cell)):  # noqa: B905
+                    running[0] = cell
+                    obs, reward, terminated, truncated, info = step(action)
+                    rewards[cell] = reward
+                    if info:
+                        view.put_info(cell, info)
+                    if terminated or truncated:
+                        view.terminated[cell], view.truncated[cell] = terminated, truncated
+                        obs = self._end(view, cell % n, obs)
+                    put_obs(cell + n, obs)
+                    cell += 1
+        except Exception as error:
+            raise self._blame(error, "step() or the reset after it") from None
+        running[0] = IDLE
+
+    def _end(self, view: "_View", i: int, obs: Any) -> Any:
+        """Handles the end of an episode, and returns the observation for the next row."""
+        plan, index = view.plan, i - self.ids.start
+        if plan.mode is AutoresetMode.SAME_STEP:
+            # Before the reset: some environments return the same array every time.
+            view.put_final(view.ends[i] * self.num_envs + i, obs)
+            view.ends[i] += 1
+            obs, info = self.envs[index].reset()
+            if plan.for_gymnasium:
+                view.put_info(plan.steps * self.num_envs + i, info)
+        elif plan.mode is AutoresetMode.NEXT_STEP:
+            self.steppers[index] = partial(self._reset_instead, index)
+        return obs
+
+    def _reset_instead(self, index: int, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, info = self.envs[index].reset()
+        self.steppers[index] = self.envs[index].step
+        return obs, 0.0, False, False, info
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], ids: Sequence[int]) -> list[Any]:
+        ours = {i: self.envs[i - self.ids.start] for i in self.ids if i in ids}
+        found = {i: env.get_wrapper_attr(name) for i, env in ours.items()}
+        return self._each(
+            f"{name}()", ours, lambda i: found[i](*args, **kwargs) if callable(found[i]) else found[i]
+        )
+
+    def set_attr(self, name: str, values: dict[int, Any]) -> None:
+        envs = {i: self.envs[i - self.ids.start] for i in self.ids if i in values}
+        self._each(f"setting {name}", envs, lambda i: envs[i].set_wrapper_attr(name, values[i]))
+
+    def close(self) -> None:
+        """Closes every environment, even if one of them raises."""
+        envs, errors = dict(zip(self.ids, self.envs, strict=False)), []
+        self.envs, self.steppers, self.views = [], [], {}
+        for i in envs:
+            try:
+                self._each("close()", [i], lambda i: envs[i].close())
+            except EnvError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _each(self, activity: str, ids: Iterable[int], function: Callable[[int], Any]) -> list[Any]:
+        results = []
+        try:
+            for i in ids:
+                self.running[0] = i
+                results.append(function(i))
+        except Exception as error:
+            raise self._blame(error, activity) from None
+        self.running[0] = IDLE
+        return results
+
+    def _blame(self, error: Exception, activity: str) -> EnvError:
+        i, self.running[0] = self.running[0] % self.num_envs, IDLE
+        if isinstance(error, specs.SpaceMismatch):
+            return EnvError(
+                f"Environment {i} returned {error}.\nRun `briskrl check` on it for a full report.", [i]
+            )
+        trace = "".join(traceback.format_exception(error))
+        return EnvError(
+            f"Environment {i} raised {type(error).__name__} in {activity}: {error}\n\n{trace}", [i]
+        )
+
+
+class _View:
+    """One shard's access to a block, by cell. Memoryviews take a scalar three times faster than arrays do."""
+
+    def __init__(self, block: Block, ids: range, encoder: Encoder) -> None:
+        self.block, self.plan, self.encoder = block, block.plan, encoder
+        self.reward, self.terminated, self.truncated, self.ends, self.layouts, self.records = (
+            array.reshape(-1).data
+            for array in (block.reward, *block.flags[:2], block.ends, block.layouts, block.records)
+        )
+        self.put_obs, self.put_final = self._writer("obs"), self._writer("final")
+        self.actions = _action_reader(self.plan.action_spec, [_cells(a) for a in block.action], len(ids))
+        self.sparse = [array[..., ids.start : ids.stop] for array in (block.flags, block.layouts, block.ends)]
+
+    def clear(self) -> None:
+        """Zeroes what a step writes only when there is something to say."""
+        for array in self.sparse:
+            array.fill(0)
+
+    def put_info(self, cell: int, info: dict[Any, Any]) -> None:
+        if (keys := self.plan.info_keys) is not None:
+            info = {key: info[key] for key in keys if key in info}
+        write, boxed = self.encoder.write, self.plan.for_gymnasium
+        self.layouts[cell] = write(info, self.records, cell * RECORD_BYTES, boxed) if info else 0
+
+    def _writer(self, name: str) -> Callable[[int, Any], None]:
+        targets = [
+            _cells(array) if leaf.numeric else _Outbox(self.encoder, name, index, leaf)
+            for index, (leaf, array) in enumerate(
+                zip(tree.leaves(self.plan.obs_spec), getattr(self.block, name), strict=True)
+            )
+        ]
+        return writer(self.plan.obs_spec, targets, "obs")
+
+
+class _Outbox:
+    """Stands in for an object array that lives in the caller."""
+
+    def __init__(self, encoder: Encoder, array: str, index: int, leaf: Leaf) -> None:
+        self.encoder, self.array, self.index, self.leaf = encoder, array, index, leaf
+
+    def __setitem__(self, cell: int, value: Any) -> None:
+        reference = self.encoder.refer(value, "obs", self.leaf.path)
+        self.encoder.mail.observations.append((self.array, self.index, cell, reference))
+
+
+def _cells(array: np.ndarray) -> np.ndarray:
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+
+
+def _action_reader(spec: Any, arrays: list[np.ndarray], count: int) -> Callable[[int], Any]:
+    """`read(cell)`, which gives `count` actions. They are copies: an environment may keep or change its own."""
+
+    def reader(leaf: Leaf, array: np.ndarray) -> Callable[[int], Any]:
+        if not leaf.numeric:
+            return lambda cell: copy.deepcopy(array[cell : cell + count])
+        if isinstance(leaf.space, gym.spaces.Box) and not leaf.shape:
+            return lambda cell: [np.array(value) for value in array[cell : cell + count]]
+        return lambda cell: array[cell : cell + count].copy()
+
+    readers = [reader(leaf, array) for leaf, array in zip(tree.leaves(spec), arrays, strict=True)]
+    if isinstance(spec, Leaf):
+        return readers[0]
+
+    def read(cell: int) -> list[Any]:
+        batches = [read_leaf(cell) for read_leaf in readers]
+        return [tree.unflatten(spec, [batch[i] for batch in batches]) for i in range(count)]
+
+    return read
+
+
+def check_same(name: str, spaces: dict[int, gym.Space[Any]]) -> None:
+    """Refuses environments whose spaces, given by their ids, differ."""
+    (first, expected), *others = spaces.items()
+    for i, space in others:
+        if space is not expected and not _same(specs.of(expected), specs.of(space)):
+            raise ValueError(
+                f"Environment {i} has the {name} {space}, but environment {first} has {expected}. "
+                "Give them one space, with a wrapper if need be."
+            )
+
+
+def _same(a: Any, b: Any) -> bool:
+    ours, theirs = tree.flatten(a), tree.flatten(b)
+    if ours.keys() != theirs.keys():
+        return False
+    pairs = [(leaf.space, theirs[path].space) for path, leaf in ours.items()]
+    # A custom space with no `__eq__` never equals its copy from another process.
+    return all(x == y or (type(x) is type(y) and type(x).__eq__ is object.__eq__) for x, y in pairs)

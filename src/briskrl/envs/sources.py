@@ -1,0 +1,150 @@
+"""From what a user calls an environment (an id, a file, factories) to one factory for each copy."""
+
+import contextlib
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from briskrl import errors
+from briskrl.envs import legacy, transport
+
+Factory = Callable[[], gym.Env[Any, Any]]
+Wrapper = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
+
+_EXTRAS = {"gymnasium.envs.mujoco": ("mujoco", "mujoco"), "gymnasium.envs.box2d": ("Box2D", "box2d")}
+
+
+def factories(
+    env: Any, num_envs: int = 1, env_kwargs: Mapping[str, Any] | None = None, wrappers: Iterable[Wrapper] = ()
+) -> list[Factory]:
+    num_envs = errors.count("num_envs", num_envs)
+    wrappers = wrapper_list(wrappers)
+    if isinstance(env, list | tuple):
+        if not env or num_envs not in (1, len(env)):
+            raise ValueError(
+                f"The list has {len(env)} factories, but num_envs is {num_envs}. Give a factory for each "
+                "environment, and leave num_envs out."
+            )
+        return [factories(one, 1, env_kwargs, wrappers)[0] for one in env]
+    if isinstance(env, str):
+        env = resolve(env)
+    if isinstance(env, EnvSpec):
+        env = partial(gym.make, transport.portable(env))
+    if exists(env):
+        raise TypeError(
+            f"{env} exists already, so it cannot be built in a worker. Pass an id or a factory, such as "
+            "`lambda: MyEnv()`, or hand it to Collector or train as it is."
+        )
+    if not callable(env):
+        raise TypeError(f"An environment is an id, a factory or a list of factories, not {env!r}.")
+    return [partial(_build, env, dict(env_kwargs or {}), wrappers)] * num_envs
+
+
+def wrapper_list(wrappers: Iterable[Wrapper]) -> list[Wrapper]:
+    listed: list[Any] = list(wrappers) if isinstance(wrappers, Iterable) else [None]
+    if not all(map(callable, listed)):
+        raise TypeError(
+            f"wrappers must be a list of functions from an environment to an environment, not {wrappers!r}. "
+            "For example: wrappers=[lambda env: TimeLimit(env, 100)]."
+        )
+    return listed
+
+
+def exists(env: Any) -> bool:
+    """Whether `env` is an environment or a vector environment, rather than a way to make one."""
+    return not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset")
+
+
+def _build(factory: Callable[..., Any], kwargs: dict[str, Any], wrappers: list[Wrapper]) -> gym.Env[Any, Any]:
+    return wrap(factory(**kwargs), wrappers)
+
+
+def wrap(env: Any, wrappers: Iterable[Wrapper]) -> gym.Env[Any, Any]:
+    env = _checked(legacy.Adapter(env) if legacy.is_single(env) else env, "The factory")
+    for wrapper in wrappers:
+        env = _checked(wrapper(env), f"The wrapper {wrapper!r}")
+    return env
+
+
+def _checked(env: Any, source: str) -> gym.Env[Any, Any]:
+    if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):
+        raise TypeError(f"{source} gave {env!r}. It must return one gymnasium.Env.")
+    return env
+
+
+def resolve(name: str) -> EnvSpec | Callable[..., Any]:
+    """What `Name-v0`, `module:Name-v0`, `module:factory` or `path/to/file.py:factory` stands for."""
+    place, _, last = name.rpartition(":")
+    if not place and name.endswith(".py"):
+        raise ValueError(f"Say which function or class in the file makes the environment: {name}:make_env.")
+    if place:
+        module = load_module(place)
+        if callable(getattr(module, last, None)):
+            return getattr(module, last)
+        if not _registered(last):
+            own = [
+                key
+                for key, value in vars(module).items()
+                if getattr(value, "__module__", "") == module.__name__
+            ]
+            raise errors.unknown(f"factory or id in {place}:", last, [*own, *gym.registry])
+    # These register their ids on import, which is slow enough to put off until an id is missing.
+    for package in ("ale_py", "myosuite"):
+        if not _registered(last) and importlib.util.find_spec(package):
+            importlib.import_module(package)
+    if not (versions := _registered(last)):
+        if re.match(r"ALE/|\w+NoFrameskip-v\d", last):
+            errors.require("ale_py", "atari")
+        raise errors.unknown("environment", last, gym.registry)
+    spec = max(versions, key=lambda spec: spec.version or 0)
+    for prefix, (package, extra) in _EXTRAS.items():
+        if str(spec.entry_point).startswith(prefix) and not importlib.util.find_spec(package):
+            raise errors.missing_extra(package, extra)
+    return spec
+
+
+def _registered(name: str) -> list[EnvSpec]:
+    """The entry of an id, or those of all its versions if it names none."""
+    if name in gym.registry:
+        return [gym.registry[name]]
+    return [spec for key, spec in gym.registry.items() if key.rpartition("-v")[0] == name]
+
+
+def load_module(place: str) -> Any:
+    """Imports a module by its name, or once by the path of its `.py` file, which may import its neighbours."""
+    if not place.endswith(".py"):
+        return importlib.import_module(place)
+    path = Path(place).expanduser().resolve()
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"There is no file {path}. Give its path from the current folder, or in full."
+        )
+    name = f"{re.sub(r'[^A-Za-z0-9]', '_', path.stem)}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        with contextlib.ExitStack() as on_failure:
+            sys.modules[name] = module = importlib.util.module_from_spec(spec)
+            on_failure.callback(sys.modules.pop, name)
+            sys.path.insert(0, str(path.parent))
+            try:
+                spec.loader.exec_module(module)
+            finally:
+                sys.path.remove(str(path.parent))
+            on_failure.pop_all()
+    return sys.modules[name]
+
+
+def is_atari(env: Any) -> bool:
+    """Whether `env` is the id of an ale-py game."""
+    spec = resolve(env) if isinstance(env, str) else env
+    return isinstance(spec, EnvSpec) and "ale_py" in str(spec.entry_point)

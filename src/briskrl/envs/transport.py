@@ -1,0 +1,110 @@
+"""Code and values on their way to a fresh interpreter and back, without running the user's script again."""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import io
+import pickle
+import sys
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+# A class from `__main__` or a function body travels by value. It must come home by reference: unpickling it
+# there would overwrite the methods of the caller's own class with copies.
+_lent: dict[int, type] = {}
+_borrowed: dict[type, int] = {}
+
+
+def _lent_class(key: int) -> type:
+    return _lent[key]
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.by_value: dict[int, type] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value in _borrowed:
+            return _lent_class, (_borrowed[value],)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            self.by_value[id(value)] = value
+        return reduced
+
+
+def pack(value: Any) -> bytes:
+    """Pickles in the caller, for `unpack` in a worker."""
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(value)
+    pickler.dump(dict(pickler.by_value))
+    _lent.update(pickler.by_value)
+    return file.getvalue()
+
+
+def unpack(data: bytes) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    value = unpickler.load()
+    _borrowed.update({cls: key for key, cls in unpickler.load().items()})
+    return value
+
+
+def pack_reply(value: Any) -> bytes:
+    """Pickles in a worker, for `pickle.loads` in the caller."""
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
+def portable(spec: EnvSpec) -> EnvSpec:
+    """A registry entry that means the same in a process with another `__main__`."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        return replace(spec, entry_point=load_env_creator(spec.entry_point))
+    return spec
+
+
+class Surroundings:
+    """What a factory may rely on besides its own code: registered ids, and modules loaded from a path."""
+
+    def __init__(self) -> None:
+        self.files = {}
+        for name, module in list(sys.modules.items()):
+            # Not `getattr`, which would load a lazy module.
+            with contextlib.suppress(AttributeError):
+                self.files[name] = object.__getattribute__(module, "__dict__").get("__file__")
+        self.specs = {}
+        for name, spec in gym.registry.items():
+            with contextlib.suppress(Exception):  # an id that cannot travel only matters if it is used
+                self.specs[name] = (spec.namespace, spec.name, spec.version, pack(portable(spec)))
+
+    def install(self) -> None:
+        sys.meta_path.append(self)
+        for name, entry in self.specs.items():
+            gym.registry[name] = _DormantSpec(name, *entry)
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        """The import system's last resort."""
+        if file := self.files.get(name):
+            return importlib.util.spec_from_file_location(name, file)
+        return importlib.machinery.ModuleSpec(name, None, is_package=True) if name in self.files else None
+
+
+class _DormantSpec(EnvSpec):
+    """A registry entry that unpickles when it is used, so a worker imports only what its environments need."""
+
+    def __init__(self, id: str, namespace: str | None, name: str, version: int | None, data: bytes) -> None:
+        vars(self).update(id=id, namespace=namespace, name=name, version=version, data=data)
+
+    def __getattribute__(self, name: str) -> Any:
+        fields = object.__getattribute__(self, "__dict__")
+        if name not in fields and name != "__dict__":
+            fields.update(vars(unpack(fields.pop("data"))))
+            object.__setattr__(self, "__class__", EnvSpec)
+        return object.__getattribute__(self, name)

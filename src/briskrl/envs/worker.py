@@ -1,0 +1,193 @@
+"""A shard behind one interface, in a worker process or in the caller's own.
+
+The caller gives an order (`begin` or `ask`) and later takes its result (`finish`). To a worker, an order to
+step is three words in shared memory and a semaphore; only other orders and `Mail` use the pipe.
+"""
+
+import contextlib
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any
+
+from briskrl.envs import ipc, transport
+from briskrl.envs.process import Link, Process
+from briskrl.envs.shard import IDLE, Shard
+from briskrl.errors import EnvError
+
+# The words that each side writes lie in cache lines of their own.
+KEY, START, STOP, REPLY, RUNNING = 0, 1, 2, 8, 16
+_ASK, _ASK_WITH_MEMORY = -1, -2  # in place of a block's key
+SPIN_S = 500e-6
+_CHECK_EVERY_S = 0.05
+
+
+class WorkerLost(EnvError):
+    """A worker died, or was killed because an environment hung."""
+
+
+class Local:
+    """The caller's own shard. It works in `finish`, while the workers do."""
+
+    def __init__(self, ids: range, num_envs: int) -> None:
+        self.ids, self.shard = ids, Shard(ids, num_envs, [IDLE], local=True)
+        self.order: Any = None
+
+    def begin(self, key: int, start: int, stop: int) -> None:
+        self.order = None, (key, start, stop)
+
+    def prepare(self, method: str, *args: Any) -> Any:
+        return method, args
+
+    def ask(self, order: Any, buffer: Any = None) -> None:
+        method, args = order
+        self.order = method, args if buffer is None else (*args, getattr(buffer, "buffer", buffer))
+
+    def ready(self, wait_s: float) -> bool:
+        return True
+
+    def finish(self) -> Any:
+        (method, args), self.order = self.order, None
+        if method:
+            return getattr(self.shard, method)(*args)
+        self.shard.step(*args)
+        return self.shard.encoder.take_mail()
+
+
+class Worker:
+    """A shard in a process of its own. While waiting for it, those in `watch` are checked."""
+
+    def __init__(
+        self, ids: range, num_envs: int, *, spin: bool, eager: bool, timeout_s: float | None
+    ) -> None:
+        self.ids, self.num_envs, self.timeout_s = ids, num_envs, timeout_s
+        self.spin_s = SPIN_S if spin else 0.0
+        self.process = Process(_serve)
+        self.link = self.process.link
+        self.link.words[RUNNING] = IDLE
+        self.setup = transport.pack((ids, num_envs, self.spin_s, eager))
+        self.watch: list[Worker] = [self]
+        self.orders = self.finished = 0
+        self.progress, self.progress_at = (0, IDLE), 0.0
+
+    def introduce(self, surroundings: bytes) -> None:
+        self._send(lambda pipe: pipe.send_bytes(self.setup))
+        self._send(lambda pipe: pipe.send_bytes(surroundings))
+
+    def begin(self, key: int, start: int, stop: int) -> None:
+        words = self.link.words
+        words[KEY], words[START], words[STOP] = key, start, stop
+        self.orders += 1
+        self.link.go.release()
+
+    def prepare(self, method: str, *args: Any) -> Any:
+        """Apart from `ask`, so that an argument that cannot be pickled fails before any worker has the order."""
+        return transport.pack((method, args))
+
+    def ask(self, order: Any, memory: Any = None) -> None:
+        self.begin(_ASK if memory is None else _ASK_WITH_MEMORY, 0, 0)
+        self._send(lambda pipe: pipe.send_bytes(order))
+        if memory is not None:
+            self._send(memory.send)
+
+    def _send(self, send: Callable[[Any], None]) -> None:
+        with contextlib.suppress(ConnectionError):  # `finish` reports how the worker died
+            send(self.link.pipe)
+
+    def ready(self, wait_s: float) -> bool:
+        if self.link.done.acquire(True, wait_s):
+            self.link.done.release()
+            return True
+        self.check()
+        return False
+
+    def finish(self) -> Any:
+        link = self.link
+        acquire = link.done.acquire
+        if not acquire(False) and not (self.spin_s and ipc.spin(acquire, self.spin_s)):
+            while not acquire(True, _CHECK_EVERY_S):
+                for worker in self.watch:
+                    worker.check()
+        if not link.words[REPLY]:
+            self.finished = self.orders
+            return None
+        try:
+            data = link.pipe.recv_bytes()
+        except (EOFError, OSError):
+            self.process.popen.wait()
+            raise self._lost() from None
+        self.finished = self.orders
+        result, error = pickle.loads(data)
+        if error:
+            raise error
+        return result
+
+    def check(self) -> None:
+        """Raises if the worker is dead, or has been inside one call to an environment for too long."""
+        if self.process.death():
+            raise self._lost()
+        progress, now = (self.orders, self.link.words[RUNNING]), time.monotonic()
+        if progress != self.progress or progress[1] == IDLE:
+            self.progress, self.progress_at = progress, now
+        elif self.timeout_s is not None and now - self.progress_at > self.timeout_s:
+            self.process.popen.kill()
+            i = progress[1] % self.num_envs
+            raise WorkerLost(
+                f"Environment {i} did not return within timeout_s={self.timeout_s:g}, so its worker was killed. "
+                "If it is only slow, raise timeout_s.",
+                [i],
+            )
+
+    def _lost(self) -> WorkerLost:
+        running = self.link.words[RUNNING]
+        inside = "" if running == IDLE else f" inside environment {running % self.num_envs}"
+        held = (
+            f"environments {self.ids[0]} to {self.ids[-1]}" if self.ids[1:] else f"environment {self.ids[0]}"
+        )
+        return WorkerLost(
+            f"The worker for {held} {self.process.death()}{inside}. Use workers=0 to debug it in this "
+            "process, or a collector's `restarts` to go on after such a crash.",
+            self.ids,
+        )
+
+    def reap(self, grace_s: float) -> None:
+        del self.link, self.watch
+        self.process.reap(grace_s)
+
+
+def _serve(link: Link) -> None:
+    """The worker's whole life."""
+    ids, num_envs, spin_s, eager = transport.unpack(link.pipe.recv_bytes())
+    transport.unpack(link.pipe.recv_bytes()).install()
+    shard = Shard(ids, num_envs, link.words[RUNNING:], local=False)  # type: ignore[arg-type]
+    words, acquire, encoder = link.words, link.go.acquire, shard.encoder
+    try:
+        while True:
+            if not (spin_s and ipc.spin(acquire, spin_s)):
+                acquire()
+            key, reply = words[KEY], None
+            try:
+                if key < 0:
+                    reply = transport.pack_reply((_obey(shard, link, key), None))
+                else:
+                    shard.step(key, words[START], words[STOP])
+                    # Infos are read when the block is full, so their mail can wait, unless we may crash first.
+                    due = eager or encoder.mail.observations or words[STOP] == shard.views[key].plan.steps
+                    if due and (mail := encoder.take_mail()):
+                        reply = pickle.dumps((mail, None))
+            except Exception as error:
+                reply = transport.pack_reply((None, error))
+            words[REPLY] = reply is not None
+            # First the semaphore: a long reply blocks until the caller reads it.
+            link.done.release()
+            if reply:
+                link.pipe.send_bytes(reply)
+    finally:
+        shard.close()
+
+
+def _obey(shard: Shard, link: Link, key: int) -> Any:
+    order = link.pipe.recv_bytes()
+    memory = [ipc.Memory.receive(link.pipe).buffer] if key == _ASK_WITH_MEMORY else []
+    method, args = transport.unpack(order)
+    return getattr(shard, method)(*args, *memory)
