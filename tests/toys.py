@@ -26,3 +26,56 @@ class Counter(gym.Env):
         self.t += 1
         over = self.t == self.length
         return self.observe(), 1.0, over and self.end != "truncated", over and self.end != "terminated", {}
+
+
+class Match(gym.Env):
+    """Episodes of one step, which pays 1 for the action that equals the observation."""
+
+    observation_space = gym.spaces.Discrete(3)
+    action_space = gym.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = int(self.np_random.integers(3))
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, float(action == self.shown), True, False, {}
+
+
+class StayOrCashIn(gym.Env):
+    """Action 0 pays 1 and is cut by a time limit; action 1 pays 2 and terminates.
+
+    Staying is worth 1 / (1 - gamma), but only to a learner that bootstraps a time-out and not a termination.
+    """
+
+    observation_space = gym.spaces.Discrete(1)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, 1.0 + float(action), bool(action == 1), bool(action == 0), {}
+
+
+class Cue(gym.Env):
+    """Shows -1 or 1 at step 0 only, and at step `delay` pays 1 for the action that names it."""
+
+    observation_space = gym.spaces.Box(-1, 1, (2,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, delay=10):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.t = int(self.np_random.integers(2)), 0
+        return np.array([2 * self.cue - 1, 0], np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        over = self.t > self.delay
+        obs = np.array([0, self.t == self.delay], np.float32)
+        return obs, float(over and action == self.cue), over, False, {}

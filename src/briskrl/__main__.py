@@ -1,0 +1,5 @@
+import sys
+
+from briskrl.cli import main
+
+sys.exit(main())

@@ -1,0 +1,180 @@
+"""What PPO, A2C and REINFORCE share: everything but the policy's loss and how often it is stepped."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from briskrl import losses, tree
+from briskrl.algos.schedules import scheduled
+from briskrl.algos.settings import OnPolicySettings
+from briskrl.collect.rollout import Rollout
+from briskrl.nn import ActionHead, ActorCritic, Adam, Randomness, ReturnNormalizer, Trunk, choose_device
+from briskrl.nn.heads import has_mask
+from briskrl.nn.trunk import Network
+from briskrl.returns import gae
+from briskrl.tree import Tree
+
+Batch: TypeAlias = dict[str, Tree]
+PolicyLoss: TypeAlias = Callable[[Tensor, Batch], Tensor]
+
+_VALUE_ROWS = 4096  # in one forward pass, which bounds the memory that images take as floats
+
+
+class Learner(nn.Module):
+    """An actor-critic, its optimiser and its statistics. `policy_loss(log_prob, batch)` is per sample."""
+
+    def __init__(
+        self,
+        obs_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        settings: OnPolicySettings,
+        network: Network | None,
+        policy_loss: PolicyLoss,
+    ) -> None:
+        super().__init__()
+        self.settings, self.policy_loss = settings, policy_loss
+        self.random = Randomness(settings.seed)
+        with self.random.as_global():
+            head = ActionHead(action_space, settings.log_std)
+            trunk = Trunk(
+                obs_space,
+                action_space,
+                network,
+                normalize=settings.normalize_obs,
+                recurrent=settings.recurrent,
+                recurrent_size=settings.recurrent_size,
+            )
+            masks = has_mask(obs_space, action_space)
+            self.model = ActorCritic(trunk, head, settings.hidden, settings.activation, masks)
+        self.returns = ReturnNormalizer(settings.gamma) if settings.normalize_returns else None
+        self.device = choose_device(settings.device, self.model)
+        self.to(self.device)
+        self.optimizer = Adam(
+            self.model.parameters(), settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm
+        )
+        self.loss = torch.compile(self._loss) if settings.compile else self._loss
+
+    def learn(
+        self, rollout: Rollout, progress: float, epochs: int, minibatch_size: float
+    ) -> dict[str, Tensor]:
+        """Steps down the loss of each minibatch. The metrics are the last one's."""
+        if not rollout.valid.any():
+            return {}
+        self.optimizer.lr.fill_(scheduled(self.settings.lr_schedule, progress, self.settings.lr))
+        rollout = rollout.to(self.device)
+        data = self.prepare(rollout)
+        for batch in self.minibatches(data, rollout.valid, epochs, minibatch_size):
+            loss, log_prob, policy_loss, value_loss = self.loss(batch)
+            self.optimizer.minimize(loss)
+        with torch.no_grad():
+            return {
+                "policy_loss": policy_loss.detach(),
+                "value_loss": value_loss.detach(),
+                "entropy": -batch["log_prob"].mean(),
+                "kl": losses.approximate_kl(log_prob - batch["log_prob"]).mean(),
+            }
+
+    def _loss(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        head = self.model.actor.head
+        outputs, value = self.model(*batch["inputs"])
+        if "real" in batch:
+            outputs, value = outputs[batch["real"]], value[batch["real"]]
+        log_prob = head.log_prob(outputs, batch["sample"])
+        policy_loss = self.policy_loss(log_prob, batch).mean()
+        value_loss = losses.squared_error(value, batch["target"]).mean()
+        loss = policy_loss.add(value_loss, alpha=self.settings.value_weight)
+        if self.settings.entropy_weight:
+            loss = loss.sub(head.entropy(outputs).mean(), alpha=self.settings.entropy_weight)
+        return loss, log_prob, policy_loss, value_loss
+
+    @torch.no_grad()
+    def prepare(self, rollout: Rollout) -> Batch:
+        """Updates the statistics from a rollout of tensors, and gives it as `steps * num_envs` rows."""
+        if "sample" not in rollout.extras:
+            raise ValueError(
+                "An on-policy algorithm learns only from rollouts collected with its own `.policy`."
+            )
+        settings, actor = self.settings, self.model.actor
+        actor.trunk.normalizer.update(rollout.obs, rollout.valid)
+        reward = rollout.reward.float() if self.returns is None else self.returns(rollout)
+        value, next_value = self._values(rollout)
+        advantage, target = gae(
+            reward,
+            value,
+            next_value,
+            rollout.terminated,
+            rollout.truncated,
+            gamma=settings.gamma,
+            lam=settings.lam,
+        )
+        if settings.normalize_advantages and len(real := advantage[rollout.valid]) > 1:
+            advantage = (advantage - real.mean()) / (real.std() + 1e-8)
+        data = _rows({"obs": rollout.obs, "first": rollout.first, "advantage": advantage, "target": target})
+        data |= _rows(rollout.extras)
+        data["log_prob"] = actor.head.log_prob(data.pop("outputs"), data["sample"])
+        return data
+
+    def _values(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        """The values of `obs` and of `next_obs`, each `[steps, num_envs]`."""
+        if self.settings.recurrent:
+            value, state = self.model.value(*_rows((rollout.obs, rollout.extras["state"], rollout.first)))
+            next_value, _ = self.model.value(_rows(rollout.next_obs), state)
+            return value.view_as(rollout.valid), next_value.view_as(rollout.valid)
+        rows = self._value(_rows(rollout.obs_rows)).view(-1, rollout.num_envs)
+        return rows[:-1], rollout.successors(rows, self._value(rollout.final_obs))
+
+    def _value(self, obs: Tree) -> Tensor:
+        values = torch.empty(len(tree.leaves(obs)[0]), device=self.device)
+        for start in range(0, len(values), _VALUE_ROWS):
+            span = slice(start, start + _VALUE_ROWS)
+            values[span], _ = self.model.value(_take(obs, span))
+        return values
+
+    def minibatches(self, data: Batch, valid: Tensor, epochs: int, size: float) -> Iterator[Batch]:
+        """Each valid row once an epoch, in shuffled and even batches of at most `size`."""
+        targets = {name: data[name] for name in ("sample", "log_prob", "advantage", "target")}
+        if not self.settings.recurrent:
+            for rows in self._shuffled(valid.flatten().nonzero()[:, 0], epochs, size):
+                yield _take({"inputs": (data["obs"],), **targets}, rows)
+            return
+        sequences = _sequences(valid, self.settings.sequence_length)
+        for chosen in self._shuffled(sequences, epochs, max(size / sequences.shape[1], 1)):
+            # Padding and filler steps go through the network, to keep sequences in step, but not the loss.
+            rows = chosen.T.flatten()
+            real = ((rows >= 0) & valid.flatten()[rows]).nonzero()[:, 0]
+            inputs = (
+                _take(data["obs"], rows.clamp(min=0)),
+                data["state"][chosen[:, 0]],
+                data["first"][chosen.T],
+            )
+            yield {"inputs": inputs, "real": real, **_take(targets, rows[real])}
+
+    def _shuffled(self, items: Tensor, epochs: int, size: float) -> Iterator[Tensor]:
+        for _ in range(epochs):
+            order = torch.randperm(len(items), generator=self.random.generator).to(self.device)
+            yield from items[order].tensor_split(max(math.ceil(len(items) / size), 1))
+
+
+def _sequences(valid: Tensor, length: int) -> Tensor:
+    """Row numbers, `[sequences, length]`, of each environment's consecutive steps, padded with -1."""
+    length = min(length, len(valid))
+    rows = torch.arange(valid.numel(), device=valid.device).view_as(valid).T
+    rows = nn.functional.pad(rows, (0, -len(valid) % length), value=-1).reshape(-1, length)
+    return rows[((rows >= 0) & valid.flatten()[rows]).any(1)]
+
+
+def _rows(data: Tree) -> Tree:
+    return tree.map(lambda leaf: leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:]), data)
+
+
+def _take(data: Tree, rows: Tensor | slice) -> Tree:
+    def take(leaf: Any) -> Any:
+        if isinstance(rows, slice):
+            return leaf[rows]
+        return leaf.index_select(0, rows) if isinstance(leaf, Tensor) else leaf[rows.cpu().numpy()]
+
+    return tree.map(take, data)

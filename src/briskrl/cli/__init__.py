@@ -1,0 +1,46 @@
+"""The `briskrl` command. Only the subcommand that is run is imported, so `--help` answers at once."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from briskrl.errors import EnvError, unknown
+
+__all__ = ["main"]
+
+# Each is a module of this package whose `main(argv)` returns an exit status, or None for success.
+COMMANDS = {
+    "train": "train an agent on an environment, and evaluate it",
+}
+
+# What the library raises for bad input, with a message that is written for users.
+_USER_ERRORS = (EnvError, FloatingPointError, ImportError, MemoryError, OSError, TypeError, ValueError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="briskrl",
+        description="Reinforcement learning at the simulator's own speed, with exact data.",
+        epilog="commands:\n" + "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
+    parser.add_argument("command", nargs="?", help="see `briskrl COMMAND --help`")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    args = parser.parse_args(argv)
+    if args.command is None:
+        parser.print_help()
+        return 2
+    try:
+        if args.command not in COMMANDS:
+            raise unknown("command", args.command, COMMANDS)
+        return importlib.import_module(f"briskrl.cli.{args.command}").main(args.arguments) or 0
+    except _USER_ERRORS as error:
+        if args.traceback:
+            raise
+        print(f"briskrl: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("briskrl: interrupted", file=sys.stderr)
+        return 130

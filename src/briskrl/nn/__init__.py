@@ -1,0 +1,31 @@
+"""The parts that the algorithms' networks are built from."""
+
+from briskrl.nn.actor import Actor, ActorPolicy
+from briskrl.nn.actor_critic import ActorCritic
+from briskrl.nn.adam import Adam
+from briskrl.nn.encoders import encoder
+from briskrl.nn.heads import ActionHead, masked
+from briskrl.nn.layers import mlp
+from briskrl.nn.normalizers import ObsNormalizer, ReturnNormalizer
+from briskrl.nn.placement import choose_device
+from briskrl.nn.randomness import Randomness, seeded
+from briskrl.nn.recurrent import RecurrentCore
+from briskrl.nn.trunk import Trunk
+
+__all__ = [
+    "ActionHead",
+    "Actor",
+    "ActorCritic",
+    "ActorPolicy",
+    "Adam",
+    "ObsNormalizer",
+    "Randomness",
+    "RecurrentCore",
+    "ReturnNormalizer",
+    "Trunk",
+    "choose_device",
+    "encoder",
+    "masked",
+    "mlp",
+    "seeded",
+]

@@ -1,0 +1,68 @@
+"""Adam on one flat buffer."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+
+class Adam(nn.Module):
+    """Adam with clipping of the gradient's norm, in a fixed handful of kernels and with no synchronisation.
+
+    The parameters become views of `weights`, so make it after moving them to their device. It calls the
+    kernel of `torch.optim.Adam(fused=True)`, whose Python costs a small network more than the update does.
+    """
+
+    count: Tensor
+    mean: Tensor
+    square: Tensor
+
+    def __init__(
+        self, parameters: Iterable[Tensor], lr: float, *, eps: float = 1e-8, max_grad_norm: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.eps, self.max_grad_norm = eps, max_grad_norm
+        self.trained = [parameter for parameter in parameters if parameter.requires_grad]
+        if dtypes := {parameter.dtype for parameter in self.trained} - {torch.float32}:
+            raise ValueError(f"The network has {dtypes.pop()} parameters. Make them float32, with .float().")
+        self.weights = self.trained[0].new_empty(sum(parameter.numel() for parameter in self.trained))
+        self.gradient = torch.zeros_like(self.weights)
+        self.gradients = self._views(self.gradient)
+        for parameter, view in zip(self.trained, self._views(self.weights), strict=True):
+            parameter.data = view.copy_(parameter.detach())
+        # A tensor, so that a captured CUDA graph follows a schedule: `optimizer.lr.fill_(value)`.
+        self.lr = self.weights.new_tensor(lr)
+        self.register_buffer("count", self.weights.new_zeros(()))
+        self.register_buffer("mean", torch.zeros_like(self.weights))
+        self.register_buffer("square", torch.zeros_like(self.weights))
+
+    def minimize(self, loss: Tensor) -> None:
+        """One step down the gradient of `loss`. Other parameters get no gradient, and `.grad` is not used."""
+        gradients = torch.autograd.grad(loss, self.trained, materialize_grads=True)
+        torch._foreach_copy_(self.gradients, gradients)
+        excess = (self.gradient.norm() / self.max_grad_norm).clamp_(min=1) if self.max_grad_norm else None
+        torch._fused_adam_(
+            [self.weights],
+            [self.gradient],
+            [self.mean],
+            [self.square],
+            [],
+            [self.count.add_(1)],
+            lr=self.lr,
+            beta1=0.9,
+            beta2=0.999,
+            weight_decay=0.0,
+            eps=self.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=excess,
+        )
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        """Each parameter's part of `flat`, in the parameter's own memory layout."""
+        offsets = accumulate((parameter.numel() for parameter in self.trained), initial=0)
+        return [
+            flat.as_strided(parameter.shape, torch.empty_like(parameter).stride(), offset)
+            for parameter, offset in zip(self.trained, offsets, strict=False)
+        ]

@@ -1,0 +1,104 @@
+"""Default encoders: a batch of observations to `[batch, features]`, chosen from the space."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from briskrl import specs, tree
+from briskrl.nn.layers import orthogonal
+from briskrl.nn.twin import Array, cast, library, portable
+from briskrl.spaces import channels_last, is_image
+from briskrl.tree import Tree
+
+
+def encoder(space: spaces.Space[Any]) -> nn.Module:
+    """Convolutions for an image, one-hot for a category, the values of anything else, side by side."""
+    layout = specs.of(space)
+    return _for_leaf(layout) if isinstance(layout, specs.Leaf) else Concatenate(tree.leaves(layout))
+
+
+def _for_leaf(leaf: specs.Leaf) -> nn.Module:
+    if not leaf.numeric:
+        raise ValueError(
+            f"{tree.name('obs', leaf.path)} is a {type(leaf.space).__name__}, for which no default network "
+            "makes sense. Pass your own as network=, which gets that part as an object array, or turn it "
+            "into numbers or drop it with a wrapper (wrappers=)."
+        )
+    if isinstance(leaf.space, spaces.Discrete):
+        return Categories(np.array([leaf.space.n]), np.array([leaf.space.start]))
+    if isinstance(leaf.space, spaces.MultiDiscrete):
+        return Categories(leaf.space.nvec.ravel(), leaf.space.start.ravel())
+    if isinstance(leaf.space, spaces.Box) and is_image(leaf.space):
+        return Convolutions(leaf.space)
+    return Values(math.prod(leaf.shape))
+
+
+@portable
+class Values(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, x: Array) -> Array:
+        return cast(x, "float32").reshape(-1, self.size)
+
+
+@portable
+class Categories(nn.Module):
+    """One-hot vectors, end to end."""
+
+    owner: Tensor
+    value: Tensor
+
+    def __init__(self, counts: np.ndarray, starts: np.ndarray) -> None:
+        super().__init__()
+        self.count = len(counts)
+        owners = [owner for owner, n in enumerate(counts) for _ in range(n)]
+        values = [int(start) + k for start, n in zip(starts, counts, strict=True) for k in range(n)]
+        self.register_buffer("owner", torch.tensor(owners), persistent=False)
+        self.register_buffer("value", torch.tensor(values), persistent=False)
+
+    def forward(self, x: Array) -> Array:
+        return cast(cast(x, "int64").reshape(-1, self.count)[:, self.owner] == self.value, "float32")
+
+
+class Convolutions(nn.Module):
+    """The network of Mnih et al. (2015), or two small convolutions for images under 36 pixels a side."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        self.last = channels_last(space)
+        self.height, self.width = space.shape[-3:-1] if self.last else space.shape[-2:]
+        self.channels = channels = math.prod(space.shape) // (self.height * self.width)
+        self.scale = 1 / max(int(space.high.max()), 1)
+        large = min(self.height, self.width) >= 36
+        layers: list[nn.Module] = []
+        height, width = self.height, self.width
+        for filters, kernel, stride in (
+            [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]
+        ):
+            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU()]
+            channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        dense = orthogonal(nn.Linear(channels * height * width, 512 if large else 128))
+        self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.last:
+            x = x.movedim(-1, -3)
+        return self.layers(x.reshape(-1, self.channels, self.height, self.width).float() * self.scale)
+
+
+@portable
+class Concatenate(nn.Module):
+    def __init__(self, leaves: list[specs.Leaf]) -> None:
+        super().__init__()
+        self.leaves = leaves
+        self.parts = nn.ModuleList(_for_leaf(leaf) for leaf in leaves)
+
+    def forward(self, obs: Tree) -> Array:
+        features = [part(leaf.pick(obs, "obs")) for part, leaf in zip(self.parts, self.leaves, strict=True)]
+        return library(features[0]).concatenate(features, 1)

@@ -1,0 +1,207 @@
+"""From a network's outputs to actions: a distribution over any nested numeric space.
+
+Each part draws by adding noise to its outputs, so acting needs no `torch.distributions`, takes its randomness
+from the collector's generator, and reads the same in NumPy and torch.
+"""
+
+import math
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from briskrl import specs, tree
+from briskrl.nn.twin import Array, cast, library, portable
+from briskrl.spaces import OneHot, observes_mask
+from briskrl.tree import Tree
+
+# Finite, so that a forbidden action's entropy term is 0 and not 0 * inf.
+_FORBIDDEN = -1e30
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def masked(scores: Array, mask: Array | None) -> Array:
+    """Logits or Q-values, with those of forbidden actions so low that none is drawn or is the maximum."""
+    return scores if mask is None else library(scores).where(mask != 0, scores, _FORBIDDEN)
+
+
+def has_mask(obs_space: Any, action_space: spaces.Space[Any]) -> bool:
+    """Whether observations hold an `action_mask`. One that does not fit the actions is refused."""
+    if not observes_mask(obs_space):
+        return False
+    fits = isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete | OneHot)
+    if not fits or obs_space["action_mask"].shape != (_counts(action_space).sum(),):
+        raise ValueError(
+            f'obs["action_mask"] is {obs_space["action_mask"]}, which cannot mask {action_space}. A mask '
+            "is one flat array with an entry for each choice of a Discrete, MultiDiscrete or OneHot action space."
+        )
+    return True
+
+
+def _counts(space: Any) -> np.ndarray:
+    """The number of choices of each variable of a discrete space."""
+    if isinstance(space, spaces.Discrete | OneHot):
+        return np.array([space.n], np.int64)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec.astype(np.int64).ravel()
+    return np.full(math.prod(space.shape), 2)
+
+
+def _noise(values: np.ndarray, like: Array) -> Array:
+    return torch.from_numpy(values).to(like) if isinstance(like, Tensor) else values
+
+
+@portable
+class Categorical(nn.Module):
+    """A Discrete, MultiDiscrete, MultiBinary or OneHot. A sample is `[batch, variables]`."""
+
+    choices: Tensor
+    columns: Tensor
+    real: Tensor
+    start: Tensor
+
+    def __init__(self, leaf: specs.Leaf) -> None:
+        super().__init__()
+        counts = torch.from_numpy(_counts(leaf.space))
+        self.size, self.grid = int(counts.sum()), (-1, len(counts), int(counts.max()))
+        self.ragged = bool(counts.min() < counts.max())
+        self.shape, self.dtype, self.one_hot = (
+            (-1, *leaf.shape),
+            leaf.dtype.name,
+            isinstance(leaf.space, OneHot),
+        )
+        choices = torch.arange(self.grid[2])
+        real = choices < counts[:, None]
+        columns = ((counts.cumsum(0) - counts)[:, None] + choices) * real
+        start = torch.from_numpy(np.array(getattr(leaf.space, "start", 0), np.int64).ravel())
+        for name, value in {"choices": choices, "columns": columns, "real": real, "start": start}.items():
+            self.register_buffer(name, value, persistent=False)
+
+    def logits(self, outputs: Array) -> Array:
+        """`[batch, variables, choices]`, padded where a variable has fewer choices than another."""
+        return masked(outputs[:, self.columns], self.real) if self.ragged else outputs.reshape(self.grid)
+
+    def sample(self, outputs: Array, rng: np.random.Generator | None) -> Array:
+        if rng is not None:
+            outputs = outputs + _noise(rng.gumbel(size=outputs.shape), outputs)
+        return self.logits(outputs).argmax(-1)
+
+    def forward(self, sample: Array) -> Array:
+        action = sample == self.choices if self.one_hot else sample + self.start
+        return cast(action, self.dtype).reshape(self.shape)
+
+    def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
+        return self.logits(outputs).log_softmax(-1).gather(-1, sample[..., None]).sum((1, 2))
+
+    def entropy(self, outputs: Tensor) -> Tensor:
+        log_probs = self.logits(outputs).log_softmax(-1)
+        return -(log_probs.exp() * log_probs).sum((1, 2))
+
+
+@portable
+class ToBox(nn.Module):
+    """Stretches `[batch, size]` from [-1, 1] to a Box's bounds where it has both, and clips to them."""
+
+    centre: Tensor
+    radius: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        self.shape, self.dtype, self.whole = (-1, *space.shape), str(space.dtype), space.low.dtype.kind != "f"
+        # Bounds such as the dtype's largest value stand for "none".
+        low, high = (
+            np.clip(bound.astype(np.float64).ravel(), -1e30, 1e30) for bound in (space.low, space.high)
+        )
+        bounded = high - low < 1e9
+        # A bound that float32 rounds outwards would let actions leave the space.
+        low32, high32 = low.astype(np.float32), high.astype(np.float32)
+        buffers = {
+            "centre": np.where(bounded, (low + high) / 2, 0),
+            "radius": np.where(bounded, (high - low) / 2, 1),
+            "low": np.where(low32 < low, np.nextafter(low32, np.inf), low32),
+            "high": np.where(high32 > high, np.nextafter(high32, -np.inf), high32),
+        }
+        for name, value in buffers.items():
+            self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
+
+    def forward(self, x: Array) -> Array:
+        action = (self.centre + self.radius * x).clip(self.low, self.high)
+        return cast(action.round() if self.whole else action, self.dtype).reshape(self.shape)
+
+
+@portable
+class Gaussian(nn.Module):
+    """A Box, with a learned deviation that does not depend on the state. A sample is not yet clipped."""
+
+    def __init__(self, space: spaces.Box, log_std: float) -> None:
+        super().__init__()
+        self.size = math.prod(space.shape)
+        self.log_std = nn.Parameter(torch.full((self.size,), float(log_std)))
+        self.to_box = ToBox(space)
+
+    def sample(self, mean: Array, rng: np.random.Generator | None) -> Array:
+        if rng is None:
+            return mean
+        noise = _noise(rng.standard_normal(mean.shape, np.float32), mean)
+        return mean + library(mean).exp(self.log_std) * noise
+
+    def forward(self, sample: Array) -> Array:
+        return self.to_box(sample)
+
+    def log_prob(self, mean: Tensor, sample: Tensor) -> Tensor:
+        distance = ((sample - mean) / self.log_std.exp()).square().sum(1)
+        return -0.5 * distance - (self.log_std.sum() + self.size * _LOG_SQRT_2PI)
+
+    def entropy(self, mean: Tensor) -> Tensor:
+        return (self.log_std.sum() + self.size * (0.5 + _LOG_SQRT_2PI)).expand(len(mean))
+
+
+@portable
+class ActionHead(nn.Module):
+    """A distribution for each leaf of an action space, from `[batch, size]` outputs of a network."""
+
+    parts: Any
+
+    def __init__(self, space: spaces.Space[Any], log_std: float = 0.0) -> None:
+        super().__init__()
+        self.layout = specs.of(space)
+        self.parts = nn.ModuleList(_distribution(leaf, log_std) for leaf in tree.leaves(self.layout))
+        edges = [0, *accumulate(part.size for part in self.parts)]
+        self.size, self.spans = edges[-1], list(pairwise(edges))
+
+    def forward(self, outputs: Array, rng: np.random.Generator | None = None) -> tuple[Tree, dict[str, Tree]]:
+        """Draws actions, or without `rng` takes the likeliest. Returns them, and what `log_prob` needs."""
+        actions, samples = [], []
+        for part, own in self._split(outputs):
+            samples.append(part.sample(own, rng))
+            actions.append(part(samples[-1]))
+        return tree.unflatten(self.layout, actions), {"outputs": outputs, "sample": tuple(samples)}
+
+    def log_prob(self, outputs: Tensor, sample: tuple[Tensor, ...]) -> Tensor:
+        pairs = zip(self._split(outputs), sample, strict=True)
+        first, *others = [part.log_prob(own, drawn) for (part, own), drawn in pairs]
+        return sum(others, first)
+
+    def entropy(self, outputs: Tensor) -> Tensor:
+        first, *others = [part.entropy(own) for part, own in self._split(outputs)]
+        return sum(others, first)
+
+    def _split(self, outputs: Array) -> list[tuple[Any, Array]]:
+        if len(self.spans) == 1:
+            return [(self.parts[0], outputs)]
+        return [(part, outputs[:, a:b]) for part, (a, b) in zip(self.parts, self.spans, strict=True)]
+
+
+def _distribution(leaf: specs.Leaf, log_std: float) -> nn.Module:
+    if not leaf.numeric:
+        raise ValueError(
+            f"{tree.name('action', leaf.path)} is a {type(leaf.space).__name__}, which no built-in "
+            "algorithm can produce. Give the environment a Box, Discrete, MultiDiscrete or MultiBinary "
+            "there, with a wrapper such as gymnasium.wrappers.TransformAction."
+        )
+    return Gaussian(leaf.space, log_std) if isinstance(leaf.space, spaces.Box) else Categorical(leaf)

@@ -1,0 +1,115 @@
+"""Running statistics that keep a network's inputs and targets near unit scale."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from briskrl import specs, tree
+from briskrl.collect.rollout import Rollout
+from briskrl.nn.twin import Array, cast, portable
+from briskrl.returns import gae
+from briskrl.spaces import is_image
+from briskrl.tree import Tree
+
+_LIMIT = 10.0  # standard deviations
+
+
+@portable
+class Standardize(nn.Module):
+    """Subtracts the mean and divides by the standard deviation of everything given to `update`."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.tensor(0))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("var", torch.ones(shape))
+        self.register_buffer("scale", torch.ones(shape))
+
+    def forward(self, x: Array) -> Array:
+        return ((cast(x, "float32") - self.mean) * self.scale).clip(-_LIMIT, _LIMIT)
+
+    def update(self, x: Tensor) -> None:
+        """Merges in a batch (Chan et al. 1979). In place, since a NumPy twin holds views of the buffers."""
+        var, mean = torch.var_mean(x.float(), 0, correction=0)
+        self.count += len(x)
+        share, shift = len(x) / self.count, mean - self.mean
+        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
+        self.mean += share * shift
+        self.scale.copy_((self.var + 1e-8).rsqrt())
+
+
+@portable
+class Float32(nn.Module):
+    def forward(self, x: Array) -> Array:
+        return cast(x, "float32")
+
+
+@portable
+class ObsNormalizer(nn.Module):
+    """Makes each Box that is not an image float32 and, if `enabled`, standardises it."""
+
+    def __init__(self, space: spaces.Space[Any], enabled: bool = True) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList()
+
+        def add(leaf: specs.Leaf) -> int:
+            if isinstance(leaf.space, spaces.Box) and not is_image(leaf.space):
+                self.parts.append(Standardize(leaf.shape) if enabled else Float32())
+            else:
+                self.parts.append(nn.Identity())
+            return len(self.parts) - 1
+
+        self.layout = tree.map(add, specs.of(space))
+
+    def forward(self, obs: Tree) -> Tree:
+        return tree.map(lambda index, leaf: self.parts[index](leaf), self.layout, obs)
+
+    def update(self, obs: Tree, rows: Any = slice(None)) -> None:
+        """Adds `rows` of a batch of tensors to the statistics."""
+
+        def update(index: int, leaf: Tensor) -> None:
+            if isinstance(part := self.parts[index], Standardize):
+                part.update(leaf[rows])
+
+        tree.map(update, self.layout, obs)
+
+
+class ReturnNormalizer(nn.Module):
+    """Divides rewards by the standard deviation of their discounted running sum (Engstrom et al. 2020)."""
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.sums = Standardize(())
+        self.carried = torch.zeros(0)  # each environment's sum at the end of its last rollout
+
+    def forward(self, rollout: Rollout) -> Tensor:
+        """Adds a rollout of tensors to the statistics, and returns its rewards scaled."""
+        reward = rollout.reward.float()
+        missing = max(int(np.max(rollout.env_ids)) + 1 - len(self.carried), 0)
+        self.carried = nn.functional.pad(self.carried.to(reward.device), (0, missing))
+        columns = torch.tensor(rollout.env_ids, device=reward.device)
+        zero, before = torch.zeros_like(reward), torch.zeros_like(reward)
+        before[-1] = self.carried[columns]
+        # A running sum is a return with time reversed, in which an episode's start is its end.
+        starts = rollout.first.flip(0)
+        _, sums = gae(
+            reward.flip(0), zero, before, starts, torch.zeros_like(starts), gamma=self.gamma, lam=1.0
+        )
+        self.carried[columns] = sums[0]
+        self.sums.update(sums[rollout.valid.flip(0)])
+        return (reward * self.sums.scale).clip(-_LIMIT, _LIMIT)
+
+    def get_extra_state(self) -> Tensor:
+        return self.carried
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.carried = state.clone()

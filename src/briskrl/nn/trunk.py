@@ -1,0 +1,117 @@
+"""Raw observations to features: the start of every network, and the home of the `network=` contract."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from briskrl import devices, specs, tree
+from briskrl.nn.encoders import encoder
+from briskrl.nn.layers import mlp
+from briskrl.nn.normalizers import ObsNormalizer
+from briskrl.nn.recurrent import RecurrentCore
+from briskrl.nn.twin import portable
+from briskrl.tree import Tree
+
+Network: TypeAlias = Callable[[Any, Any], nn.Module]
+
+_PROBE_ROWS = 3
+
+
+@portable
+class Trunk(nn.Module):
+    """The normaliser, then the default encoder or a user's `network`, then memory if `recurrent`.
+
+    `network(obs_space, action_space)` gives a module that takes a batch of observations. One that returns
+    `[batch, features]` is an encoder, and `branch` adds layers to it. One that returns a dict is a whole
+    network, and `branch` picks from it.
+    """
+
+    def __init__(
+        self,
+        obs_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        network: Network | None = None,
+        *,
+        normalize: bool = False,
+        recurrent: str | None = None,
+        recurrent_size: int = 64,
+    ) -> None:
+        super().__init__()
+        self.normalizer = ObsNormalizer(obs_space, normalize)
+        self.encoder = encoder(obs_space) if network is None else _build(network, obs_space, action_space)
+        output = self._probe(obs_space)
+        self.shapes = {name: x.shape for name, x in output.items()} if isinstance(output, dict) else None
+        self.size = output.shape[1] if self.shapes is None else 0
+        if recurrent and self.shapes is not None:
+            raise ValueError("recurrent= needs a network that returns features, not a dict of outputs.")
+        self.core = RecurrentCore(recurrent, self.size, recurrent_size) if recurrent else None
+        if self.core is not None:
+            self.size = self.core.size
+
+    def forward(self, obs: Tree, state: Any = None, first: Any = None) -> tuple[Any, Any]:
+        """Returns `(features, state)`. `RecurrentCore` explains `state` and `first`."""
+        features = self.encoder(self.normalizer(obs))
+        return (features, None) if self.core is None else self.core(features, state, first)
+
+    def branch(
+        self, name: str, size: int, hidden: Sequence[int], activation: str, gain: float | None = None
+    ) -> nn.Module:
+        """A module from this trunk's features to the output called `name`, `[batch, size]`."""
+        if self.shapes is None:
+            return mlp(self.size, hidden, size, activation, gain)
+        shape = self.shapes.get(name)
+        if shape != (_PROBE_ROWS, size) and (size, shape) != (1, (_PROBE_ROWS,)):
+            found = "has no such key" if shape is None else f"gave {list(shape)} for a batch of {_PROBE_ROWS}"
+            raise ValueError(
+                f'This algorithm needs "{name}" of shape [batch, {size}], but the network {found}.'
+            )
+        return Pick(name, size)
+
+    @torch.no_grad()
+    def _probe(self, space: spaces.Space[Any]) -> Any:
+        space = copy.deepcopy(space)
+        space.seed(0)
+        rows = [space.sample() for _ in range(_PROBE_ROWS)]
+        obs = devices.to_torch(tree.map(stack, specs.of(space), *rows))
+        # In eval mode the made-up rows stay out of statistics such as BatchNorm's.
+        output = self.encoder.eval()(self.normalizer(obs))
+        self.encoder.train()
+        features = isinstance(output, Tensor) and output.ndim == 2 and len(output) == _PROBE_ROWS
+        if not features and not isinstance(output, dict):
+            found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+            raise ValueError(
+                f"The network returned {found} for a batch of {_PROBE_ROWS}. Return features, [batch, n], "
+                'or a dict of outputs such as {"policy": ..., "value": ...}.'
+            )
+        return output
+
+
+class Pick(nn.Module):
+    def __init__(self, name: str, size: int) -> None:
+        super().__init__()
+        self.name, self.size = name, size
+
+    def forward(self, outputs: dict[str, Tensor]) -> Tensor:
+        return outputs[self.name].reshape(-1, self.size)
+
+
+def stack(leaf: specs.Leaf, *values: Any) -> np.ndarray:
+    """A batch of one leaf, from its value in each row."""
+    return np.array(values, leaf.dtype) if leaf.numeric else specs.objects(values)
+
+
+def _build(network: Network, obs_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> nn.Module:
+    module = (
+        None if isinstance(network, nn.Module) or not callable(network) else network(obs_space, action_space)
+    )
+    if not isinstance(module, nn.Module):
+        raise ValueError(
+            "network= must be a function or class that makes a torch module from the spaces, such as "
+            "`lambda obs_space, action_space: MyNet()`."
+        )
+    return module

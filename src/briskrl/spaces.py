@@ -1,0 +1,41 @@
+"""What Gymnasium's spaces cannot say: that a vector is one-hot, a Box an image, or a key a mask."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+__all__ = ["OneHot", "is_image"]
+
+
+class OneHot(spaces.MultiBinary):
+    """One of `n` choices, as a vector of `n - 1` zeros and a one."""
+
+    def __init__(self, n: int, seed: int | None = None) -> None:
+        super().__init__(n, seed)
+
+    def sample(self, mask: Any = None, probability: Any = None) -> np.ndarray:
+        choice = spaces.Discrete(self.shape[0], seed=self.np_random).sample(mask, probability)
+        return (np.arange(self.shape[0]) == choice).astype(np.int8)
+
+    def contains(self, x: Any) -> bool:
+        return super().contains(x) and np.sum(x) == 1
+
+    def __repr__(self) -> str:
+        return f"OneHot({self.n})"
+
+
+def is_image(space: spaces.Space[Any]) -> bool:
+    """A uint8 Box of two to four axes, two of which are at least 8 long."""
+    if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or not 2 <= len(space.shape) <= 4:
+        return False
+    return min(space.shape[-3:-1] if channels_last(space) else space.shape[-2:]) >= 8
+
+
+def channels_last(space: spaces.Box) -> bool:
+    """Whether an image is `[..., height, width, channels]`: channels are taken to be the shorter end."""
+    return len(space.shape) > 2 and space.shape[-1] < space.shape[-3]
+
+
+def observes_mask(space: spaces.Space[Any]) -> bool:
+    return isinstance(space, spaces.Dict) and "action_mask" in space.spaces

@@ -1,0 +1,1 @@
+"""Training, and what it gives: agents and their evaluation."""

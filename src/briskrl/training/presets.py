@@ -1,0 +1,109 @@
+"""Settings that are known to work, as data: by environment, and failing that by its spaces."""
+
+from typing import Any
+
+from gymnasium import spaces
+
+from briskrl import specs, tree
+from briskrl.envs.sources import is_atari
+from briskrl.spaces import is_image
+
+# By algorithm, then by an id without its version or by a family of `_FAMILIES`.
+PRESETS: dict[str, dict[str, dict[str, Any]]] = {
+    "ppo": {
+        "CartPole": {
+            "rollout_steps": 32,
+            "epochs": 20,
+            "gamma": 0.98,
+            "lam": 0.8,
+            "clip_schedule": "linear",
+            "entropy_weight": 0.0,
+            "normalize_obs": False,
+            "normalize_returns": False,
+        },
+        "Pendulum": {"gamma": 0.9},
+        "box2d": {
+            "num_envs": 16,
+            "rollout_steps": 256,
+            "epochs": 4,
+            "gamma": 0.999,
+            "lam": 0.98,
+            "entropy_weight": 0.01,
+        },
+        "mujoco": {"rollout_steps": 256, "lr": 5e-4, "log_std": -0.5},
+        "atari": {
+            "epochs": 4,
+            "lr": 2.5e-4,
+            "clip": 0.1,
+            "clip_schedule": "linear",
+            "entropy_weight": 0.01,
+            "normalize_returns": False,
+        },
+    },
+    "a2c": {
+        "atari": {
+            "num_envs": 16,
+            "rollout_steps": 5,
+            "lam": 1.0,
+            "entropy_weight": 0.01,
+            "normalize_returns": False,
+        },
+    },
+}
+
+# By algorithm, then by what the spaces hold. The environments exist by then, so their number and the length
+# of a rollout cannot be set here.
+SPACE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
+    "ppo": {
+        "discrete actions": {"entropy_weight": 0.01},
+        "images": {"hidden": (), "lr": 2.5e-4, "epochs": 4},
+    },
+    "a2c": {
+        "discrete actions": {"entropy_weight": 0.01},
+        "images": {"hidden": (), "lr": 7e-4},
+    },
+    "reinforce": {
+        "images": {"hidden": (), "lr": 7e-4},
+    },
+}
+
+_FAMILIES = {
+    "box2d": ("BipedalWalker", "BipedalWalkerHardcore", "LunarLander", "LunarLanderContinuous"),
+    "mujoco": (
+        "Ant",
+        "HalfCheetah",
+        "Hopper",
+        "Humanoid",
+        "HumanoidStandup",
+        "Pusher",
+        "Reacher",
+        "Walker2d",
+    ),
+}
+
+
+def for_env(algo: str | type, env: Any) -> dict[str, Any]:
+    """The preset of the environment's family, under its own."""
+    if not isinstance(algo, str) or not isinstance(env, str):
+        return {}
+    name = env.rpartition(":")[2].partition("-v")[0]
+    family = (
+        "atari" if is_atari(env) else next((key for key, names in _FAMILIES.items() if name in names), "")
+    )
+    presets = PRESETS.get(algo, {})
+    return presets.get(family, {}) | presets.get(name, {})
+
+
+def for_spaces(
+    algo: str | type, obs_space: spaces.Space[Any], action_space: spaces.Space[Any]
+) -> dict[str, Any]:
+    holds = {
+        "discrete actions": not any(isinstance(leaf.space, spaces.Box) for leaf in _leaves(action_space)),
+        "images": any(is_image(leaf.space) for leaf in _leaves(obs_space)),
+    }
+    defaults = SPACE_DEFAULTS.get(algo, {}) if isinstance(algo, str) else {}
+    return {name: value for kind, values in defaults.items() if holds[kind] for name, value in values.items()}
+
+
+def _leaves(space: spaces.Space[Any]) -> list[specs.Leaf]:
+    return tree.leaves(specs.of(space))

@@ -1,0 +1,164 @@
+"""The training loop, as an object that advances one round at a time."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from briskrl import algos
+from briskrl.collect.rollout import Rollout
+from briskrl.envs.sources import is_atari
+from briskrl.nn import Randomness
+from briskrl.nn.placement import is_small
+from briskrl.nn.trunk import Network
+from briskrl.training import presets
+from briskrl.training.agent import Agent
+from briskrl.training.environments import can_copy, open_collector
+from briskrl.training.feeds import FEEDS
+from briskrl.training.finite import check_finite
+
+_COLLECTOR_OPTIONS = ("env_kwargs", "wrappers", "timeout_s", "restarts")
+
+
+class Run:
+    """An algorithm, its environments and its counters. `options` are settings and `_COLLECTOR_OPTIONS`."""
+
+    def __init__(self, algo: str | type, env: Any, *, network: Network | None = None, **options: Any) -> None:
+        collecting = {name: options.pop(name) for name in _COLLECTOR_OPTIONS if name in options}
+        settings_class = algos.settings_class(algo)
+        chosen = presets.for_env(algo, env) | options
+        settings = settings_class.of(**chosen)
+        if can_copy(env) or "num_envs" in options:
+            collecting["num_envs"] = settings.num_envs
+        else:
+            settings = replace(
+                settings, num_envs=len(env) if isinstance(env, list | tuple) else getattr(env, "num_envs", 1)
+            )
+        # Spread out, so that neither the next seed's run nor an evaluation shares an environment's seed.
+        env_seed, *torch_seeds = (np.random.SeedSequence(settings.seed).generate_state(3) >> 2).tolist()
+        self.feed = FEEDS[settings.learns_from](settings)
+        self.envs = open_collector(
+            env,
+            steps=self.feed.rollout_steps,
+            workers=settings.workers,
+            seed=env_seed,
+            copy=False,
+            **collecting,
+        )
+        try:
+            spaces = self.envs.observation_space, self.envs.action_space
+            chosen = presets.for_spaces(algo, *spaces) | chosen | {"num_envs": self.envs.num_envs}
+            self.settings = settings_class.of(**chosen)
+            # Users' code may draw from torch's global generators: these stand in for them.
+            self._random: Any = nn.ModuleList([Randomness(torch_seeds[0])])
+            self.threads = 1  # while weights are drawn, so that they do not depend on the machine
+            with self._own_torch():
+                self.algo: algos.Algo = algos.algorithm_class(algo)(*spaces, self.settings, network=network)
+        except BaseException:
+            self.close()
+            raise
+        self.device = torch.device(getattr(self.algo, "device", "cpu"))
+        if self.device.type == "cuda":
+            self._random.append(Randomness(torch_seeds[1], self.device))
+        self.threads = self._choose_threads()
+        self.envs.policy = self.algo.policy
+        self.agent = Agent(self.algo.policy, *spaces, atari=is_atari(env), seed=settings.seed)
+        self.recent_returns: deque[float] = deque(maxlen=100)
+        self.episodes = 0
+        self._seconds = 0.0
+        self._learned: Mapping[str, Any] = {}
+
+    @property
+    def finished(self) -> bool:
+        return self.agent.steps >= self.settings.steps
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The counters, the mean return of the last 100 episodes, and what the last update reported."""
+        counters = {"steps": self.agent.steps, "updates": self.agent.updates, "episodes": self.episodes}
+        recent = {"return": float(np.mean(self.recent_returns))} if self.recent_returns else {}
+        return counters | recent | {name: float(value) for name, value in self._learned.items()}
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """The time spent so far in the environments, in the policy, and on learning, which is all the rest."""
+        collecting = self.envs.seconds
+        return {**collecting, "learning": self._seconds - sum(collecting.values())}
+
+    def advance(self) -> None:
+        """One round of collecting and learning."""
+        start = time.perf_counter()
+        self.algo.progress = self.agent.steps / self.settings.steps
+        with self._own_torch():
+            self.feed.advance(self)
+        self._seconds += time.perf_counter() - start
+
+    def collect(self) -> Rollout:
+        """The next rollout, checked and counted. It is valid until the one after."""
+        rollout = next(self.envs)
+        check_finite(rollout)
+        self.agent.steps += int(rollout.valid.sum())
+        self.episodes += len(rollout.episodes)
+        self.recent_returns.extend(rollout.episodes.returns.tolist())
+        return rollout
+
+    def update(self, data: Any) -> Mapping[str, Any]:
+        self._learned = self.algo.update(data) or {}
+        self.agent.updates += 1
+        return self._learned
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything that a round changes, apart from the environments and their collector."""
+        return {
+            "algo": self.algo.state_dict(),
+            "feed": self.feed.state_dict(),
+            "random": self._random.state_dict(),
+            "steps": self.agent.steps,
+            "updates": self.agent.updates,
+            "episodes": self.episodes,
+            "recent_returns": list(self.recent_returns),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.algo.load_state_dict(state["algo"])
+        self.feed.load_state_dict(state["feed"])
+        self._random.load_state_dict(state["random"])
+        self.agent.steps, self.agent.updates, self.episodes = (
+            state["steps"],
+            state["updates"],
+            state["episodes"],
+        )
+        self.recent_returns = deque(state["recent_returns"], self.recent_returns.maxlen)
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _choose_threads(self) -> int:
+        if self.settings.threads != "auto":
+            return self.settings.threads
+        # Sharing out a small product costs more than it saves, and idle threads spin on the workers' cores.
+        small = isinstance(self.algo, nn.Module) and is_small(self.algo, 100_000)
+        return 1 if small else torch.get_num_threads()
+
+    @contextmanager
+    def _own_torch(self) -> Iterator[None]:
+        """This run's thread count and random state. Between rounds, torch's are the caller's."""
+        with ExitStack() as stack:
+            if (threads := torch.get_num_threads()) != self.threads:
+                stack.callback(torch.set_num_threads, threads)
+                torch.set_num_threads(self.threads)
+            for random in self._random:
+                stack.enter_context(random.as_global())
+            yield
