@@ -207,8 +207,8 @@ class Strict(gym.Wrapper):
 def test_a_mask_in_info_is_obeyed_in_training_and_evaluation(algo):
     agent = briskrl.train(algo, "Taxi-v4", steps=2000, wrappers=[Strict], **QUICK)
     assert briskrl.evaluate(agent, "Taxi-v4", 2, wrappers=[Strict], workers=0).returns.min() >= -200
-    obs, info = agent.wrap(gym.make("Taxi-v4")).reset(seed=0)
-    assert all(info["action_mask"][agent.act(obs, deterministic=False)] for _ in range(50))
+    obs, _ = agent.wrap(gym.make("Taxi-v4")).reset(seed=0)
+    assert all(obs["action_mask"][agent.act(obs, deterministic=False)] for _ in range(50))
 
 
 def test_schedules_follow_progress():
