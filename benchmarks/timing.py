@@ -2,28 +2,12 @@
 
 import importlib.metadata
 import platform
-import statistics
-import time
 from pathlib import Path
 
+from briskrl.diagnostics.speed import interleave, rate
 from briskrl.machine import usable_cores
 
-
-def rate(work, seconds):
-    """Units per second of `work()`, which returns how many units it did."""
-    units, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
-        units += work()
-    return units / elapsed
-
-
-def interleave(contenders, repeats):
-    """Calls each of `contenders`, a dict of functions that return a figure, in turn. Returns the medians."""
-    figures = {name: [] for name in contenders}
-    for _ in range(repeats):
-        for name, measure in contenders.items():
-            figures[name].append(measure())
-    return {name: statistics.median(values) for name, values in figures.items()}
+__all__ = ["interleave", "machine", "rate", "table"]
 
 
 def table(header, rows):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from briskrl.collect.rollout import Rollout
     from briskrl.envs.vector import make_vec
     from briskrl.errors import EnvError
+    from briskrl.interop.frameworks import as_sb3, as_tianshou, as_torchrl
     from briskrl.replay import ReplayBuffer
     from briskrl.training.agent import Agent
     from briskrl.training.evaluation import evaluate
@@ -23,6 +24,9 @@ _HOMES = {
     "Collector": "collect.collector",
     "EnvError": "errors",
     "Policy": "collect.policy",
+    "as_sb3": "interop.frameworks",
+    "as_tianshou": "interop.frameworks",
+    "as_torchrl": "interop.frameworks",
     "make_vec": "envs.vector",
     "ReplayBuffer": "replay",
     "Rollout": "collect.rollout",
@@ -36,6 +40,9 @@ __all__ = [
     "ReplayBuffer",
     "Rollout",
     "algos",
+    "as_sb3",
+    "as_tianshou",
+    "as_torchrl",
     "evaluate",
     "losses",
     "make_vec",

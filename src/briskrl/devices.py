@@ -12,7 +12,11 @@ from briskrl.tree import Tree
 
 def resolve(device: str | torch.device) -> torch.device:
     """A device that exists on this machine. "auto" is CUDA, then MPS, then the CPU."""
-    present = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
+    present: dict[str, Any] = {
+        "cuda": torch.cuda.is_available,
+        "mps": torch.backends.mps.is_available,
+        "cpu": lambda: True,
+    }
     if device == "auto":
         return torch.device(next(kind for kind, exists in present.items() if exists()))
     try:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from briskrl import tree
 from briskrl.tree import Path, Tree
 
-_NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
+NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def of(space: spaces.Space[Any], path: Path = ()) -> Tree:
     if isinstance(space, spaces.Tuple):
         tree.check_depth(path)
         return tuple(of(sub, (*path, key)) for key, sub in enumerate(space.spaces))
-    if isinstance(space, _NUMERIC):
+    if isinstance(space, NUMERIC):
         return Leaf(path, space, tuple(space.shape or ()), np.dtype(space.dtype))
     return Leaf(path, space, (), np.dtype(object))
 
@@ -80,7 +80,9 @@ def objects(values: Any) -> np.ndarray:
     """A one-dimensional object array of `values`. Unlike `np.array`, it never looks inside them."""
     if isinstance(values, str) or not np.iterable(values):
         return np.array(values, dtype=object)
-    return np.fromiter(values.tolist() if getattr(values, "ndim", 0) == 1 else values, dtype=object)
+    return np.fromiter(
+        values.tolist() if isinstance(values, np.ndarray) and values.ndim == 1 else values, object
+    )
 
 
 def _fits(array: np.ndarray, dtype: np.dtype[Any]) -> bool:

@@ -12,6 +12,8 @@ __all__ = ["main"]
 # Each is a module of this package whose `main(argv)` returns an exit status, or None for success.
 COMMANDS = {
     "train": "train an agent on an environment, and evaluate it",
+    "bench": "measure an environment against the machine's limit and Gymnasium",
+    "check": "find the faults of an environment",
 }
 
 # What the library raises for bad input, with a message that is written for users.

@@ -10,34 +10,45 @@ from gymnasium.vector.utils import batch_space
 
 from briskrl import specs, tree
 from briskrl.collect.policy import Policy
-from briskrl.envs.columns import common_dtype
+from briskrl.envs import columns
 from briskrl.tree import Tree
 
 
 class Actor:
     """Calls a policy on NumPy observations, and gives NumPy back.
 
-    `function(obs)` is set for a policy that is no more than that; `act` serves a `Policy`.
+    `function(obs)` is set for a policy that is no more than that. `act` serves a `Policy`: it keeps the `state`,
+    and appends to `extras`.
     """
 
-    def __init__(self, policy: Any, device: Any) -> None:
-        self.policy = policy
-        self.function: Callable[[Tree], Tree] | None = None
-        if not isinstance(policy, Policy) and not callable(policy):
+    def __init__(self, policy: Any, device: Any, num_envs: int) -> None:
+        self.policy, self.num_envs = policy, num_envs
+        stateful = isinstance(policy, Policy)
+        if not stateful and not callable(policy):
             raise TypeError(
                 f"A policy is None, a function, a torch.nn.Module or a briskrl.Policy, not {policy!r}. "
                 "A Policy needs both `initial_state` and `act`."
             )
+        self._call: Callable[..., Any] = policy.act if stateful else policy
+        self.function: Callable[[Tree], Tree] | None = None if stateful else policy
         is_module = "torch" in sys.modules and isinstance(policy, sys.modules["torch"].nn.Module)
-        call = policy.act if isinstance(policy, Policy) else policy
-        if is_module or (device is not None and isinstance(policy, Policy)):
+        if is_module or (stateful and device is not None):
             from briskrl import devices
 
-            call = devices.on_device(call, policy, device)
-        if isinstance(policy, Policy):
-            self.act = call
-        else:
-            self.function = (lambda obs: as_numpy(call(obs))) if is_module else call
+            self._call = call = devices.on_device(self._call, policy, device)
+            self.function = None if stateful else lambda obs: devices.to_numpy(call(obs))
+        self.extras: list[Tree] = []
+        self.clear_state()
+
+    def clear_state(self) -> None:
+        self.state = None if self.function else self.policy.initial_state(self.num_envs)
+
+    def act(self, obs: Tree, first: np.ndarray, deterministic: bool, rng: np.random.Generator) -> Tree:
+        action, extras, self.state = self._call(
+            obs, self.state, first=first, deterministic=deterministic, rng=rng
+        )
+        self.extras.append(snapshot(extras, self.num_envs) if extras else {})
+        return as_numpy(action)
 
 
 def as_numpy(data: Tree) -> Tree:
@@ -55,38 +66,34 @@ class RandomActions:
         self.spaces = []
         for leaf in tree.leaves(spec):
             space = copy.deepcopy(leaf.space)  # the original's generator is the user's
-            self.spaces.append(batch_space(batch_space(space, num_envs), steps) if leaf.numeric else space)
+            batched = type(space) in specs.NUMERIC  # a subclass may sample in a way of its own
+            self.spaces.append(
+                (batch_space(batch_space(space, num_envs), steps) if batched else space, batched)
+            )
 
     def fill(self, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
-        for space, array in zip(self.spaces, arrays, strict=True):
+        for (space, batched), array in zip(self.spaces, arrays, strict=True):
             space.seed(int(rng.integers(2**62)))
-            if array.dtype.hasobject:
-                array.flat = specs.objects(space.sample() for _ in range(array.size))
-            else:
+            if batched:
                 array[:] = space.sample()
+            else:
+                for cell in np.ndindex(array.shape[:2]):
+                    array[cell] = space.sample()
 
 
 def snapshot(extras: Tree, num_envs: int) -> Tree:
     """A copy of one step's extras, as arrays over the environments. A lone value is everyone's."""
 
     def batch(leaf: Any) -> np.ndarray:
-        if type(leaf) is not np.ndarray:
-            leaf = as_numpy(leaf)
-            values = leaf if isinstance(leaf, list) or getattr(leaf, "ndim", 0) else [leaf] * num_envs
-            numbers = isinstance(values, np.ndarray) or all(
-                isinstance(x, int | float | np.number | np.bool_) for x in values
-            )
-            leaf = np.asarray(values) if numbers else specs.objects(values)
-        if not leaf.ndim:
-            leaf = np.full(num_envs, leaf)
-        if len(leaf) != num_envs:
+        array = columns.batch(as_numpy(leaf), num_envs)
+        if len(array) != num_envs:
             raise ValueError(
-                f"The policy's extras have a leaf of length {len(leaf)}, for {num_envs} environments. "
+                f"The policy's extras have a leaf of length {len(array)}, for {num_envs} environments. "
                 "Give each leaf the environments as its first axis."
             )
-        return leaf.copy() if leaf.dtype.kind in "biufc" else copy.deepcopy(leaf.astype(object))
+        return array
 
-    return tree.map(batch, extras or {})
+    return tree.map(batch, extras)
 
 
 def stack(steps: list[Tree]) -> dict[str, Tree]:
@@ -99,7 +106,7 @@ def stack(steps: list[Tree]) -> dict[str, Tree]:
         )
 
     def join(*rows: np.ndarray) -> np.ndarray:
-        dtype = common_dtype(list(rows))
+        dtype = columns.common_dtype(list(rows))
         return np.array(rows, dtype) if dtype is not None else np.stack([specs.objects(row) for row in rows])
 
     return tree.map(join, *steps)

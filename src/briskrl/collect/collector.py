@@ -1,23 +1,23 @@
 """Runs a policy in environments and gives the transitions, a rollout at a time."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from time import perf_counter
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 
-from briskrl import errors, specs, tree
-from briskrl.collect import acting
+from briskrl import errors, specs
+from briskrl.collect import acting, recovery
 from briskrl.collect.blocks import Access, Blocks
-from briskrl.collect.episodes import EpisodeTracker, reported_episodes
-from briskrl.collect.rollout import Rollout, new_stream_ids
+from briskrl.collect.rollout import Rollout
+from briskrl.collect.streams import Streams
 from briskrl.envs.atari import GAME_KEY
-from briskrl.envs.block import Block, Plan
+from briskrl.envs.block import Plan
 from briskrl.envs.foreign import wrappers_refused
 from briskrl.envs.opening import open_envs
 from briskrl.envs.sources import Wrapper
-from briskrl.tree import Tree
 
 
 class Collector:
@@ -79,7 +79,6 @@ class Collector:
             env, num_envs, workers, env_kwargs, wrappers, timeout_s, restarts
         )
         self.num_envs: int = self._source.num_envs
-        self._policy: Any = None
         self._actor: acting.Actor | None = None
         try:
             self.policy = policy
@@ -101,18 +100,12 @@ class Collector:
     @property
     def policy(self) -> Any:
         """Can be assigned between rollouts. Episodes go on, and a new policy starts from its initial state."""
-        return self._policy
+        return self._actor and self._actor.policy
 
     @policy.setter
     def policy(self, policy: Any) -> None:
-        if policy is not self._policy:
-            self._actor = None if policy is None else acting.Actor(policy, self._device)
-            self._policy = policy
-            self._clear_state()
-
-    def _clear_state(self) -> None:
-        stateful = self._actor is not None and self._actor.function is None
-        self._state = self._policy.initial_state(self.num_envs) if stateful else None
+        if policy is not self.policy:
+            self._actor = None if policy is None else acting.Actor(policy, self._device, self.num_envs)
 
     def _set_up(self) -> None:
         source, keys = self._source, self._info_keys
@@ -120,154 +113,123 @@ class Collector:
             keys = (*keys, GAME_KEY)
         plan = Plan(source.obs_spec, source.action_spec, self.steps, self.num_envs, source.mode, keys)
         self._blocks = Blocks(source, plan, self._copy)
+        self._streams = Streams(plan)
         self._random: acting.RandomActions | None = None
-        self._start_streams(self._blocks.free().block, self._seed)
+        self.reset(self._seed)
 
-    def _start_streams(self, block: Block, seed: int | None) -> None:
-        n = self.num_envs
-        self._source.reset(block, 0, {i: None if seed is None else seed + i for i in range(n)})
+    def reset(self, seed: int | None = None, mask: Any = None) -> None:
+        """Starts new episodes and streams, in all environments or where `mask` is true. The old ones stay cut."""
+        block = self._open_blocks().free().block
+        columns = (
+            np.arange(self.num_envs) if mask is None else np.arange(self.num_envs)[np.asarray(mask, bool)]
+        )
+        self._source.reset(block, 0, {i: None if seed is None else seed + i for i in columns.tolist()})
         self.reset_info = self._source.reset_infos(block)
-        self._obs = [rows[0].copy() for rows in block.obs]
-        self._first = np.ones(n, bool)
-        self._stream_id, self._start_step = new_stream_ids(n), np.zeros(n, np.int64)
-        self._episodes = EpisodeTracker(n)
-        self._interrupted = False
+        self._streams.start(block, columns)
+        if mask is None:
+            self._interrupted = False
 
-    def __next__(self) -> Rollout:
+    def _open_blocks(self) -> Blocks:
         if self._blocks is None:
             raise RuntimeError("This collector is closed. Create another.")
+        return self._blocks
+
+    def __next__(self) -> Rollout:
         started, policy_s = perf_counter(), self.seconds["policy"]
-        access = self._blocks.free()
-        block = access.block
         if self._interrupted:  # the steps of the rollout that raised are lost, so no stream can go on
-            self._start_streams(block, None)
-            self._clear_state()
+            self.reset()
+        blocks = self._open_blocks()
+        access = blocks.free()
+        block = access.block
         self._interrupted = True
-        for rows, obs in zip(block.obs, self._obs, strict=True):
-            rows[0] = obs
-        rollout = self._package(self._blocks, block, self._fill(access))
+        self._streams.enter(block)
+        try:
+            self._fill(access)
+        except specs.SpaceMismatch as error:
+            raise ValueError(f"The policy returned {error}.") from None
+        rollout = self._streams.leave(
+            block,
+            blocks.take_obs(block),
+            np.copy if self._copy else np.asarray,
+            self._source.reports_episodes,
+            info=self._source.infos(block),
+            extras=acting.stack(self._actor.extras) if self._actor else {},
+        )
+        if self._info_keys is not None and GAME_KEY not in self._info_keys:
+            rollout.info = {
+                key: x for key, x in rollout.info.items() if key not in (GAME_KEY, f"_{GAME_KEY}")
+            }
         self._interrupted = False
         self.seconds["env"] += perf_counter() - started - (self.seconds["policy"] - policy_s)
         return rollout if self._store_device is None else rollout.to(self._store_device)
 
-    def _fill(self, access: Access) -> list[Tree]:
-        """Steps through a block, and returns the policy's extras for each row."""
-        block, step = access.block, self._source.step
-        extras: list[Tree] = []
-        if self._actor is None:
+    def _fill(self, access: Access) -> None:
+        block, step, actor = access.block, self._source.step, self._actor
+        if actor:
+            actor.extras = []
+        else:
             self._random = self._random or acting.RandomActions(
                 block.plan.action_spec, self.steps, self.num_envs
             )
             self._random.fill(block.action, self._rng)
             if not self._source.restarts_left:  # nothing to wait for: each process runs through on its own
                 step(block, 0, self.steps)
-                return extras
-        function = self._actor and self._actor.function
+                return
+        function = actor and actor.function
         observe, put_action, policy_s = access.observe, access.put_action, 0.0
-        try:
-            for t in range(self.steps):
-                started = perf_counter()
-                if function:
-                    put_action(t, function(observe(t)))
-                elif self._actor:
-                    action, row, self._state = self._act(access, t, self._state)
-                    put_action(t, action)
-                    extras.append(row)
-                policy_s += perf_counter() - started
-                replaced = step(block, t, t + 1)
-                while replaced:
-                    self.restarts += len(replaced)
-                    columns = np.concatenate([member.ids for member in replaced])
-                    self._recover(block, t, columns)
-                    self._act_again(access, t, columns, extras)
-                    replaced = step(block, t, t + 1, replaced)
-        except specs.SpaceMismatch as error:
-            raise ValueError(f"The policy returned {error}.") from None
+        for t in range(self.steps):
+            started = perf_counter()
+            if function:
+                put_action(t, function(observe(t)))
+            elif actor:
+                first = self._streams.first_at(block, t)
+                put_action(t, actor.act(observe(t), first, self.deterministic, self._rng))
+            policy_s += perf_counter() - started
+            replaced = step(block, t, t + 1)
+            while replaced:
+                self.restarts += len(replaced)
+                self._recover(access, t, np.concatenate([member.ids for member in replaced]))
+                replaced = step(block, t, t + 1, replaced)
         self.seconds["policy"] += policy_s
-        return extras
 
-    def _act(self, access: Access, t: int, state: Tree, first: Any = None) -> tuple[Tree, Tree, Tree]:
-        assert self._actor
-        if first is None:
-            first = access.block.began(t - 1) if t else self._first.copy()
-        action, extras, state = self._actor.act(
-            access.observe(t), state, first=first, deterministic=self.deterministic, rng=self._rng
-        )
-        return acting.as_numpy(action), acting.snapshot(extras, self.num_envs), state
-
-    def _recover(self, block: Block, t: int, columns: np.ndarray) -> None:
-        """Ends the episodes of a replaced worker at their last good step, and starts new ones at row `t`."""
-        broken = columns[~(block.began(t - 1) if t else self._first)[columns]]
-        self.broken_episodes += len(broken)
-        block.flags[:, t, columns] = block.layouts[t, columns] = 0
-        block.ends[columns] = block.began(slice(t))[:, columns].sum(axis=0)
-        if t:
-            block.truncated[t - 1, broken] = True
-            block.end(broken, [rows[t] for rows in block.obs])
-        else:  # the last good step is in a rollout that has left: it stays a cut, and its stream ends there
-            self._stream_id[columns], self._start_step[columns] = new_stream_ids(len(columns)), 0
-            self._episodes.returns[columns] = self._episodes.lengths[columns] = 0
-            self._first[columns] = True
+    def _recover(self, access: Access, t: int, columns: np.ndarray) -> None:
+        """Gets the environments of a replaced worker ready to take row `t`."""
+        self.broken_episodes += recovery.break_episodes(access.block, self._streams, t, columns)
         seeds = self._rng.integers(2**31, size=len(columns))
-        self._source.reset(block, t, dict(zip(columns.tolist(), seeds.tolist(), strict=True)))
+        self._source.reset(access.block, t, dict(zip(columns.tolist(), seeds.tolist(), strict=True)))
+        if t == 0:
+            self._streams.start(access.block, columns)
+        if self._actor:
+            recovery.act_again(
+                self._actor, access, t, columns, deterministic=self.deterministic, rng=self._rng
+            )
 
-    def _act_again(self, access: Access, t: int, columns: np.ndarray, extras: list[Tree]) -> None:
-        """Decides anew for the restarted columns of row `t`. The others have taken their step."""
+    def state_dict(self) -> dict[str, Any]:
+        """The collector's own state between two rollouts. What is inside the environments is not in it."""
+        attributes = self._source.attributes
+        return {
+            "streams": self._streams.state_dict(),
+            "rng": self._rng.bit_generator.state,
+            "policy_state": deepcopy(self._actor.state) if self._actor else None,
+            "attributes": {
+                name: [by_id[i] for i in range(self.num_envs)] for name, by_id in attributes.items()
+            },
+            "restarts": self.restarts,
+            "broken_episodes": self.broken_episodes,
+        }
 
-        def splice(kept: Any, new: Any) -> None:
-            if kept is not None:
-                kept[columns] = new[columns]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Goes on from a `state_dict`, in environments that were put back as they were, or are `reset` next."""
+        self._streams.load_state_dict(state["streams"])
+        self._rng.bit_generator.state = state["rng"]
+        if self._actor:
+            self._actor.state = deepcopy(state["policy_state"])
+        for name, values in state["attributes"].items():
+            self.set_attr(name, values)
+        self.restarts, self.broken_episodes = state["restarts"], state["broken_episodes"]
 
-        if self._actor is None:
-            return
-        taken = [array[t].copy() for array in access.block.action]
-        if self._actor.function:
-            access.put_action(t, self._actor.function(access.observe(t)))
-        else:
-            # From a fresh state: the policy may update the one that it is given in place.
-            everyone = np.ones(self.num_envs, bool)
-            action, row, state = self._act(access, t, self._policy.initial_state(self.num_envs), everyone)
-            access.put_action(t, action)
-            tree.map(splice, (extras[t], self._state), (row, state))
-        for array, kept in zip(access.block.action, taken, strict=True):
-            splice(kept, array[t])
-            array[t] = kept
-
-    def _package(self, blocks: Blocks, block: Block, extras: list[Tree]) -> Rollout:
-        plan, info = block.plan, self._source.infos(block)
-        keep = np.copy if self._copy else np.asarray
-        terminated, truncated, filler = keep(block.flags)
-        done, valid, began = terminated | truncated, ~filler, block.began(slice(None))
-        if self._source.reports_episodes:
-            episodes = reported_episodes(info.get(GAME_KEY))
-            if self._info_keys is not None and GAME_KEY not in self._info_keys:
-                info = {key: values for key, values in info.items() if key not in (GAME_KEY, f"_{GAME_KEY}")}
-        else:
-            episodes = self._episodes.update(block.reward, done, valid)
-        rollout = Rollout(
-            obs_rows=tree.unflatten(plan.obs_spec, blocks.take_obs(block)),
-            final_obs=tree.unflatten(plan.obs_spec, block.finals(done)),
-            action=tree.unflatten(plan.action_spec, map(keep, block.action)),
-            reward=keep(block.reward),
-            terminated=terminated,
-            truncated=truncated,
-            first=np.concatenate([self._first[None], began[:-1]]),
-            valid=valid,
-            info=info,
-            extras=acting.stack(extras),
-            env_ids=np.arange(self.num_envs),
-            stream_id=self._stream_id.copy(),
-            start_step=self._start_step.copy(),
-            episodes=episodes,
-        )
-        for obs, rows in zip(self._obs, block.obs, strict=True):
-            obs[:] = rows[-1]
-        self._first = began[-1]
-        self._start_step += valid.sum(axis=0)
-        return rollout
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method, or reads an attribute, of each environment."""
+    def call(self, name: str | Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls a method, or reads an attribute, of each environment. A function is called with each."""
         return self._source.call(name, args, kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -284,7 +246,6 @@ class Collector:
         self._source.wrap(wrapper)  # type: ignore[union-attr]
         self._blocks.release()
         self._set_up()
-        self._clear_state()
 
     def close(self) -> None:
         blocks, self._blocks = self._blocks, None

@@ -1,5 +1,6 @@
 """Infos of many environments and steps as Gymnasium batches them: an array and a `_key` mask for each key."""
 
+import copy
 import math
 from typing import Any
 
@@ -74,6 +75,16 @@ def common_dtype(arrays: list[np.ndarray]) -> np.dtype[Any] | None:
             if array.dtype.kind in "iu" and ((array > 2**53) | (array < -(2**53))).any():
                 return None
     return dtype
+
+
+def batch(values: Any, n: int) -> np.ndarray:
+    """A copy of an array or list over environments. Anything else is one value for all `n` of them."""
+    if not (isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim)):
+        values = [values[()] if isinstance(values, np.ndarray) else values] * n
+    if isinstance(values, list):
+        numbers = all(isinstance(value, int | float | np.number | np.bool_) for value in values)
+        values = np.array(values) if numbers else specs.objects(values)
+    return values.copy() if values.dtype.kind in "biufc" else copy.deepcopy(values.astype(object))
 
 
 def row(info: dict[Any, Any], index: Any) -> dict[Any, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from briskrl import specs, tree
-from briskrl.envs import legacy
+from briskrl.envs import columns, legacy
 from briskrl.envs.block import Block, Plan, writer
 from briskrl.envs.columns import Column
 from briskrl.errors import EnvError
@@ -40,6 +40,7 @@ class Foreign:
                 legacy.convert, (self.observation_space, self.action_space)
             )
         self.obs_spec, self.action_spec = specs.of(self.observation_space), specs.of(self.action_space)
+        self.attributes: dict[str, dict[int, Any]] = {}
         self.writers: dict[Block, Any] = {}
         self.ended = np.zeros(self.num_envs, bool)
         self.history = _InfoHistory(self.num_envs, None)
@@ -53,6 +54,8 @@ class Foreign:
         del self.writers[block]
 
     def reset(self, block: Block, row: int, seeds: dict[int, int | None]) -> None:
+        if len(seeds) < self.num_envs:
+            raise ValueError(f"A collector can reset the environments of {self.envs} only all at once.")
         # EnvPool takes seeds from its constructor alone.
         obs, info = self.envs.reset() if self.envpool else self.envs.reset(seed=seeds[0])
         if not isinstance(info, dict):
@@ -140,17 +143,19 @@ class Foreign:
             self.history.add(t, final_info, done)
         elif final_info is not None:
             for i in np.flatnonzero(done):
-                self.history.add(
-                    t,
-                    {k: _repeat(v, self.num_envs) for k, v in final_info[i].items()},
-                    np.arange(self.num_envs) == i,
-                )
+                own = {key: _repeat(value, self.num_envs) for key, value in final_info[i].items()}
+                self.history.add(t, own, np.arange(self.num_envs) == i)
 
-    def call(self, name: str, args: Any = (), kwargs: Any = None) -> tuple[Any, ...]:
+    def call(self, name: Any, args: Any = (), kwargs: Any = None) -> tuple[Any, ...]:
+        if callable(name):
+            raise TypeError(f"The environments of {self.envs} can be called only by the name of a method.")
         return tuple(self._method("call")(name, *args, **kwargs or {}))
 
     def set_attr(self, name: str, values: Any) -> None:
         self._method("set_attr")(name, values)
+        self.attributes[name] = dict(
+            enumerate(values if isinstance(values, list | tuple) else [values] * self.num_envs)
+        )
 
     def _method(self, name: str) -> Any:
         if not hasattr(self.envs.unwrapped, name):
@@ -206,10 +211,8 @@ def _share_memory(a: Any, b: Any) -> bool:
     return any(isinstance(x, np.ndarray) and np.may_share_memory(x, y) for x, y in pairs)
 
 
-def _repeat(value: Any, n: int) -> np.ndarray:
-    if isinstance(value, int | float | np.number | np.ndarray):
-        return np.broadcast_to(value, (n, *np.shape(value)))
-    return specs.objects([value] * n)
+def _repeat(value: Any, n: int) -> Any:
+    return np.stack([value] * n) if isinstance(value, np.ndarray) else [value] * n
 
 
 class _InfoHistory:
@@ -234,10 +237,9 @@ class _InfoHistory:
                 self.steps[path, None, None].append((t, present, None))
                 self.add(t, values, present, path)
                 continue
-            if not isinstance(values, np.ndarray) or values.shape[:1] != where.shape:
-                listed = isinstance(values, list | tuple) and len(values) == self.num_envs
-                values = specs.objects(values) if listed else _repeat(values, self.num_envs)
-            values = copy.deepcopy(values) if values.dtype.hasobject else values.copy()
+            values = columns.batch(values, self.num_envs)
+            if len(values) != self.num_envs:  # not one for each environment, so all of it is everyone's
+                values = specs.objects([values] * self.num_envs)
             self.steps[path, values.dtype, values.shape].append((t, present, values))
 
     def build(self, shape: tuple[int, ...]) -> dict[str, Any]:

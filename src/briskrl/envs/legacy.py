@@ -52,7 +52,7 @@ def convert(space: Any) -> gymnasium.Space[Any]:
             return spaces.Sequence(convert(space.feature_space))
         case old.Graph():
             edges = space.edge_space and convert(space.edge_space)
-            return spaces.Graph(convert(space.node_space), edges)  # type: ignore[arg-type]
+            return spaces.Graph(convert(space.node_space), edges)
     raise TypeError(
         f"Gymnasium has no match for the gym space {space}. Give the environment a Gymnasium space."
     )

@@ -2,11 +2,7 @@
 
 import contextlib
 import itertools
-import math
-import numbers
 import os
-import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -15,15 +11,12 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from briskrl import errors, machine, specs
-from briskrl.envs import ipc, records, transport
+from briskrl.envs import ipc, placement, records, transport
 from briskrl.envs.block import Block, Plan
 from briskrl.envs.columns import Column
 from briskrl.envs.shard import check_same
-from briskrl.envs.worker import Local, Worker, WorkerLost
+from briskrl.envs.worker import Local, Member, Worker, WorkerLost, shut_down
 from briskrl.errors import EnvError
-
-Member = Local | Worker
-_CLOSE_TIMEOUT_S = 30.0
 
 
 class Pool:
@@ -40,16 +33,13 @@ class Pool:
     ) -> None:
         self.factories, self.num_envs, self.timeout_s = factories, len(factories), timeout_s
         self.restarts_left = errors.count("restarts", restarts, least=0)
-        self.cores = machine.usable_cores()
-        local, remote = self._layout(workers)
-        bounds = [self.num_envs * k // (local + remote) for k in range(local + remote + 1)]
-        self.groups = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
-        self.spin = remote < self.cores
+        self.groups, local = placement.split(factories, workers, timeout_s, self.restarts_left)
+        self.spin = len(self.groups) - local < machine.usable_cores()
         self.members: list[Member] = [Local(ids, self.num_envs) for ids in self.groups[:local]]
         self.tables = [table for ids in self.groups for table in [dict[int, Any]()] * len(ids)]
         self.blocks: dict[int, tuple[Block, Any]] = {}
         self.attributes: dict[str, dict[int, Any]] = {}
-        self._close = weakref.finalize(self, _shut_down, self.members, os.getpid())
+        self._close = weakref.finalize(self, shut_down, self.members, os.getpid())
         try:
             for ids in self.groups[local:]:
                 self.members.append(self._spawn(ids))
@@ -71,36 +61,6 @@ class Pool:
         """Puts one more wrapper around each running environment. Blocks made before no longer fit."""
         self._adopt(self._ask(self.members, "wrap", lambda _: [wrapper]))
         self.factories = [partial(_wrapped, factory, wrapper) for factory in self.factories]
-
-    def _layout(self, workers: int | str) -> tuple[int, int]:
-        """How many groups are in the caller (0 or 1), and how many in workers."""
-        timeout_s = self.timeout_s
-        if timeout_s is not None and not (isinstance(timeout_s, numbers.Real) and 0 < timeout_s < math.inf):
-            raise ValueError(f"timeout_s must be a positive number of seconds or None, not {timeout_s!r}.")
-        isolated = timeout_s is not None or self.restarts_left > 0
-        if workers == "auto":
-            processes = min(self.cores, self.num_envs)
-            local, remote = (0, processes) if isolated else (1, processes - 1)
-        else:
-            remote = min(errors.count('workers, unless it is "auto",', workers, least=0), self.num_envs)
-            local = int(not remote)
-        if isolated and local:
-            raise ValueError(
-                "timeout_s and restarts need worker processes, as a call in this one cannot be stopped. "
-                'Give an id or a factory, with workers="auto" or at least 1.'
-            )
-        try:
-            transport.pack(self.factories if remote else None)
-        except Exception as error:
-            problem = f"The environment's factory cannot be sent to a worker ({error})."
-            remedy = "Build what it needs inside the factory"
-            if not local:
-                raise ValueError(f"{problem} {remedy}, or use workers=0.") from error
-            warnings.warn(
-                f"{problem} All environments run in this process. {remedy} to use every core.", stacklevel=4
-            )
-            return 1, 0
-        return local, remote
 
     def _spawn(self, ids: range) -> Worker:
         return Worker(
@@ -152,29 +112,30 @@ class Pool:
             self._abandon()
             raise
         results = self.finish(members, block, replayed=True)
-        return (
-            [self._restart(member) for member in members if member not in results]
-            if len(results) < len(members)
-            else []
-        )
+        if len(results) == len(members):
+            return []
+        return [self._restart(member) for member in list(members) if member not in results]
 
     def begin(self, block: Block, start: int, stop: int, members: Sequence[Member]) -> None:
         if not members:
             raise self.closed_error()
-        if objects := block.object_actions:
-            rows = slice(start, stop)
-            self._ask(
-                members,
-                "put_actions",
-                lambda ids: [
-                    id(block),
-                    rows,
-                    {k: array[rows, ids.start : ids.stop] for k, array in objects.items()},
-                ],
-                replayed=True,
-            )
+        if block.object_actions:
+            self._send_objects(block, slice(start, stop), members)
         for member in members:
             member.begin(id(block), start, stop)
+
+    def step_some(self, block: Block, ids: Sequence[int]) -> None:
+        """One step of only these environments, the slow way."""
+        if block.object_actions:
+            self._send_objects(block, slice(1), self.members)
+        self._ask(self.members, "step_some", lambda _: [id(block), set(ids)], block=block)
+
+    def _send_objects(self, block: Block, rows: slice, members: Sequence[Member]) -> None:
+        def arguments(ids: range) -> list[Any]:
+            leaves = block.object_actions.items()
+            return [id(block), rows, {leaf: array[rows, ids.start : ids.stop] for leaf, array in leaves}]
+
+        self._ask(members, "put_actions", arguments, replayed=True)
 
     def finish(
         self, members: Sequence[Member], block: Block | None, replayed: bool = False
@@ -245,7 +206,7 @@ class Pool:
             for block, _ in self.blocks.values():
                 self._attach([worker], block)
             for name, values in self.attributes.items():
-                self._ask([worker], "set_attr", lambda _, name=name, values=values: [name, values])  # type: ignore[misc]
+                self._set(name, values, [worker])
         except BaseException:
             self._abandon()
             raise
@@ -271,15 +232,15 @@ class Pool:
         return column.build((self.num_envs,))
 
     def call(
-        self, name: str, args: Any = (), kwargs: Any = None, ids: Sequence[int] | None = None
+        self, name: Any, args: Any = (), kwargs: Any = None, ids: Sequence[int] | None = None
     ) -> tuple[Any, ...]:
-        """Calls a method, or reads an attribute, of each environment (or of `ids`, in ascending order)."""
+        """Calls a method, or reads an attribute, of each environment (or of `ids`)."""
         if name in ("reset", "step", "close"):
             raise ValueError(f"call({name!r}) would go behind the pool's back. Use its own {name}() instead.")
         ids = range(self.num_envs) if ids is None else ids
-        return tuple(
-            itertools.chain(*self._ask(self.members, "call", lambda _: [name, args, kwargs or {}, ids]))
-        )
+        results = self._ask(self.members, "call", lambda _: [name, args, kwargs or {}, ids])
+        by_id = dict(zip(sorted(set(ids)), itertools.chain(*results), strict=True))
+        return tuple(by_id[i] for i in ids)
 
     def set_attr(self, name: str, values: Any, ids: Sequence[int] | None = None) -> None:
         """Sets an attribute of each environment (or of `ids`). A list or tuple has one value for each."""
@@ -292,13 +253,13 @@ class Pool:
                 f"for each; to give them all the same list, pass [value] * {len(ids)}."
             )
         by_id = dict(zip(ids, values, strict=True))
-        self._ask(
-            self.members,
-            "set_attr",
-            lambda own: [name, {i: by_id[i] for i in own if i in by_id}],
-            replayed=True,
-        )
+        self._set(name, by_id, self.members)
         self.attributes.setdefault(name, {}).update(by_id)
+
+    def _set(self, name: str, by_id: dict[int, Any], members: Sequence[Member]) -> None:
+        self._ask(
+            members, "set_attr", lambda ids: [name, {i: by_id[i] for i in ids if i in by_id}], replayed=True
+        )
 
     def close(self) -> None:
         self.blocks.clear()
@@ -317,33 +278,3 @@ class Pool:
 
 def _wrapped(factory: Callable[[], Any], wrapper: Callable[[Any], Any]) -> Any:
     return wrapper(factory())
-
-
-def _shut_down(members: list[Member], owner: int) -> None:
-    """Lets idle environments close in their own time, as one may be writing a video. Busy ones get a second."""
-    if os.getpid() != owner:  # a forked child must leave its parent's workers alone
-        return
-    workers = [member for member in members if isinstance(member, Worker)]
-    closing = [m for m in members if isinstance(m, Local) or m.finished == m.orders > 0]
-    members.clear()
-    failure = None
-    try:
-        for member in closing:
-            if isinstance(member, Worker):
-                member.watch, member.timeout_s = [member], member.timeout_s or _CLOSE_TIMEOUT_S
-            member.ask(member.prepare("close"))
-        for member in closing:
-            try:
-                member.finish()
-            except WorkerLost:
-                pass
-            except EnvError as error:
-                failure = failure or error
-    finally:
-        for worker in workers:
-            worker.process.interrupt()
-        deadline = time.monotonic() + 1
-        for worker in workers:
-            worker.reap(max(0, deadline - time.monotonic()))
-    if failure:
-        raise failure

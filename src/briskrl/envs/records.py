@@ -28,9 +28,21 @@ _REFERENCE = struct.Struct("=q")
 _INT64 = range(-(2**63), 2**63)
 _IMMUTABLE = {str, bytes, type(None), np.bool_}
 _STRUCT_CODES = {
-    bool: "?", int: "q", float: "d", np.bool_: "?", np.float16: "e", np.float32: "f", np.float64: "d",
-    np.int8: "b", np.int16: "h", np.int32: "i", np.int64: "q",
-    np.uint8: "B", np.uint16: "H", np.uint32: "I", np.uint64: "Q",
+    bool: "?",
+    int: "q",
+    float: "d",
+    np.bool_: "?",
+    np.float16: "e",
+    np.float32: "f",
+    np.float64: "d",
+    np.int8: "b",
+    np.int16: "h",
+    np.int32: "i",
+    np.int64: "q",
+    np.uint8: "B",
+    np.uint16: "H",
+    np.uint32: "I",
+    np.uint64: "Q",
 }
 
 

@@ -1,9 +1,9 @@
 """The environments of one process, and the loop that steps them into a block."""
 
-import copy
 import traceback
-from collections.abc import Callable, Iterable, MutableSequence, Sequence
+from collections.abc import Callable, Container, Iterable, MutableSequence, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import gymnasium as gym
@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from briskrl import specs, tree
-from briskrl.envs.block import Block, Plan, writer
-from briskrl.envs.records import RECORD_BYTES, Encoder, Mail
+from briskrl.envs.block import Block, Plan
+from briskrl.envs.records import Encoder, Mail
+from briskrl.envs.view import View
 from briskrl.errors import EnvError
-from briskrl.specs import Leaf
 
 IDLE = -1
 
@@ -30,7 +30,7 @@ class Shard:
         self.ids, self.num_envs, self.running = ids, num_envs, running
         self.envs: list[gym.Env[Any, Any]] = []
         self.steppers: list[Callable[[Any], Any]] = []
-        self.views: dict[int, _View] = {}
+        self.views: dict[int, View] = {}
         self.encoder = Encoder(local)
 
     def create(self, factories: Sequence[Callable[[], gym.Env[Any, Any]]]) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class Shard:
         }
 
     def attach(self, key: int, plan: Plan, buffer: Any) -> None:
-        self.views[key] = _View(Block(plan, buffer), self.ids, self.encoder)
+        self.views[key] = View(Block(plan, buffer), self.ids, self.encoder)
 
     def detach(self, key: int) -> None:
         del self.views[key]
@@ -81,16 +81,17 @@ class Shard:
         for leaf, values in actions.items():
             self.views[key].block.action[leaf][rows, self.ids.start : self.ids.stop] = values
 
-    def step(self, key: int, start: int, stop: int) -> None:
-        """Steps every environment through rows `start` to `stop`. Each line here costs CartPole about 1%."""
+    def step(self, key: int, start: int, stop: int, only: Container[int] | None = None) -> None:
+        """Steps through rows `start` to `stop`. Each line of the inner loop costs CartPole about 1%."""
         view, n, running = self.views[key], self.num_envs, self.running
         rewards, put_obs = view.reward, view.put_obs
         if start == 0:
             view.clear()
             self.encoder.trim()
         try:
-            for cell in range(start * n + self.ids.start, stop * n, n):
-                for step, action in zip(self.steppers, view.actions(cell)):  # noqa: B905
+            for first in range(start * n + self.ids.start, stop * n, n):
+                turns: Any = zip(count(first), self.steppers, view.actions(first))
+                for cell, step, action in turns if only is None else [x for x in turns if x[0] % n in only]:
                     running[0] = cell
                     obs, reward, terminated, truncated, info = step(action)
                     rewards[cell] = reward
@@ -100,12 +101,15 @@ class Shard:
                         view.terminated[cell], view.truncated[cell] = terminated, truncated
                         obs = self._end(view, cell % n, obs)
                     put_obs(cell + n, obs)
-                    cell += 1
         except Exception as error:
             raise self._blame(error, "step() or the reset after it") from None
         running[0] = IDLE
 
-    def _end(self, view: "_View", i: int, obs: Any) -> Any:
+    def step_some(self, key: int, ids: Container[int]) -> Mail | None:
+        self.step(key, 0, 1, ids)
+        return self.encoder.take_mail()
+
+    def _end(self, view: View, i: int, obs: Any) -> Any:
         """Handles the end of an episode, and returns the observation for the next row."""
         plan, index = view.plan, i - self.ids.start
         if plan.mode is AutoresetMode.SAME_STEP:
@@ -124,11 +128,13 @@ class Shard:
         self.steppers[index] = self.envs[index].step
         return obs, 0.0, False, False, info
 
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], ids: Sequence[int]) -> list[Any]:
-        ours = {i: self.envs[i - self.ids.start] for i in self.ids if i in ids}
-        found = {i: env.get_wrapper_attr(name) for i, env in ours.items()}
+    def call(self, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ids: Sequence[int]) -> list[Any]:
+        envs = {i: self.envs[i - self.ids.start] for i in self.ids if i in ids}
+        found = {
+            i: partial(name, env) if callable(name) else env.get_wrapper_attr(name) for i, env in envs.items()
+        }
         return self._each(
-            f"{name}()", ours, lambda i: found[i](*args, **kwargs) if callable(found[i]) else found[i]
+            f"{name}()", envs, lambda i: found[i](*args, **kwargs) if callable(found[i]) else found[i]
         )
 
     def set_attr(self, name: str, values: dict[int, Any]) -> None:
@@ -168,76 +174,6 @@ class Shard:
         return EnvError(
             f"Environment {i} raised {type(error).__name__} in {activity}: {error}\n\n{trace}", [i]
         )
-
-
-class _View:
-    """One shard's access to a block, by cell. Memoryviews take a scalar three times faster than arrays do."""
-
-    def __init__(self, block: Block, ids: range, encoder: Encoder) -> None:
-        self.block, self.plan, self.encoder = block, block.plan, encoder
-        self.reward, self.terminated, self.truncated, self.ends, self.layouts, self.records = (
-            array.reshape(-1).data
-            for array in (block.reward, *block.flags[:2], block.ends, block.layouts, block.records)
-        )
-        self.put_obs, self.put_final = self._writer("obs"), self._writer("final")
-        self.actions = _action_reader(self.plan.action_spec, [_cells(a) for a in block.action], len(ids))
-        self.sparse = [array[..., ids.start : ids.stop] for array in (block.flags, block.layouts, block.ends)]
-
-    def clear(self) -> None:
-        """Zeroes what a step writes only when there is something to say."""
-        for array in self.sparse:
-            array.fill(0)
-
-    def put_info(self, cell: int, info: dict[Any, Any]) -> None:
-        if (keys := self.plan.info_keys) is not None:
-            info = {key: info[key] for key in keys if key in info}
-        write, boxed = self.encoder.write, self.plan.for_gymnasium
-        self.layouts[cell] = write(info, self.records, cell * RECORD_BYTES, boxed) if info else 0
-
-    def _writer(self, name: str) -> Callable[[int, Any], None]:
-        targets = [
-            _cells(array) if leaf.numeric else _Outbox(self.encoder, name, index, leaf)
-            for index, (leaf, array) in enumerate(
-                zip(tree.leaves(self.plan.obs_spec), getattr(self.block, name), strict=True)
-            )
-        ]
-        return writer(self.plan.obs_spec, targets, "obs")
-
-
-class _Outbox:
-    """Stands in for an object array that lives in the caller."""
-
-    def __init__(self, encoder: Encoder, array: str, index: int, leaf: Leaf) -> None:
-        self.encoder, self.array, self.index, self.leaf = encoder, array, index, leaf
-
-    def __setitem__(self, cell: int, value: Any) -> None:
-        reference = self.encoder.refer(value, "obs", self.leaf.path)
-        self.encoder.mail.observations.append((self.array, self.index, cell, reference))
-
-
-def _cells(array: np.ndarray) -> np.ndarray:
-    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
-
-
-def _action_reader(spec: Any, arrays: list[np.ndarray], count: int) -> Callable[[int], Any]:
-    """`read(cell)`, which gives `count` actions. They are copies: an environment may keep or change its own."""
-
-    def reader(leaf: Leaf, array: np.ndarray) -> Callable[[int], Any]:
-        if not leaf.numeric:
-            return lambda cell: copy.deepcopy(array[cell : cell + count])
-        if isinstance(leaf.space, gym.spaces.Box) and not leaf.shape:
-            return lambda cell: [np.array(value) for value in array[cell : cell + count]]
-        return lambda cell: array[cell : cell + count].copy()
-
-    readers = [reader(leaf, array) for leaf, array in zip(tree.leaves(spec), arrays, strict=True)]
-    if isinstance(spec, Leaf):
-        return readers[0]
-
-    def read(cell: int) -> list[Any]:
-        batches = [read_leaf(cell) for read_leaf in readers]
-        return [tree.unflatten(spec, [batch[i] for batch in batches]) for i in range(count)]
-
-    return read
 
 
 def check_same(name: str, spaces: dict[int, gym.Space[Any]]) -> None:

@@ -81,6 +81,13 @@ def _checked(env: Any, source: str) -> gym.Env[Any, Any]:
     return env
 
 
+def wrapper_names(env: gym.Env[Any, Any]) -> set[str]:
+    """The names of the classes, and their bases, that `env` is wrapped in."""
+    if not isinstance(env, gym.Wrapper):
+        return set()
+    return {cls.__name__ for cls in type(env).__mro__} | wrapper_names(env.env)
+
+
 def resolve(name: str) -> EnvSpec | Callable[..., Any]:
     """What `Name-v0`, `module:Name-v0`, `module:factory` or `path/to/file.py:factory` stands for."""
     place, _, last = name.rpartition(":")

@@ -65,7 +65,8 @@ def pack_reply(value: Any) -> bytes:
 def portable(spec: EnvSpec) -> EnvSpec:
     """A registry entry that means the same in a process with another `__main__`."""
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        return replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
+        return replace(spec, entry_point=creator)
     return spec
 
 

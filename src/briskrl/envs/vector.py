@@ -1,6 +1,5 @@
 """The pool as a Gymnasium vector environment."""
 
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -81,13 +80,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         """Environment `i` gets `seed + i`. `options={"reset_mask": mask}` resets only some."""
         self._check_idle()
         n = self.num_envs
-        seeds = (
-            [None] * n
-            if seed is None
-            else range(seed, seed + n)
-            if isinstance(seed, numbers.Integral)
-            else seed
-        )
+        seeds: Any = [None] * n if seed is None else seed if np.iterable(seed) else range(seed, seed + n)
         if len(seeds) != n:
             raise ValueError(
                 f"reset got {len(seeds)} seeds for {n} environments. Give one for each, or one int."
@@ -114,6 +107,13 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         except errors.EnvError:
             self._unready.update(self._all.ids)
             raise
+        return self._result(self._all)
+
+    def step_some(self, actions: Tree, ids: Sequence[int]) -> Step:
+        """Steps only `ids`, for libraries that do. The other rows of `actions` and of the result mean nothing."""
+        self._check_idle()
+        self._submit(self._all, actions, ids)
+        self.pool.step_some(self._block, ids)
         return self._result(self._all)
 
     def send(self, actions: Tree, group: int) -> None:
@@ -165,8 +165,8 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         if self._sent and (busy := [group for group in self._sent if groups is None or group in groups]):
             raise RuntimeError(f"Group {busy[0]} is still stepping. Call recv({busy[0]}) first.")
 
-    def _submit(self, part: "_Part", actions: Tree) -> None:
-        if self._unready and (unready := sorted(self._unready.intersection(part.ids))):
+    def _submit(self, part: "_Part", actions: Tree, ids: Sequence[int] = ()) -> None:
+        if self._unready and (unready := sorted(self._unready.intersection(ids or part.ids))):
             raise gym.error.ResetNeeded(
                 f"Environments {unready} have not started, have failed, or ended with autoreset disabled. "
                 'Call reset() first, or reset(options={"reset_mask": mask}) for some.'

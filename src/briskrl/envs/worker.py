@@ -5,6 +5,7 @@ step is three words in shared memory and a semaphore; only other orders and `Mai
 """
 
 import contextlib
+import os
 import pickle
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ KEY, START, STOP, REPLY, RUNNING = 0, 1, 2, 8, 16
 _ASK, _ASK_WITH_MEMORY = -1, -2  # in place of a block's key
 SPIN_S = 500e-6
 _CHECK_EVERY_S = 0.05
+_CLOSE_TIMEOUT_S = 30.0
 
 
 class WorkerLost(EnvError):
@@ -153,6 +155,39 @@ class Worker:
     def reap(self, grace_s: float) -> None:
         del self.link, self.watch
         self.process.reap(grace_s)
+
+
+Member = Local | Worker
+
+
+def shut_down(members: list[Member], owner: int) -> None:
+    """Lets idle environments close in their own time, as one may be writing a video. Busy ones get a second."""
+    if os.getpid() != owner:  # a forked child must leave its parent's workers alone
+        return
+    workers = [member for member in members if isinstance(member, Worker)]
+    closing = [m for m in members if isinstance(m, Local) or m.finished == m.orders > 0]
+    members.clear()
+    failure = None
+    try:
+        for member in closing:
+            if isinstance(member, Worker):
+                member.watch, member.timeout_s = [member], member.timeout_s or _CLOSE_TIMEOUT_S
+            member.ask(member.prepare("close"))
+        for member in closing:
+            try:
+                member.finish()
+            except WorkerLost:
+                pass
+            except EnvError as error:
+                failure = failure or error
+    finally:
+        for worker in workers:
+            worker.process.interrupt()
+        deadline = time.monotonic() + 1
+        for worker in workers:
+            worker.reap(max(0, deadline - time.monotonic()))
+    if failure:
+        raise failure
 
 
 def _serve(link: Link) -> None:

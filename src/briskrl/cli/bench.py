@@ -1,0 +1,70 @@
+"""`briskrl bench ENV`."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from briskrl.cli.environment import add_environment
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="briskrl bench",
+        description="Measures an environment under random actions: the machine's limit, Gymnasium and briskrl.",
+    )
+    add_environment(parser)
+    parser.add_argument("--num-envs", metavar="N", type=int, default=8, help="copies to step (default: 8)")
+    parser.add_argument("--seconds", metavar="S", type=float, default=0.5, help="of each turn (default: 0.5)")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    args = parser.parse_args(argv)
+    if not 0 < args.seconds <= 3600:
+        parser.error("--seconds must be above 0 and at most 3600")
+
+    from briskrl.diagnostics.speed import compare
+    from briskrl.envs.sources import factories
+
+    with _only_our_output():
+        result = {"env": args.env} | compare(
+            factories(args.env, args.num_envs, args.env_kwargs), args.seconds, repeats=5
+        )
+    result["summary"] = _summary(result)
+    print(json.dumps(result, indent=2) if args.json else _table(result))
+
+
+@contextmanager
+def _only_our_output() -> Iterator[None]:
+    """What simulators print, from any process or language, goes to stderr: stdout may be parsed."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _table(result: dict[str, Any]) -> str:
+    lines = [
+        f"{result['env']}: {result['num_envs']} environments on {result['processes']} cores, median of 5 turns",
+        "",
+        f"{'':<26}{'steps/s':>10}{'of the limit':>14}",
+    ]
+    for name, speed in result["steps_per_s"].items():
+        lines.append(f"{name:<26}{speed:>10,.0f}{result['share_of_limit'][name]:>14.0%}")
+    lines += [f"{name:<26}cannot run it: {reason}" for name, reason in result["failures"].items()]
+    return "\n".join([*lines, "", result["summary"]])
+
+
+def _summary(result: dict[str, Any]) -> str:
+    step_us = 1e6 * result["processes"] / result["steps_per_s"]["limit"]
+    share = min(result["share_of_limit"]["briskrl Collector"], 1)
+    return (
+        f"{share:.0%} of a collector's time is the simulator's own ({step_us:,.0f} microseconds a step, "
+        f"{result['reset_share']:.0%} of it in resets), and {1 - share:.0%} goes into moving data and waiting "
+        "for the slowest process."
+    )

@@ -1,0 +1,1 @@
+"""What `briskrl bench` and `briskrl check` find out about an environment."""

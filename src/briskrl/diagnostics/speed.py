@@ -1,0 +1,106 @@
+"""Speeds of the same work, measured in turns so that a busy moment hurts every contender alike."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import gymnasium as gym
+
+from briskrl import specs, tree
+from briskrl.collect.collector import Collector
+from briskrl.diagnostics.limit import STEPS, Limit, random_actions
+from briskrl.envs.sources import Factory
+from briskrl.envs.vector import make_vec
+from briskrl.tree import Tree
+
+Work = Callable[[], float]
+
+
+def rate(work: Work, seconds: float) -> float:
+    """Units per second of `work()`, which returns how many units it did."""
+    units, start = 0.0, perf_counter()
+    while (elapsed := perf_counter() - start) < seconds or not units:
+        units += work()
+    return units / elapsed
+
+
+def interleave(contenders: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:
+    """Calls each of `contenders`, functions that return a figure, in turn. Returns the medians."""
+    figures: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, measure in contenders.items():
+            figures[name].append(measure())
+    return {name: statistics.median(values) for name, values in figures.items()}
+
+
+def drawn_actions(space: gym.Space[Any], num_envs: int) -> Iterator[Tree]:
+    """Batches of random actions, drawn beforehand, round and round."""
+    spec = specs.of(space)
+    leaves = random_actions(spec, num_envs)
+    rows = [[tuple(x[t]) if x.dtype.hasobject else x[t] for x in leaves] for t in range(STEPS)]
+    return itertools.cycle([tree.unflatten(spec, row) for row in rows])
+
+
+def stepping(envs: Any) -> Work:
+    """The bare stepping of a vector environment. Filler steps count, to its advantage."""
+    envs.reset()
+    actions, step = drawn_actions(envs.single_action_space, envs.num_envs), envs.step
+
+    def work() -> float:
+        for action in itertools.islice(actions, 16):
+            step(action)
+        return 16 * envs.num_envs
+
+    return work
+
+
+def collecting(collector: Collector) -> Work:
+    """A loop over rollouts, with a plain function as the policy, called at every step."""
+    actions = drawn_actions(collector.action_space, collector.num_envs)
+    collector.policy = lambda obs: next(actions)
+    return rollouts(collector)
+
+
+def rollouts(collector: Collector) -> Work:
+    """Each rollout is held while the next is made, as it is in a `for` loop."""
+    held = [next(collector)]
+
+    def work() -> float:
+        held[0] = next(collector)
+        return collector.steps * collector.num_envs
+
+    work()
+    return work
+
+
+def compare(factories: Sequence[Factory], seconds: float, repeats: int) -> dict[str, Any]:
+    """The limit, Gymnasium and briskrl on these environments."""
+    with ExitStack() as stack:
+        # Ours first, as it explains a faulty environment best.
+        collector = stack.enter_context(Collector(factories, steps=STEPS, seed=0, copy=False))
+        works, failures = {"briskrl Collector": collecting(collector)}, {}
+        works["briskrl make_vec"] = stepping(stack.enter_context(make_vec(factories)))
+        for peer in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv):
+            name = f"Gymnasium {peer.__name__}"
+            try:
+                work = stepping(stack.enter_context(closing(peer(factories))))
+                work()
+                works[name] = work
+            except Exception as error:
+                failures[name] = f"{type(error).__name__}: {error}"
+        limit = stack.enter_context(closing(Limit(factories)))
+        limit.rate(0)
+        timed = {name: partial(rate, work, seconds) for name, work in works.items()}
+        speeds = interleave({"limit": partial(limit.rate, seconds), **timed}, repeats)
+    return {
+        "num_envs": len(factories),
+        "processes": len(limit.processes),
+        "steps_per_s": speeds,
+        "share_of_limit": {name: speed / speeds["limit"] for name, speed in speeds.items()},
+        "reset_share": limit.reset_share,
+        "failures": failures,
+    }
