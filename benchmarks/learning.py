@@ -1,0 +1,197 @@
+"""Checks that each algorithm reaches its target score, and writes docs/learning.md with its picture.
+
+    python benchmarks/learning.py                  every row but Pong
+    python benchmarks/learning.py ppo Pendulum     the rows whose names hold all these words
+    python benchmarks/learning.py --report         only write the page, from the results that are kept
+
+It fails if a row that it ran misses its target.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from timing import machine, table
+
+import briskrl
+from briskrl.training.run import Run
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results/learning"
+CUE = f"{ROOT / 'tests/toys.py'}:Cue"
+POINTS = 25
+
+
+@dataclass(frozen=True)
+class Row:
+    algo: str
+    env: str
+    steps: int
+    target: float | None  # None for a baseline, which is there to compare with
+    settings: dict | Callable[[int], dict] = field(default_factory=dict)  # or a function of the seed
+    note: str = ""
+    seeds: tuple[int, ...] = (0, 1, 2)
+    on_request: bool = False
+
+    @property
+    def labels(self):
+        return self.env.rpartition(":")[2], f"{self.algo} {self.note}".strip()
+
+    @property
+    def name(self):
+        return " ".join(self.labels).replace(" ", "_")
+
+    @property
+    def file(self):
+        return RESULTS / f"{self.name}.json"
+
+
+ROWS = [
+    Row("ppo", "CartPole-v1", 100_000, 475),
+    Row("a2c", "CartPole-v1", 500_000, 475),
+    Row("reinforce", "CartPole-v1", 500_000, 475),
+    Row("ppo", "Acrobot-v1", 300_000, -100),
+    Row("ppo", "Pendulum-v1", 200_000, -200),
+    Row("ppo", "LunarLander-v3", 1_000_000, 200),
+    Row("ppo", "Hopper-v5", 1_000_000, 2000),
+    Row("ppo", "HalfCheetah-v5", 1_000_000, 4000),
+    Row("ppo", CUE, 200_000, 0.95, {"recurrent": "lstm", "epochs": 4}, "recurrent"),
+    Row("ppo", CUE, 200_000, None, {"epochs": 4}, "plain"),
+    Row("ppo", "Taxi-v4", 500_000, 7, note="masked"),
+    Row("ppo", "PongNoFrameskip-v4", 10_000_000, 19, seeds=(0,), on_request=True),
+]
+
+
+def run_seed(row, seed, workers):
+    settings = row.settings(seed) if callable(row.settings) else row.settings
+    wall, cpu, curve = time.perf_counter(), time.process_time(), []
+    with Run(row.algo, row.env, steps=row.steps, seed=seed, workers=workers, **settings) as run:
+        while not run.finished:
+            run.advance()
+            if run.agent.steps >= row.steps * (len(curve) + 1) / POINTS and "return" in run.metrics:
+                curve.append([run.agent.steps, round(run.metrics["return"], 2)])
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    score = briskrl.evaluate(run.agent, row.env, episodes=100, workers=workers).mean
+    print(f"{row.name}, seed {seed}: {score:,.2f} after {wall:,.0f} s ({cpu:,.0f} s of CPU)", flush=True)
+    times = {"wall_s": round(wall, 1), "cpu_s": round(cpu, 1)}
+    return {"seed": seed, "score": round(score, 2), **times, "device": run.device.type, "curve": curve}
+
+
+def run_row(row, workers):
+    runs = [run_seed(row, seed, workers) for seed in row.seeds]
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    row.file.write_text(json.dumps({"machine": machine("torch", "gymnasium"), "runs": runs}) + "\n")
+    return meets(row, runs)
+
+
+def median(runs, key):
+    return statistics.median(run[key] for run in runs)
+
+
+def meets(row, runs):
+    return row.target is None or median(runs, "score") >= row.target
+
+
+def number(value):
+    return f"{value:,.0f}" if abs(value) >= 20 else f"{value:.2f}"
+
+
+def table_line(row, runs):
+    start = [*row.labels, f"{row.steps:,}", "" if row.target is None else number(row.target)]
+    if not runs:
+        return [*start, "not run", "", "", ""]
+    score = number(median(runs, "score")) + ("" if meets(row, runs) else " (missed)")
+    seeds = " / ".join(number(run["score"]) for run in runs)
+    device = "" if runs[0]["device"] == "cpu" else f" on {runs[0]['device']}"
+    return [
+        *start,
+        f"**{score}**",
+        seeds,
+        f"{median(runs, 'wall_s'):,.0f}{device}",
+        f"{median(runs, 'cpu_s'):,.0f}",
+    ]
+
+
+def draw(curves, path):
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    columns = 5
+    lines = math.ceil(len(curves) / columns)
+    figure = Figure(figsize=(2.7 * columns, 2.1 * lines), layout="constrained")
+    for position, (row, runs) in enumerate(curves, 1):
+        axes = figure.add_subplot(lines, columns, position)
+        for run in runs:
+            axes.plot(*zip(*run["curve"], strict=True), linewidth=1.2, label=f"seed {run['seed']}")
+        if row.target is not None:
+            axes.axhline(row.target, color="grey", linestyle="--", linewidth=1, label="target")
+        axes.set_title(", ".join(row.labels), fontsize=10)
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].legend(fontsize=8, frameon=False)
+    figure.supxlabel("environment steps", fontsize=10)
+    figure.supylabel("mean return of the last 100 training episodes", fontsize=10)
+    figure.savefig(path, dpi=80)
+
+
+def report():
+    kept = [(row, json.loads(row.file.read_text()) if row.file.exists() else {}) for row in ROWS]
+    results = [(row, result.get("runs", [])) for row, result in kept]
+    machines = dict.fromkeys(result["machine"] for _, result in kept if result)
+    header = ["Environment", "Algorithm", "Steps", "Target", "Median", "Seeds 0 / 1 / 2", "Wall s", "CPU s"]
+    draw([(row, runs) for row, runs in results if runs and runs[0]["curve"]], ROOT / "docs/learning.png")
+    page = f"""# Learning results
+
+A score is the mean return of the final policy, acting deterministically, over 100 fresh episodes. The median of
+the seeds must reach the target. Settings are the presets, apart from those in the script's `ROWS`. `Cue` shows a
+bit at step 0 and pays 1 for naming it at step 10, so its score is the share of right answers.
+
+{table(header, [table_line(row, runs) for row, runs in results])}
+
+Times are the median of one seed's training. Other work shared the cores, so CPU time is the better guide.
+Measured on {"; and on ".join(machines)}.
+
+![Learning curves](learning.png)
+
+The curves are of the training episodes, in which the policy explores and which lag it by up to 100 episodes, so
+they can end below the score.
+
+`python benchmarks/learning.py` runs every row but Pong and writes this page. Words choose rows, as in
+`python benchmarks/learning.py ppo Pong --workers auto`.
+"""
+    (ROOT / "docs/learning.md").write_text(page)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--report", action="store_true")
+    parser.add_argument("--workers", default="0", help="CPU time counts this process alone")
+    args = parser.parse_args()
+
+    def chosen(row):
+        named = all(word.lower() in row.name.lower() for word in args.words)
+        return named and (not row.on_request or any(word.lower() in row.env.lower() for word in args.words))
+
+    rows = [] if args.report else list(filter(chosen, ROWS))
+    if not rows and not args.report:
+        parser.error(f"no row has those words. The rows: {', '.join(row.name for row in ROWS)}")
+    workers = int(args.workers) if args.workers.isdigit() else args.workers
+    missed = [row.name for row in rows if not run_row(row, workers)]
+    report()
+    if missed:
+        sys.exit(f"Missed: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()
