@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from briskrl import Rollout, tree
+from briskrl import ReplayBuffer, Rollout, tree
 
 
 def column(obs, reward=None, *, end=None, stream=None, start=0, info=None):
@@ -38,3 +38,10 @@ def assert_same(a, b):
     for path in a:
         assert (a[path].dtype, a[path].shape) == (b[path].dtype, b[path].shape), path
         np.testing.assert_equal(a[path].tolist(), b[path].tolist(), err_msg=str(path))
+
+
+def buffer_of(*rollouts, capacity=100, **options):
+    buffer = ReplayBuffer(capacity, **{"seed": 0} | options)
+    for rollout in rollouts:
+        buffer.add(rollout)
+    return buffer

@@ -7,6 +7,7 @@ truncated step and the last step always do. If any input is a tensor, the result
 They carry no gradient, and have the precision of the values, or float32 if that is more.
 """
 
+import math
 import sys
 from typing import Any, TypeAlias
 
@@ -38,8 +39,7 @@ def gae(
         gamma=gamma,
         lam=lam,
     )
-    error = _backup(reward, next_value, terminated, gamma) - value
-    advantage = _accumulate(error, gamma * lam, terminated | truncated)
+    advantage = _sum_errors(reward, value, next_value, terminated, terminated | truncated, gamma, gamma * lam)
     return _to(device, advantage), _to(device, value + advantage)
 
 
@@ -47,7 +47,7 @@ def td0(reward: Array, next_value: Array, terminated: Array, *, gamma: Array = 0
     """One-step targets."""
     device, arrays = _align(next_value=next_value, reward=reward, terminated=terminated, gamma=gamma)
     next_value, reward, terminated, gamma = arrays
-    return _to(device, _backup(reward, next_value, terminated, gamma))
+    return _to(device, reward + gamma * np.where(terminated, 0, next_value))
 
 
 def td1(
@@ -73,8 +73,8 @@ def td_lambda(
     stop = terminated | truncated
     stop[-1:] = True
     share = np.where(stop, 1, 1 - lam)
-    partial = _backup(reward, next_value, terminated | (share == 0), gamma * share)
-    return _to(device, _accumulate(partial, gamma * lam, stop))
+    final, zeros = terminated | (share == 0), np.zeros_like(reward)
+    return _to(device, _sum_errors(reward, zeros, next_value, final, stop, gamma * share, gamma * lam))
 
 
 def vtrace(
@@ -107,10 +107,10 @@ def vtrace(
     with np.errstate(over="ignore"):
         ratio = np.exp(log_ratio)
     rho, done = ratio.clip(max=max_rho), terminated | truncated
-    error = rho * (_backup(reward, next_value, terminated, gamma) - value)
-    target = value + _accumulate(error, gamma * lam * ratio.clip(max=max_c), done)
+    decay = gamma * lam * ratio.clip(max=max_c)
+    target = value + _sum_errors(rho * reward, rho * value, next_value, terminated, done, rho * gamma, decay)
     next_target = np.where(done, next_value, np.concatenate([target[1:], next_value[-1:]]))
-    advantage = rho * (_backup(reward, next_target, terminated, gamma) - value)
+    advantage = rho * (td0(reward, next_target, terminated, gamma=gamma) - value)
     return _to(device, advantage), _to(device, target)
 
 
@@ -118,40 +118,65 @@ def return_to_go(reward: Array, terminated: Array, truncated: Array, *, gamma: A
     """The discounted sum of the rewards up to the episode's end or the last step, with no bootstrap."""
     device, arrays = _align(reward=reward, terminated=terminated, truncated=truncated, gamma=gamma)
     reward, terminated, truncated, gamma = arrays
-    return _to(device, _accumulate(reward.copy(), gamma, terminated | truncated))
+    done, zeros = terminated | truncated, np.zeros_like(reward)
+    return _to(device, _sum_errors(reward, zeros, zeros, done, done, gamma, gamma))
 
 
-def _backup(reward: Array, next_value: Array, terminated: Array, gamma: Array) -> np.ndarray:
-    return reward + gamma * np.where(terminated, 0, next_value)
+def _sum_errors(
+    reward: Array, value: Array, next_value: Array, final: Array, stop: Array, gamma: Array, decay: Array
+) -> np.ndarray:
+    """`sums[t] = reward[t] + gamma * next_value[t] - value[t] + decay * sums[t + 1]`.
 
-
-def _accumulate(terms: np.ndarray, decay: Array, stop: np.ndarray) -> np.ndarray:
-    """Adds to each term the decayed sum of those that follow it, up to a stop. May overwrite `terms`."""
-    terms = np.ascontiguousarray(terms)
-    if terms.size:
-        decay = np.ascontiguousarray(np.where(stop, 0, decay))
-        _scan(terms.reshape(len(terms), -1), decay.reshape(len(terms), -1))
-    return terms
+    `next_value[t]` is left out where `final`, and `sums[t + 1]` where `stop`. They are never multiplied by a
+    mask, which would let a NaN through.
+    """
+    flat = [x.ravel() for x in (reward, value, next_value, final, stop, gamma, decay)]
+    return _scan(len(reward), math.prod(reward.shape[1:]), *flat).reshape(reward.shape)
 
 
 @numba.njit(cache=True)
-def _scan(terms: np.ndarray, decay: np.ndarray) -> None:
-    for t in range(len(terms) - 2, -1, -1):
-        for i in range(terms.shape[1]):
-            # Selecting keeps one episode's NaN out of the one before.
-            terms[t, i] += decay[t, i] * terms[t + 1, i] if decay[t, i] != 0 else decay[t, i]
+def _scan(
+    steps: int,
+    width: int,
+    reward: Array,
+    value: Array,
+    next_value: Array,
+    final: Array,
+    stop: Array,
+    gamma: Array,
+    decay: Array,
+) -> np.ndarray:
+    sums, decays, zero = np.empty_like(reward), np.empty_like(reward), reward.dtype.type(0)
+    # Flat loops come first, because they compile to vector instructions however narrow the batch is.
+    for j in range(len(sums)):
+        later = (gamma[j] if len(gamma) > 1 else gamma[0]) * next_value[j]
+        sums[j] = reward[j] + (zero if final[j] else later) - value[j]
+    for j in range(len(sums)):
+        share = decay[j] if len(decay) > 1 else decay[0]
+        decays[j] = zero if stop[j] else share
+    rows, row_decays, carried = (
+        sums.reshape(steps, width),
+        decays.reshape(steps, width),
+        np.zeros(width, sums.dtype),
+    )
+    for t in range(steps - 1, -1, -1):
+        for i in range(width):
+            now, later = rows[t, i], row_decays[t, i] * carried[i]
+            carried[i] = rows[t, i] = now + later if row_decays[t, i] != 0 else now
+    return sums
 
 
 def _align(**inputs: Array) -> tuple[Any, list[Array]]:
     """The inputs' device, if any, and the inputs as NumPy arrays of one shape, with the first's precision."""
-    device, torch = None, sys.modules.get("torch")
+    device, torch, widest = None, sys.modules.get("torch"), next(iter(inputs))
     for name, data in inputs.items():
         if torch and isinstance(data, torch.Tensor):
             device = device or data.device
-            data = (data.float() if data.dtype == torch.bfloat16 else data).numpy(force=True)
-        inputs[name] = np.asarray(data)
+            data = (data.float() if data.dtype is torch.bfloat16 else data).numpy(force=True)
+        array = inputs[name] = np.asarray(data)
+        if (array.ndim, array.size) > (inputs[widest].ndim, inputs[widest].size):
+            widest = name
     dtype = np.promote_types(next(iter(inputs.values())).dtype, np.float32)
-    widest = max(inputs, key=lambda name: (inputs[name].ndim, inputs[name].size))
     shape, arrays = inputs[widest].shape, []
     if not shape:
         raise ValueError("The inputs are single numbers. Give them a leading axis of steps.")
@@ -175,6 +200,8 @@ def _align(**inputs: Array) -> tuple[Any, list[Array]]:
 def _to(device: Any, array: np.ndarray) -> Array:
     if device is None:
         return array
+    if device.type == "cpu":
+        return sys.modules["torch"].from_numpy(array)
     from briskrl import devices
 
     return devices.to_torch(array, device)

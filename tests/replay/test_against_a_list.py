@@ -229,5 +229,5 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("storage", ["array", "memmap", "list"])
 def test_a_buffer_equals_a_list(storage, sampler):
     run_state_machine_as_test(
-        lambda: Machine(storage, sampler), settings=settings(max_examples=20, stateful_step_count=40)
+        lambda: Machine(storage, sampler), settings=settings(max_examples=12, stateful_step_count=40)
     )

@@ -4,6 +4,7 @@ JSON holds the plain values as they are. Anything else is `{tag: content}`, with
 """
 
 import base64
+import errno
 import json
 import os
 import pickle
@@ -70,7 +71,9 @@ def read(path: Path, allow_pickle: bool) -> Iterator[dict[str, Any]]:
             yield _Reader(archive, allow_pickle).decode(manifest["state"])
     except Refused as error:
         raise ValueError(f"{path} {error}") from None
-    except (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError, NotImplementedError) as error:
+    except (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError, RuntimeError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # That one is a seek to a bad offset.
+            raise
         raise ValueError(
             f"{path} is cut short, damaged, or not a saved ReplayBuffer ({error}). "
             "Load a whole file that ReplayBuffer.save wrote."

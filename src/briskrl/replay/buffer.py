@@ -103,10 +103,19 @@ class ReplayBuffer:
         with self._lock:
             self._prefetcher.wait()
             store, sampler = self._contents or self._lay_out(layout_of(rollout, extras))
-            slots = store.add(rollout, info, extras)
-            if isinstance(sampler, Prioritized):
-                sampler.admit(slots)
-            self._contents = store, sampler
+            write = store.prepare(rollout, info, extras)
+
+            def commit() -> None:
+                slots = write()
+                if isinstance(sampler, Prioritized):
+                    sampler.admit(slots)
+                self._contents = store, sampler
+
+            try:
+                commit()
+            except KeyboardInterrupt:
+                commit()  # The caller may well save the buffer on the way out, so leave no row half written.
+                raise
 
     def sample(
         self, batch_size: int, device: Any = None, sequence: int | None = None, *, pad: bool = False

@@ -20,6 +20,7 @@ _NO_BYTES = np.empty((0, 1, 0), np.uint8)
 class Pending(NamedTuple):
     pointers: np.ndarray  # [transitions, 2, depth], where `~j` stands for `frames[j]`
     frames: np.ndarray
+    homes: np.ndarray  # Where each of `frames` goes, once `write` has decided.
 
 
 class Frames:
@@ -30,8 +31,8 @@ class Frames:
         self.spare = storage.column((0, *self.frame), like.dtype)
         self.pointers = storage.array((capacity, 2, depth), np.dtype(np.int64))  # obs, then next_obs
         self.uses = np.zeros(capacity, np.int32)
-        self.free = np.zeros(capacity, np.int64)  # A stack, `num_free` high.
-        self.num_free = self.top = 0
+        self.free = np.zeros(capacity, np.int64)  # A stack.
+        self.counts = np.zeros(2, np.int64)  # The stack's height, and how many homes have ever been used.
 
     @staticmethod
     def bytes_per_step(like: np.ndarray, depth: int) -> int:
@@ -46,18 +47,16 @@ class Frames:
         if self.depth > 1:
             raw = np.ascontiguousarray(stacks).view(np.uint8).reshape(len(stacks), self.depth, -1)
             stacks = stacks.reshape(-1, *self.frame)
-        pointers, new = _share(
+        pointers, new, homes = _share(
             raw, place.source, place.successor, place.previous, place.first_id, self.pointers
         )
-        self._reserve(self.top + len(new) - self.num_free)
-        return Pending(pointers, stacks.take(new, 0))
+        num_free, top = self.counts.tolist()
+        self._reserve(top + len(new) - num_free)
+        return Pending(pointers, stacks.take(new, 0), homes)
 
     def write(self, place: Placement, pending: Pending, filled: int) -> None:
-        pool = self.uses, self.free, self.num_free, self.top
-        homes, self.num_free, self.top, spills = _assign(
-            self.pointers, place.slot, filled, pending.pointers, len(pending.frames), *pool
-        )
-        if spills:
+        homes, pool = pending.homes, (self.uses, self.free, self.counts)
+        if _assign(self.pointers, place.slot, filled, pending.pointers, homes, *pool) >= len(self.main):
             over = homes >= len(self.main)
             self.main[homes[~over]] = pending.frames[~over]
             self.spare[homes[over] - len(self.main)] = pending.frames[over]
@@ -73,21 +72,22 @@ class Frames:
         return frames.reshape((2, *batch, *self.shape))
 
     def columns(self, filled: int) -> dict[str, Filled]:
-        in_main = min(self.top, len(self.main))
+        top = int(self.counts[1])
+        in_main = min(top, len(self.main))
         return {
             "pointers": Filled(self.pointers, filled),
             "main": Filled(self.main, in_main),
-            "spare": Filled(self.spare, self.top - in_main),
+            "spare": Filled(self.spare, top - in_main),
         }
 
     def restore(self, saved: dict[str, Any], filled: int) -> None:
-        self.top = saved["main"].rows + saved["spare"].rows
-        self._reserve(self.top)
+        top = self.counts[1] = saved["main"].rows + saved["spare"].rows
+        self._reserve(top)
         for name, part in self.columns(filled).items():
             saved[name].read_into(part.column)
-        self.uses[: self.top] = np.bincount(self.pointers[:filled].ravel(), minlength=self.top)
-        unused = np.flatnonzero(self.uses[: self.top] == 0)
-        self.num_free = len(unused)
+        self.uses[:top] = np.bincount(self.pointers[:filled].ravel(), minlength=top)
+        unused = np.flatnonzero(self.uses[:top] == 0)
+        self.counts[0] = len(unused)
         self.free[: len(unused)] = unused
 
     def _reserve(self, frames: int) -> None:
@@ -119,7 +119,7 @@ def _share(
     previous: np.ndarray,
     first_id: int,
     stored: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, ...]:
     """Frames of a stack are shared only if their bytes are equal, so data that is no stack stays exact."""
     depth = stored.shape[2]
     pointers = np.empty((len(source), 2, depth), np.int64)
@@ -143,7 +143,7 @@ def _share(
             else:
                 pointers[j, 1, k], new[found] = ~found, after * depth + k
                 found += 1
-    return pointers, new[:found]
+    return pointers, new[:found], np.full(found, NONE)
 
 
 @numba.njit(cache=True)
@@ -152,13 +152,15 @@ def _assign(
     slots: np.ndarray,
     filled: int,
     pointers: np.ndarray,
-    num_new: int,
+    homes: np.ndarray,
     uses: np.ndarray,
     free: np.ndarray,
-    num_free: int,
-    top: int,
-) -> tuple[np.ndarray, int, int, bool]:
-    """Frees the frames of the rows that are overwritten, and gives each new frame a home."""
+    counts: np.ndarray,
+) -> int:
+    """Frees the frames of the overwritten rows and fills in `homes`, once. Returns the highest home."""
+    if homes[0] != NONE:
+        return homes.max()
+    num_free, top = counts
     for slot in slots:
         if slot < filled:
             for home in stored[slot].flat:
@@ -166,22 +168,20 @@ def _assign(
                 if uses[home] == 0:
                     free[num_free] = home
                     num_free += 1
-    homes = np.empty(num_new, np.int64)
-    spills = False
-    for j in range(num_new):
+    for j in range(len(homes)):
         if num_free:
             num_free -= 1
             homes[j] = free[num_free]
         else:
             homes[j] = top
             top += 1
-        spills |= homes[j] >= len(stored)
-    for j, side, k in np.ndindex(pointers.shape):
-        pointer = pointers[j, side, k]
+    counts[0], counts[1] = num_free, top
+    for row, side, k in np.ndindex(pointers.shape):
+        pointer = pointers[row, side, k]
         home = pointer if pointer >= 0 else homes[~pointer]
-        stored[slots[j], side, k] = home
+        stored[slots[row], side, k] = home
         uses[home] += 1
-    return homes, num_free, top, spills
+    return homes.max()
 
 
 @numba.njit(cache=True)
@@ -189,10 +189,11 @@ def _locate(stored: np.ndarray, first: np.ndarray, last: np.ndarray) -> tuple[np
     """The frames' homes in `main`; then which of them are in `spare` instead, and where."""
     depth = stored.shape[2]
     homes = np.empty(2 * len(first) * depth, np.int64)
-    for j in range(len(first)):
+    # The batch is the inner loop, so that its cache misses overlap.
+    for side, slots in enumerate((first, last)):
         for k in range(depth):
-            homes[j * depth + k] = stored[first[j], 0, k]
-            homes[(len(first) + j) * depth + k] = stored[last[j], 1, k]
+            for j in range(len(slots)):
+                homes[(side * len(slots) + j) * depth + k] = stored[slots[j], side, k]
     spills = np.flatnonzero(homes >= len(stored))
     spare_homes = homes[spills] - len(stored)
     for j in spills:

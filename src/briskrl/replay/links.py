@@ -55,7 +55,7 @@ class Links:
         return Placement(table[0], table[1], table[2], table[3], first_id, ends, streams)
 
     def write(self, place: Placement, rollout: Rollout) -> None:
-        outcome = rollout.reward, rollout.terminated, rollout.truncated
+        outcome = rollout.reward.astype(np.float64, copy=False), rollout.terminated, rollout.truncated
         _write(self.rows, place.source, place.previous, place.first_id, *outcome)
         self.added = place.first_id + len(place.slot)
         self.oldest = max(0, self.added - self.capacity)

@@ -15,6 +15,7 @@ from briskrl.errors import unknown
 
 KINDS = ("array", "memmap", "list")
 _CHUNK_BYTES = 2**23
+_REMEDY = 'Lower the capacity, or pass storage="memmap" to use the disk.'
 
 
 class ListColumn:
@@ -53,9 +54,7 @@ class Storage:
 
     def check_room(self, what: str, nbytes: int) -> None:
         if self.kind != "memmap":
-            machine.check_memory(
-                what, nbytes, 'Lower the capacity, or pass storage="memmap" to use the disk.'
-            )
+            machine.check_memory(what, nbytes, _REMEDY)
             return
         self.folder.mkdir(parents=True, exist_ok=True)
         if nbytes > (free := shutil.disk_usage(self.folder).free):
@@ -70,7 +69,12 @@ class Storage:
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
         nbytes = math.prod(shape) * dtype.itemsize
         if self.kind != "memmap" or dtype.hasobject or not nbytes:
-            return blank(shape, dtype)
+            try:
+                return blank(shape, dtype)
+            except MemoryError:
+                raise MemoryError(
+                    f"The buffer needs {machine.size(nbytes)} more than it may have. {_REMEDY}"
+                ) from None
         # A file with no name cannot clash with another buffer's, and goes when the process does.
         with tempfile.TemporaryFile(dir=self.folder) as file:
             if hasattr(os, "posix_fallocate"):  # Else a disk that fills up later is a bus error.

@@ -40,7 +40,9 @@ def _set(sums: np.ndarray, maxima: np.ndarray, depth: int, slots: np.ndarray, ma
     for j in range(len(nodes)):
         sums[nodes[j]] = masses[j]
     for level in range(depth):
-        below = maxima if level else sums
+        below, width = (maxima if level else sums), 1 << 3 * (depth - 1 - level)
+        if level and width < len(nodes):  # Near the root, it is less work to redo the whole level.
+            nodes = _children(_ROOT + (width - 1) // 7) + 8 * np.arange(width)
         for j in range(len(nodes)):
             family = nodes[j] & ~7
             nodes[j] = (family >> 3) + _ROOT - 1
@@ -50,8 +52,13 @@ def _set(sums: np.ndarray, maxima: np.ndarray, depth: int, slots: np.ndarray, ma
             for k in range(8):
                 child = np.uint64(family + k)  # Unsigned, which spares the test for a negative index.
                 total += sums[child]
-                largest = max(largest, below[child])
+                largest = below[child] if below[child] > largest else largest
             sums[nodes[j]], maxima[nodes[j]] = total, largest
+
+
+@numba.njit(cache=True)
+def _children(node: int) -> int:
+    return (node - _ROOT + 1) << 3
 
 
 @numba.njit(cache=True)
@@ -61,14 +68,14 @@ def _find(sums: np.ndarray, first_leaf: int, depth: int, shares: np.ndarray) -> 
     # Level by level across the batch, so that the cache misses overlap.
     for _ in range(depth):
         for j in range(len(nodes)):
-            family = (nodes[j] - _ROOT + 1) << 3
-            chosen, before, start = 0, 0.0, 0.0
-            for k in range(8):
-                mass = sums[np.uint64(family + k)]
-                inside = (mass > 0) & (start <= rest[j])
-                chosen = k if inside else chosen
-                before = start if inside else before
-                start += mass
-            nodes[j] = family + chosen
+            family = _children(nodes[j])
+            passed, end, before, total = 0, 0.0, 0.0, sums[nodes[j]]
+            for k in range(7):  # With no branch, since none could be predicted.
+                end += sums[np.uint64(family + k)]
+                # The second test keeps rounding from carrying a draw past the last child with a mass.
+                past = (end <= rest[j]) & (end < total)
+                passed += past
+                before = max(before, end * past)
+            nodes[j] = family + passed
             rest[j] -= before
     return nodes - first_leaf

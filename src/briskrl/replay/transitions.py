@@ -1,5 +1,6 @@
 """Everything that a buffer stores, laid out after the first rollout that it is given."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -45,8 +46,11 @@ class Transitions:
         self._frame_tree = tree.unflatten(layout["obs"], self.frames.values())
         self._plain_leaves = {root: tree.flatten(columns) for root, columns in self.plain.items()}
 
-    def add(self, rollout: Rollout, info: dict[str, Tree], extras: Tree) -> np.ndarray:
-        """Stores the whole rollout, or raises and stores nothing. Returns the slots that it wrote."""
+    def prepare(self, rollout: Rollout, info: dict[str, Tree], extras: Tree) -> Callable[[], np.ndarray]:
+        """Does all that can refuse the rollout, and changes no stored value.
+
+        The function that it returns stores the rollout and gives the slots written. It may be called again.
+        """
         grid = _check_grid(rollout)
         place = self.links.place(rollout)
         rows = self._check("obs", rollout.obs_rows, (grid[0] + 1, grid[1]))
@@ -56,8 +60,8 @@ class Transitions:
             "extras": self._check("extras", extras, grid),
         }
         if not len(place.slot):
-            self.links.write(place, rollout)
-            return place.slot
+            self.links.write(place, rollout)  # Skipped steps still break their streams.
+            return lambda: place.slot
 
         def kept(leaf: np.ndarray) -> np.ndarray:
             return leaf.reshape(grid[0] * grid[1], *leaf.shape[2:]).take(place.source, 0)
@@ -70,14 +74,21 @@ class Transitions:
             for path, leaf in tree.flatten(info).items():
                 _check_leading("info", path, leaf, grid)
             info = self.infos.prepare(tree.map(kept, info), len(place.slot), filled)
-            tree.map(lambda column, values: column.__setitem__(place.slot, values), self.infos.columns, info)
-        for pool, frames in pending:
-            pool.write(place, frames, filled)
-        for root, columns in self._plain_leaves.items():
-            for path, column in columns.items():
-                column[place.slot] = kept(plain[root][path])
-        self.links.write(place, rollout)
-        return place.slot
+
+        def write() -> np.ndarray:
+            for pool, frames in pending:
+                pool.write(place, frames, filled)
+            for root, columns in self._plain_leaves.items():
+                for path, column in columns.items():
+                    column[place.slot] = kept(plain[root][path])
+            if info:
+                tree.map(
+                    lambda column, values: column.__setitem__(place.slot, values), self.infos.columns, info
+                )
+            self.links.write(place, rollout)
+            return place.slot
+
+        return write
 
     def read(self, ids: np.ndarray, n_step: int, gamma: float) -> dict[str, Tree]:
         """The transitions that begin at `ids`, which may have any shape."""
