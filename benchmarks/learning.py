@@ -76,6 +76,10 @@ def run_seed(row, seed, workers):
             run.advance()
             if run.agent.steps >= row.steps * (len(curve) + 1) / POINTS and "return" in run.metrics:
                 curve.append([run.agent.steps, round(run.metrics["return"], 2)])
+                print(
+                    f"{row.name}, seed {seed}: return {curve[-1][1]:,} at {curve[-1][0]:,} steps",
+                    file=sys.stderr,
+                )
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     score = briskrl.evaluate(run.agent, row.env, episodes=100, workers=workers).mean
     print(f"{row.name}, seed {seed}: {score:,.2f} after {wall:,.0f} s ({cpu:,.0f} s of CPU)", flush=True)

@@ -69,6 +69,20 @@ def test_targets_use_the_value_of_the_true_next_observation(end, targets):
         assert ppo.learner.prepare(next(collector).to("cpu"))["target"].tolist() == targets
 
 
+def test_recurrent_targets_equal_those_of_a_plain_loop():
+    settings = {"gamma": 0.5, "lam": 0, "normalize_obs": False, "normalize_returns": False}
+    ppo, collector = ppo_and_collector(partial(Counter, 3, "truncated"), 5, recurrent="lstm", **settings)
+    with collector:
+        targets = ppo.learner.prepare(next(collector).to("cpu"))["target"].view(5, 3)[:, 0]
+    expected = []
+    for episode in ([0.0, 1.0, 2.0, 3.0], [100.0, 101.0, 102.0]):
+        state = torch.zeros(1, 128)
+        for obs in episode:
+            value, state = ppo.learner.model.value(torch.tensor([obs]), state)
+            expected += [1 + 0.5 * value.item()] * (obs != episode[0])
+    assert targets.tolist() == pytest.approx(expected)
+
+
 def test_ppo_learns_cartpole_and_a_continuous_action():
     assert score(briskrl.train("ppo", "CartPole-v1", steps=10_000, **QUICK), "CartPole-v1", 10) > 150
 
@@ -152,6 +166,8 @@ NESTED = spaces.Dict(
     keys=spaces.MultiBinary(3),
     tool=OneHot(3),
     gear=spaces.Box(0, 5, (1,), np.int64),
+    depth=spaces.Box(0, 9000, (2, 2), np.uint16),
+    lamps=spaces.Box(0, 1, (2,), bool),
 )
 IMAGES = spaces.Dict(
     camera=spaces.Box(0, 255, (36, 40, 3), np.uint8), map=spaces.Box(0, 1, (2, 8, 8), np.uint8)
@@ -209,6 +225,34 @@ def test_a_mask_in_info_is_obeyed_in_training_and_evaluation(algo):
     assert briskrl.evaluate(agent, "Taxi-v4", 2, wrappers=[Strict], workers=0).returns.min() >= -200
     obs, _ = agent.wrap(gym.make("Taxi-v4")).reset(seed=0)
     assert all(obs["action_mask"][agent.act(obs, deterministic=False)] for _ in range(50))
+
+
+def test_a_copy_learns_as_the_original_does():
+    ppo, collector = ppo_and_collector("CartPole-v1", 8)
+    other = copy.deepcopy(ppo)
+    with collector:
+        rollout = next(collector)
+    ppo.update(rollout)
+    other.update(rollout)
+    torch.testing.assert_close(other.state_dict(), ppo.state_dict())
+
+
+def test_batch_norm_sees_only_minibatches():
+    layer = nn.BatchNorm1d(2)
+    briskrl.train(
+        "ppo", Cue, steps=12, num_envs=1, rollout_steps=12, epochs=3, network=lambda *_: layer, **QUICK
+    )
+    assert layer.num_batches_tracked == 3
+
+
+def test_a_compiled_loss_gives_the_same_weights(monkeypatch):
+    # Tracing is what can break here. Generating code is torch's business, and takes most of a minute.
+    monkeypatch.setattr(
+        torch, "compile", lambda f, options, real=torch.compile: real(f, backend="aot_eager", fullgraph=True)
+    )
+    settings = {"steps": 128, "rollout_steps": 8, "epochs": 2, "clip_schedule": "linear", **QUICK}
+    eager, compiled = (briskrl.train("ppo", "Pendulum-v1", compile=on, **settings) for on in (False, True))
+    torch.testing.assert_close(compiled.policy.module.state_dict(), eager.policy.module.state_dict())
 
 
 def test_schedules_follow_progress():

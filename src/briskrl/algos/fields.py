@@ -37,7 +37,9 @@ def convert(name: str, value: Any, kind: Any, about: typing.Mapping[str, Any]) -
             typing.get_origin(option) is Literal and word in typing.get_args(option) for option in options
         ):
             return word
-        return convert(name, value, options[0], about)
+        kinds = [option for option in options if option is not type(None)]
+        plain = [option for option in kinds if typing.get_origin(option) is not Literal] or kinds
+        return convert(name, value, plain[0], about) if len(plain) == 1 else value
     if origin is Literal:
         if (chosen := value if word is None else word) not in options:
             raise unknown(name, value, map(str, options))

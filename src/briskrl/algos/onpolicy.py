@@ -14,6 +14,7 @@ from briskrl.algos.settings import OnPolicySettings
 from briskrl.collect.rollout import Rollout
 from briskrl.nn import ActionHead, ActorCritic, Adam, Randomness, ReturnNormalizer, Trunk, choose_device
 from briskrl.nn.heads import has_mask
+from briskrl.nn.modes import EvalMode, compiled
 from briskrl.nn.trunk import Network
 from briskrl.returns import gae
 from briskrl.tree import Tree
@@ -56,7 +57,8 @@ class Learner(nn.Module):
         self.optimizer = Adam(
             self.model.parameters(), settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm
         )
-        self.loss = torch.compile(self._loss) if settings.compile else self._loss
+        self.loss = compiled(self._loss) if settings.compile else self._loss
+        self._eval_mode = EvalMode(self.model)
 
     def learn(
         self, rollout: Rollout, progress: float, epochs: int, minibatch_size: float
@@ -101,7 +103,8 @@ class Learner(nn.Module):
         settings, actor = self.settings, self.model.actor
         actor.trunk.normalizer.update(rollout.obs, rollout.valid)
         reward = rollout.reward.float() if self.returns is None else self.returns(rollout)
-        value, next_value = self._values(rollout)
+        with self._eval_mode:
+            value, next_value = self._values(rollout)
         advantage, target = gae(
             reward,
             value,
@@ -121,17 +124,22 @@ class Learner(nn.Module):
     def _values(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         """The values of `obs` and of `next_obs`, each `[steps, num_envs]`."""
         if self.settings.recurrent:
+            # A successor is seen with the memory that its own step left, even if another episode follows.
             value, state = self.model.value(*_rows((rollout.obs, rollout.extras["state"], rollout.first)))
-            next_value, _ = self.model.value(_rows(rollout.next_obs), state)
-            return value.view_as(rollout.valid), next_value.view_as(rollout.valid)
-        rows = self._value(_rows(rollout.obs_rows)).view(-1, rollout.num_envs)
-        return rows[:-1], rollout.successors(rows, self._value(rollout.final_obs))
+            last, _ = self.model.value(
+                tree.map(lambda rows: rows[-1], rollout.obs_rows), state[-rollout.num_envs :]
+            )
+            rows, final_state = torch.cat([value, last]), state[rollout.done.flatten()]
+        else:
+            rows, final_state = self._value(_rows(rollout.obs_rows), None), None
+        rows = rows.view(-1, rollout.num_envs)
+        return rows[:-1], rollout.successors(rows, self._value(rollout.final_obs, final_state))
 
-    def _value(self, obs: Tree) -> Tensor:
+    def _value(self, obs: Tree, state: Tensor | None) -> Tensor:
         values = torch.empty(len(tree.leaves(obs)[0]), device=self.device)
         for start in range(0, len(values), _VALUE_ROWS):
             span = slice(start, start + _VALUE_ROWS)
-            values[span], _ = self.model.value(_take(obs, span))
+            values[span], _ = self.model.value(_take(obs, span), None if state is None else state[span])
         return values
 
     def minibatches(self, data: Batch, valid: Tensor, epochs: int, size: float) -> Iterator[Batch]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from briskrl import devices
 from briskrl.nn.heads import masked
+from briskrl.nn.modes import EvalMode
 from briskrl.nn.trunk import Trunk
 from briskrl.nn.twin import Array, has_twin, portable, twin
 from briskrl.tree import Tree
@@ -50,10 +51,10 @@ class ActorPolicy:
 
     def __init__(self, module: Actor) -> None:
         self.module = module
-        self._weight = next(module.parameters())
-        self._address = 0
+        self._weights = list(module.parameters())
+        self._addresses: list[int] = []
         self._twin: Actor | None = None
-        self._modal = [part for part in module.modules() if _reads_mode(part)]
+        self._eval_mode = EvalMode(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the twin would no longer be a view of the copied weights.
@@ -67,27 +68,14 @@ class ActorPolicy:
         self, obs: Tree, state: Tree, *, first: Any, deterministic: bool, rng: np.random.Generator
     ) -> tuple[Tree, dict[str, Tree], Tree]:
         # Weights that were moved, say to another device, have left the twin's views behind.
-        if self._address != self._weight.data_ptr():
-            self._address = self._weight.data_ptr()
+        if self._addresses != (addresses := [weight.data_ptr() for weight in self._weights]):
+            self._addresses = addresses
             self._twin = twin(self.module) if has_twin(self.module) else None
         noise = None if deterministic else rng
-        if self._twin is not None and isinstance(first, np.ndarray):
-            return self._twin.act(obs, state, first, noise)
         in_numpy = isinstance(first, np.ndarray)
-        obs, state, first = devices.to_torch((obs, state, first), self._weight.device)
-        modes = [part.training for part in self._modal]
-        try:
-            for part in self._modal:
-                part.training = False
-            with torch.no_grad():
-                result = self.module.act(obs, state, first, noise)
-        finally:
-            for part, mode in zip(self._modal, modes, strict=True):
-                part.training = mode
+        if in_numpy and self._twin is not None:
+            return self._twin.act(obs, state, first, noise)
+        obs, state, first = devices.to_torch((obs, state, first), self._weights[0].device)
+        with self._eval_mode, torch.no_grad():
+            result = self.module.act(obs, state, first, noise)
         return devices.to_numpy(result) if in_numpy else result
-
-
-def _reads_mode(module: nn.Module) -> bool:
-    """Whether a module might act differently in eval mode, as dropout and BatchNorm do."""
-    plain = nn.Linear | nn.Conv2d | nn.Sequential | nn.ModuleList | nn.ReLU | nn.Tanh | nn.Flatten
-    return not isinstance(module, plain) and not type(module).__module__.startswith("briskrl.")

@@ -14,6 +14,7 @@ class Adam(nn.Module):
     kernel of `torch.optim.Adam(fused=True)`, whose Python costs a small network more than the update does.
     """
 
+    lr: Tensor
     count: Tensor
     mean: Tensor
     square: Tensor
@@ -26,22 +27,24 @@ class Adam(nn.Module):
         self.trained = [parameter for parameter in parameters if parameter.requires_grad]
         if dtypes := {parameter.dtype for parameter in self.trained} - {torch.float32}:
             raise ValueError(f"The network has {dtypes.pop()} parameters. Make them float32, with .float().")
-        self.weights = self.trained[0].new_empty(sum(parameter.numel() for parameter in self.trained))
-        self.gradient = torch.zeros_like(self.weights)
-        self.gradients = self._views(self.gradient)
-        for parameter, view in zip(self.trained, self._views(self.weights), strict=True):
-            parameter.data = view.copy_(parameter.detach())
+        self._gather()
         # A tensor, so that a captured CUDA graph follows a schedule: `optimizer.lr.fill_(value)`.
-        self.lr = self.weights.new_tensor(lr)
+        self.register_buffer("lr", self.weights.new_tensor(lr), persistent=False)
         self.register_buffer("count", self.weights.new_zeros(()))
         self.register_buffer("mean", torch.zeros_like(self.weights))
         self.register_buffer("square", torch.zeros_like(self.weights))
 
     def minimize(self, loss: Tensor) -> None:
         """One step down the gradient of `loss`. Other parameters get no gradient, and `.grad` is not used."""
+        if self._addresses != [parameter.data_ptr() for parameter in self.trained]:
+            self._gather()  # they were copied or moved, and a step on `weights` would no longer reach them
         gradients = torch.autograd.grad(loss, self.trained, materialize_grads=True)
         torch._foreach_copy_(self.gradients, gradients)
-        excess = (self.gradient.norm() / self.max_grad_norm).clamp_(min=1) if self.max_grad_norm else None
+        excess = (
+            (torch.linalg.vector_norm(self.gradient) / self.max_grad_norm).clamp_(min=1)
+            if self.max_grad_norm
+            else None
+        )
         torch._fused_adam_(
             [self.weights],
             [self.gradient],
@@ -58,6 +61,14 @@ class Adam(nn.Module):
             maximize=False,
             grad_scale=excess,
         )
+
+    def _gather(self) -> None:
+        self.weights = self.trained[0].new_empty(sum(parameter.numel() for parameter in self.trained))
+        self.gradient = torch.zeros_like(self.weights)
+        self.gradients = self._views(self.gradient)
+        for parameter, view in zip(self.trained, self._views(self.weights), strict=True):
+            parameter.data = view.copy_(parameter.detach())
+        self._addresses = [parameter.data_ptr() for parameter in self.trained]
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         """Each parameter's part of `flat`, in the parameter's own memory layout."""

@@ -89,7 +89,9 @@ class Convolutions(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.last:
             x = x.movedim(-1, -3)
-        return self.layers(x.reshape(-1, self.channels, self.height, self.width).float() * self.scale)
+        images = x.reshape(-1, self.channels, self.height, self.width)
+        # Convolutions are faster with channels last in memory, and the cast has to copy anyway.
+        return self.layers(images.to(torch.float32, memory_format=torch.channels_last) * self.scale)
 
 
 @portable

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from briskrl import devices, specs, tree
 from briskrl.nn.encoders import encoder
 from briskrl.nn.layers import mlp
+from briskrl.nn.modes import EvalMode
 from briskrl.nn.normalizers import ObsNormalizer
 from briskrl.nn.recurrent import RecurrentCore
 from briskrl.nn.twin import portable
@@ -77,10 +78,10 @@ class Trunk(nn.Module):
         space = copy.deepcopy(space)
         space.seed(0)
         rows = [space.sample() for _ in range(_PROBE_ROWS)]
-        obs = devices.to_torch(tree.map(stack, specs.of(space), *rows))
+        obs = devices.to_torch(tree.map(_stack, specs.of(space), *rows))
         # In eval mode the made-up rows stay out of statistics such as BatchNorm's.
-        output = self.encoder.eval()(self.normalizer(obs))
-        self.encoder.train()
+        with EvalMode(self.encoder):
+            output = self.encoder(self.normalizer(obs))
         features = isinstance(output, Tensor) and output.ndim == 2 and len(output) == _PROBE_ROWS
         if not features and not isinstance(output, dict):
             found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
@@ -100,7 +101,7 @@ class Pick(nn.Module):
         return outputs[self.name].reshape(-1, self.size)
 
 
-def stack(leaf: specs.Leaf, *values: Any) -> np.ndarray:
+def _stack(leaf: specs.Leaf, *values: Any) -> np.ndarray:
     """A batch of one leaf, from its value in each row."""
     return np.array(values, leaf.dtype) if leaf.numeric else specs.objects(values)
 

@@ -30,7 +30,9 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "lam": 0.98,
             "entropy_weight": 0.01,
         },
-        "mujoco": {"rollout_steps": 256, "lr": 5e-4, "log_std": -0.5},
+        "mujoco": {"num_envs": 16, "epochs": 8, "lr": 7e-4, "log_std": -0.5},
+        "Hopper": {"lr": 1e-3, "gamma": 0.995, "lam": 0.97, "log_std": 0.0},
+        "HalfCheetah": {"rollout_steps": 32, "lr": 5e-4, "gamma": 0.98, "lam": 0.92, "log_std": -1.0},
         "atari": {
             "epochs": 4,
             "lr": 2.5e-4,
@@ -56,14 +58,17 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
 SPACE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
     "ppo": {
         "discrete actions": {"entropy_weight": 0.01},
-        "images": {"hidden": (), "lr": 2.5e-4, "epochs": 4},
+        "images": {"lr": 2.5e-4, "epochs": 4},
+        "only images": {"hidden": ()},
     },
     "a2c": {
         "discrete actions": {"entropy_weight": 0.01},
-        "images": {"hidden": (), "lr": 7e-4},
+        "images": {"lr": 7e-4},
+        "only images": {"hidden": ()},
     },
     "reinforce": {
-        "images": {"hidden": (), "lr": 7e-4},
+        "images": {"lr": 7e-4},
+        "only images": {"hidden": ()},
     },
 }
 
@@ -100,6 +105,7 @@ def for_spaces(
     holds = {
         "discrete actions": not any(isinstance(leaf.space, spaces.Box) for leaf in _leaves(action_space)),
         "images": any(is_image(leaf.space) for leaf in _leaves(obs_space)),
+        "only images": all(is_image(leaf.space) for leaf in _leaves(obs_space)),
     }
     defaults = SPACE_DEFAULTS.get(algo, {}) if isinstance(algo, str) else {}
     return {name: value for kind, values in defaults.items() if holds[kind] for name, value in values.items()}
