@@ -14,7 +14,10 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 from timing import machine, table
@@ -87,8 +90,17 @@ def run_seed(row, seed, workers):
     return {"seed": seed, "score": round(score, 2), **times, "device": run.device.type, "curve": curve}
 
 
-def run_row(row, workers):
-    runs = [run_seed(row, seed, workers) for seed in row.seeds]
+def run_rows(rows, workers, jobs):
+    """Runs `jobs` seeds at a time, keeps each row's result as it ends, and returns the names of those missed."""
+    tasks = [(row, seed) for row in rows for seed in row.seeds]
+    with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
+        results = (pool.map if jobs > 1 else map)(
+            partial(run_seed, workers=workers), *zip(*tasks, strict=True)
+        )
+        return [row.name for row in rows if not keep(row, [next(results) for _ in row.seeds])]
+
+
+def keep(row, runs):
     RESULTS.mkdir(parents=True, exist_ok=True)
     row.file.write_text(json.dumps({"machine": machine("torch", "gymnasium"), "runs": runs}) + "\n")
     return meets(row, runs)
@@ -181,6 +193,7 @@ def main():
     parser.add_argument("words", nargs="*")
     parser.add_argument("--report", action="store_true")
     parser.add_argument("--workers", default="0", help="CPU time counts this process alone")
+    parser.add_argument("--jobs", type=int, default=1, help="seeds to run at once")
     args = parser.parse_args()
 
     def chosen(row):
@@ -191,7 +204,7 @@ def main():
     if not rows and not args.report:
         parser.error(f"no row has those words. The rows: {', '.join(row.name for row in ROWS)}")
     workers = int(args.workers) if args.workers.isdigit() else args.workers
-    missed = [row.name for row in rows if not run_row(row, workers)]
+    missed = run_rows(rows, workers, args.jobs) if rows else []
     report()
     if missed:
         sys.exit(f"Missed: {', '.join(missed)}")
