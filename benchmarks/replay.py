@@ -208,12 +208,12 @@ def atari():
         for i, rollout in enumerate(rollouts):
             buffer.add(replace(rollout, stream_id=np.array([lap]), start_step=np.array([512 * i])))
             ends += rollout.done.sum()
-    sample = microseconds({"sample": lambda: buffer.sample(32)})["sample"]
+    assert buffer.sample(32).obs.shape == (32, 4, 84, 84)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    episode = 1100 * 1024 / ends
     print(
-        f"{len(buffer):,} Atari steps, {1100 * 1024 / ends:.0f} to an episode: the process peaked at ", end=""
+        f"{len(buffer):,} Atari steps, {episode:.0f} to an episode: the process peaked at {peak / 1e9:.2f} GB"
     )
-    print(f"{peak / 1e9:.2f} GB, and sample(32) takes {sample:.0f} µs")
 
 
 if __name__ == "__main__":

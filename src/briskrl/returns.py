@@ -30,7 +30,7 @@ def gae(
     lam: Array = 0.95,
 ) -> tuple[Array, Array]:
     """Generalised advantage estimates (Schulman et al. 2016), and the value targets `value + advantage`."""
-    device, (value, next_value, reward, terminated, truncated, gamma, lam) = _align(
+    like, (value, next_value, reward, terminated, truncated, gamma, lam) = _align(
         value=value,
         next_value=next_value,
         reward=reward,
@@ -40,14 +40,14 @@ def gae(
         lam=lam,
     )
     advantage = _sum_errors(reward, value, next_value, terminated, terminated | truncated, gamma, gamma * lam)
-    return _to(device, advantage), _to(device, value + advantage)
+    return _to(like, advantage), _to(like, value + advantage)
 
 
 def td0(reward: Array, next_value: Array, terminated: Array, *, gamma: Array = 0.99) -> Array:
     """One-step targets."""
-    device, arrays = _align(next_value=next_value, reward=reward, terminated=terminated, gamma=gamma)
+    like, arrays = _align(next_value=next_value, reward=reward, terminated=terminated, gamma=gamma)
     next_value, reward, terminated, gamma = arrays
-    return _to(device, reward + gamma * np.where(terminated, 0, next_value))
+    return _to(like, reward + gamma * np.where(terminated, 0, next_value))
 
 
 def td1(
@@ -67,14 +67,14 @@ def td_lambda(
     lam: Array = 0.95,
 ) -> Array:
     """The targets `G[t] = reward[t] + gamma * ((1 - lam) * next_value[t] + lam * G[t + 1])`."""
-    device, (next_value, reward, terminated, truncated, gamma, lam) = _align(
+    like, (next_value, reward, terminated, truncated, gamma, lam) = _align(
         next_value=next_value, reward=reward, terminated=terminated, truncated=truncated, gamma=gamma, lam=lam
     )
     stop = terminated | truncated
     stop[-1:] = True
     share = np.where(stop, 1, 1 - lam)
     final, zeros = terminated | (share == 0), np.zeros_like(reward)
-    return _to(device, _sum_errors(reward, zeros, next_value, final, stop, gamma * share, gamma * lam))
+    return _to(like, _sum_errors(reward, zeros, next_value, final, stop, gamma * share, gamma * lam))
 
 
 def vtrace(
@@ -94,7 +94,7 @@ def vtrace(
 
     `log_ratio` is each action's log-probability under the learner, less that under the policy that took it.
     """
-    device, (value, next_value, reward, terminated, truncated, log_ratio, gamma, lam) = _align(
+    like, (value, next_value, reward, terminated, truncated, log_ratio, gamma, lam) = _align(
         value=value,
         next_value=next_value,
         reward=reward,
@@ -111,15 +111,15 @@ def vtrace(
     target = value + _sum_errors(rho * reward, rho * value, next_value, terminated, done, rho * gamma, decay)
     next_target = np.where(done, next_value, np.concatenate([target[1:], next_value[-1:]]))
     advantage = rho * (td0(reward, next_target, terminated, gamma=gamma) - value)
-    return _to(device, advantage), _to(device, target)
+    return _to(like, advantage), _to(like, target)
 
 
 def return_to_go(reward: Array, terminated: Array, truncated: Array, *, gamma: Array = 0.99) -> Array:
     """The discounted sum of the rewards up to the episode's end or the last step, with no bootstrap."""
-    device, arrays = _align(reward=reward, terminated=terminated, truncated=truncated, gamma=gamma)
+    like, arrays = _align(reward=reward, terminated=terminated, truncated=truncated, gamma=gamma)
     reward, terminated, truncated, gamma = arrays
     done, zeros = terminated | truncated, np.zeros_like(reward)
-    return _to(device, _sum_errors(reward, zeros, zeros, done, done, gamma, gamma))
+    return _to(like, _sum_errors(reward, zeros, zeros, done, done, gamma, gamma))
 
 
 def _sum_errors(
@@ -154,54 +154,54 @@ def _scan(
     for j in range(len(sums)):
         share = decay[j] if len(decay) > 1 else decay[0]
         decays[j] = zero if stop[j] else share
-    rows, row_decays, carried = (
-        sums.reshape(steps, width),
-        decays.reshape(steps, width),
-        np.zeros(width, sums.dtype),
-    )
-    for t in range(steps - 1, -1, -1):
-        for i in range(width):
-            now, later = rows[t, i], row_decays[t, i] * carried[i]
-            carried[i] = rows[t, i] = now + later if row_decays[t, i] != 0 else now
+    stride = np.uint64(width)  # Unsigned, which spares the test for a negative index.
+    for t in range(steps - 2, -1, -1):
+        for i in range(stride):
+            at = np.uint64(t) * stride + np.uint64(i)
+            later = decays[at] * sums[at + stride]
+            sums[at] += later if decays[at] != 0 else zero
     return sums
 
 
 def _align(**inputs: Array) -> tuple[Any, list[Array]]:
-    """The inputs' device, if any, and the inputs as NumPy arrays of one shape, with the first's precision."""
-    device, torch, widest = None, sys.modules.get("torch"), next(iter(inputs))
+    """The first tensor, if any, and the inputs as NumPy arrays of one shape, with the first's precision."""
+    torch, like, dtype, shapes = sys.modules.get("torch"), None, None, set()
     for name, data in inputs.items():
-        if torch and isinstance(data, torch.Tensor):
-            device = device or data.device
+        if torch and type(data) is not float and isinstance(data, torch.Tensor):
+            like = data if like is None else like
             data = (data.float() if data.dtype is torch.bfloat16 else data).numpy(force=True)
-        array = inputs[name] = np.asarray(data)
-        if (array.ndim, array.size) > (inputs[widest].ndim, inputs[widest].size):
-            widest = name
-    dtype = np.promote_types(next(iter(inputs.values())).dtype, np.float32)
+        if dtype is None:
+            dtype = np.promote_types(np.asarray(data).dtype, np.float32)
+        array = inputs[name] = np.asarray(data, bool if name in ("terminated", "truncated") else dtype)
+        if array.ndim or name not in ("gamma", "lam"):
+            shapes.add(array.shape)
+        elif not 0 <= data <= 1:
+            raise ValueError(f"{name} must be from 0 to 1, not {data}.")
+    if () in shapes:
+        raise ValueError("Only gamma and lam may be single numbers. Give the rest a leading axis of steps.")
+    return like, list(inputs.values()) if len(shapes) == 1 else _broadcast(inputs)
+
+
+def _broadcast(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """Unlike NumPy's rule, this lines shapes up on their leading axes."""
+    widest = max(inputs, key=lambda name: (inputs[name].ndim, inputs[name].size))
     shape, arrays = inputs[widest].shape, []
-    if not shape:
-        raise ValueError("The inputs are single numbers. Give them a leading axis of steps.")
     for name, array in inputs.items():
-        array = array.astype(bool if name in ("terminated", "truncated") else dtype, copy=False)
-        if name in ("gamma", "lam") and not array.ndim:
-            if not 0 <= float(array) <= 1:
-                raise ValueError(f"{name} must be from 0 to 1, not {array}.")
-        elif array.shape != shape:
-            leading = array.shape[:-1] if array.ndim > 1 and array.shape[-1] == 1 else array.shape
-            if not leading or leading != shape[: len(leading)]:
-                raise ValueError(
-                    f"{name} has shape {array.shape}, but {widest} has {shape}. "
-                    "Give them the same leading axes, with steps first."
-                )
-            array = np.broadcast_to(array.reshape(leading + (1,) * (len(shape) - len(leading))), shape)
-        arrays.append(array)
-    return device, arrays
+        leading = array.shape[:-1] if array.ndim > 1 and array.shape[-1] == 1 else array.shape
+        if leading != shape[: len(leading)]:
+            raise ValueError(
+                f"{name} has shape {array.shape}, but {widest} has {shape}. "
+                "Give them the same leading axes, with steps first."
+            )
+        arrays.append(np.broadcast_to(array.reshape(leading + (1,) * (len(shape) - len(leading))), shape))
+    return arrays
 
 
-def _to(device: Any, array: np.ndarray) -> Array:
-    if device is None:
+def _to(like: Any, array: np.ndarray) -> Array:
+    if like is None:
         return array
-    if device.type == "cpu":
+    if like.is_cpu:
         return sys.modules["torch"].from_numpy(array)
     from briskrl import devices
 
-    return devices.to_torch(array, device)
+    return devices.to_torch(array, like.device)

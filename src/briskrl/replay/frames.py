@@ -163,10 +163,10 @@ def _assign(
     num_free, top = counts
     for slot in slots:
         if slot < filled:
-            for home in stored[slot].flat:
-                uses[home] -= 1
-                if uses[home] == 0:
-                    free[num_free] = home
+            for old in stored[slot].flat:
+                uses[old] -= 1
+                if uses[old] == 0:
+                    free[num_free] = old
                     num_free += 1
     for j in range(len(homes)):
         if num_free:
@@ -176,10 +176,10 @@ def _assign(
             homes[j] = top
             top += 1
     counts[0], counts[1] = num_free, top
-    for row, side, k in np.ndindex(pointers.shape):
-        pointer = pointers[row, side, k]
+    for row, side, part in np.ndindex(pointers.shape):
+        pointer = pointers[row, side, part]
         home = pointer if pointer >= 0 else homes[~pointer]
-        stored[slots[row], side, k] = home
+        stored[slots[row], side, part] = home
         uses[home] += 1
     return homes.max()
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numba
 import numpy as np
 
 from briskrl.replay.archive import Filled
@@ -78,12 +79,10 @@ class Prioritized:
             raise ValueError(
                 "Every transition has priority 0, so none can be drawn. Add a small constant to priorities."
             )
-        oldest = self.links.oldest
-        return (self.tree.find(self.rng.random(n)) - oldest) % self.links.capacity + oldest
+        return _ids(self.tree.find(self.rng.random(n)), self.links.oldest, self.links.capacity)
 
     def weights(self, ids: np.ndarray, beta: float) -> np.ndarray:
-        masses = self.tree.masses.take(ids % self.links.capacity)
-        return (masses.min() / masses) ** beta
+        return _weights(self.tree.masses, ids, beta)
 
     def admit(self, slots: np.ndarray) -> None:
         # Clear first: the rows that these replace must not pass their priority on.
@@ -91,8 +90,7 @@ class Prioritized:
         self.tree.set(slots, np.full(len(slots), self.tree.largest or 1.0))
 
     def update(self, ids: np.ndarray, masses: np.ndarray) -> None:
-        live = ids >= self.links.oldest
-        self.tree.set(ids[live] % self.links.capacity, masses[live])
+        self.tree.set(*_live(ids, masses, self.links.oldest, self.links.capacity))
 
     def state(self) -> Filled:
         return Filled(self.tree.masses, len(self.links))
@@ -101,6 +99,24 @@ class Prioritized:
         masses = np.empty(len(self.links))
         state.read_into(masses)
         self.tree.set(np.arange(len(masses)), masses)
+
+
+# These are compiled because, on one batch, each NumPy call costs more than its arithmetic.
+@numba.njit(cache=True)
+def _ids(slots: np.ndarray, oldest: int, capacity: int) -> np.ndarray:
+    return (slots - oldest) % capacity + oldest
+
+
+@numba.njit(cache=True)
+def _weights(masses: np.ndarray, ids: np.ndarray, beta: float) -> np.ndarray:
+    drawn = masses[ids % len(masses)]
+    return (drawn.min() / drawn) ** beta
+
+
+@numba.njit(cache=True)
+def _live(ids: np.ndarray, masses: np.ndarray, oldest: int, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    live = np.flatnonzero(ids >= oldest)
+    return ids[live] % capacity, masses[live]
 
 
 Sampler = Uniform | WithoutReplacement | Prioritized

@@ -14,8 +14,8 @@ class SumTree:
     def __init__(self, size: int) -> None:
         self._depth = max(1, -(-(size - 1).bit_length() // 3))
         self._first_leaf = _ROOT + (8**self._depth - 1) // 7
-        self._sums = np.zeros(self._first_leaf + size + 8)
-        self._maxima = np.zeros(self._first_leaf)
+        self._sums = _aligned_zeros(self._first_leaf + size + 8)
+        self._maxima = _aligned_zeros(self._first_leaf)
         self.masses = self._sums[self._first_leaf : self._first_leaf + size]
 
     @property
@@ -32,6 +32,11 @@ class SumTree:
     def find(self, shares: np.ndarray) -> np.ndarray:
         """The slot at each share of the way through the total. It never has a mass of zero."""
         return _find(self._sums, self._first_leaf, self._depth, shares)
+
+
+def _aligned_zeros(size: int) -> np.ndarray:
+    zeros = np.zeros(size + 8)
+    return zeros[-zeros.ctypes.data % 64 // 8 :][:size]
 
 
 @numba.njit(cache=True)
@@ -65,17 +70,19 @@ def _children(node: int) -> int:
 def _find(sums: np.ndarray, first_leaf: int, depth: int, shares: np.ndarray) -> np.ndarray:
     nodes = np.full(len(shares), _ROOT, np.int64)
     rest = shares * sums[_ROOT]
-    # Level by level across the batch, so that the cache misses overlap.
+    eldest = np.empty(len(shares))
     for _ in range(depth):
+        for j in range(len(nodes)):  # A short loop across the batch, so that the cache misses overlap.
+            eldest[j] = sums[_children(nodes[j])]
         for j in range(len(nodes)):
             family = _children(nodes[j])
-            passed, end, before, total = 0, 0.0, 0.0, sums[nodes[j]]
-            for k in range(7):  # With no branch, since none could be predicted.
-                end += sums[np.uint64(family + k)]
+            passed, end, before, total = 0, eldest[j], 0.0, sums[nodes[j]]
+            for k in range(1, 8):  # With no branch, since none could be predicted.
                 # The second test keeps rounding from carrying a draw past the last child with a mass.
                 past = (end <= rest[j]) & (end < total)
                 passed += past
                 before = max(before, end * past)
+                end += sums[np.uint64(family + k)]
             nodes[j] = family + passed
             rest[j] -= before
     return nodes - first_leaf
