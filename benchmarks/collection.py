@@ -217,8 +217,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--envs", nargs="+", default=FIVE, help=f"for `limit`; {HAND} needs MyoSuite")
-    parser.add_argument("--seconds", type=float, default=0.5, help="of each turn")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.15, help="of each turn")
+    parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     for section in args.sections or SECTIONS:

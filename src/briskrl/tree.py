@@ -12,6 +12,8 @@ MAX_DEPTH = 32
 def map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Applies `function` leaf by leaf. `tree` sets the structure; `others` may go deeper."""
     if isinstance(tree, dict):
+        if not others:
+            return {key: map(function, sub) for key, sub in tree.items()}
         return {key: map(function, sub, *[other[key] for other in others]) for key, sub in tree.items()}
     if isinstance(tree, tuple):
         return tuple([map(function, *subs) for subs in zip(tree, *others, strict=True)])
@@ -36,6 +38,8 @@ def leaves(tree: Tree) -> list[Any]:
 def unflatten(like: Tree, values: Iterable[Any]) -> Tree:
     """The inverse of `leaves`: `values` in the structure of `like`."""
     remaining = iter(values)
+    if not isinstance(like, dict | tuple):
+        return next(remaining)
     return map(lambda _: next(remaining), like)
 
 

@@ -150,12 +150,12 @@ class Collector:
         rollout = self._streams.leave(
             block,
             blocks.take_obs(block),
-            np.copy if self._copy else np.asarray,
+            np.array if self._copy else np.asarray,
             self._source.reports_episodes,
             info=self._source.infos(block),
             extras=acting.stack(self._actor.extras) if self._actor else {},
         )
-        if self._info_keys is not None and GAME_KEY not in self._info_keys:
+        if self._source.reports_episodes and self._info_keys is not None and GAME_KEY not in self._info_keys:
             rollout.info = {
                 key: x for key, x in rollout.info.items() if key not in (GAME_KEY, f"_{GAME_KEY}")
             }

@@ -17,10 +17,13 @@ class Episodes:
         return len(self.returns)
 
 
+_NONE = Episodes(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
 def reported_episodes(report: dict[str, np.ndarray] | None) -> Episodes:
     """The episodes in a batched info entry with a return "r" and a length "l"."""
     if report is None:
-        return Episodes(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
+        return _NONE
     ended = report["_r"]
     return Episodes(report["r"][ended], report["l"][ended], ended.nonzero()[1])
 
@@ -35,6 +38,10 @@ class EpisodeTracker:
     def update(self, reward: np.ndarray, done: np.ndarray, valid: np.ndarray) -> Episodes:
         """Takes one rollout's `[steps, num_envs]` arrays."""
         num_envs = done.shape[1]
+        if len(done) == 1 and not np.count_nonzero(done):  # most rounds of off-policy training
+            np.add(self.returns, reward[0], out=self.returns, where=valid[0])
+            self.lengths += valid[0]
+            return _NONE
         # The k-th episode of column i in this rollout sums into bin [k, i]. Bins, unlike differences of a
         # running total, keep one episode's NaN or huge reward out of the next.
         ends = done.cumsum(axis=0)

@@ -90,7 +90,7 @@ def _prepare(envs: list[Any], seed: int) -> tuple[list[tuple[int, Any, Any]], An
     """Every `(cell, env, action)` of a round, and what its observations are assigned to."""
     obs_spec, action_spec = specs.of(envs[0].observation_space), specs.of(envs[0].action_space)
     cells = STEPS * len(envs)
-    actions = action_reader(action_spec, random_actions(action_spec, len(envs), seed), cells)(0)
+    actions = map(action_reader(action_spec, random_actions(action_spec, len(envs), seed)), range(cells))
     arrays = [np.ones((cells, *leaf.shape), leaf.dtype) for leaf in tree.leaves(obs_spec)]
     rows = arrays[0] if isinstance(obs_spec, specs.Leaf) else _Nested(writer(obs_spec, arrays, "obs"))
     return list(zip(range(cells), envs * STEPS, actions, strict=True)), rows

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from briskrl import errors, machine, specs
@@ -17,6 +18,8 @@ from briskrl.envs.columns import Column
 from briskrl.envs.shard import check_same
 from briskrl.envs.worker import Local, Member, Worker, WorkerLost, shut_down
 from briskrl.errors import EnvError
+
+_LOST = object()
 
 
 class Pool:
@@ -111,24 +114,29 @@ class Pool:
         except KeyboardInterrupt:
             self._abandon()
             raise
-        results = self.finish(members, block, replayed=True)
-        if len(results) == len(members):
+        results = self.finish(members, block, True)
+        if _LOST not in results:
             return []
-        return [self._restart(member) for member in list(members) if member not in results]
+        return [
+            self._restart(member)
+            for member, result in list(zip(members, results, strict=True))
+            if result is _LOST
+        ]
 
     def begin(self, block: Block, start: int, stop: int, members: Sequence[Member]) -> None:
         if not members:
             raise self.closed_error()
         if block.object_actions:
             self._send_objects(block, slice(start, stop), members)
+        key = id(block)
         for member in members:
-            member.begin(id(block), start, stop)
+            member.begin(key, start, stop)
 
     def step_some(self, block: Block, ids: Sequence[int]) -> None:
         """One step of only these environments, the slow way."""
         if block.object_actions:
             self._send_objects(block, slice(1), self.members)
-        self._ask(self.members, "step_some", lambda _: [id(block), set(ids)], block=block)
+        self._ask(self.members, "step", lambda _: [id(block), 0, 1, set(ids)], block=block)
 
     def _send_objects(self, block: Block, rows: slice, members: Sequence[Member]) -> None:
         def arguments(ids: range) -> list[Any]:
@@ -137,23 +145,23 @@ class Pool:
 
         self._ask(members, "put_actions", arguments, replayed=True)
 
-    def finish(
-        self, members: Sequence[Member], block: Block | None, replayed: bool = False
-    ) -> dict[Member, Any]:
+    def finish(self, members: Sequence[Member], block: Block | None, replayed: bool = False) -> list[Any]:
         """Waits for every member, and only then raises the first error, so that the pool stays usable.
 
-        With `replayed`, a restart would repeat the order, so while one is left a lost worker is only left out.
+        With `replayed`, a restart would repeat the order, so while one is left a lost worker gives `_LOST`.
         """
-        results, failure = {}, None
+        results, failure = [], None
         for member in members:
             try:
-                result = results[member] = member.finish()
-                if result and block:
+                result = member.finish()
+                if result is not None and block is not None:
                     self._deliver(result, member, block)
+                results.append(result)
             except WorkerLost:
                 if not (replayed and self.restarts_left):
                     self._abandon()
                     raise
+                results.append(_LOST)
             except Exception as error:
                 failure = failure or error
             except BaseException:
@@ -190,7 +198,7 @@ class Pool:
         except BaseException:
             self._abandon()
             raise
-        return list(self.finish(members, block, replayed).values())
+        return self.finish(members, block, replayed)
 
     def _restart(self, lost: Any) -> Member:
         try:
@@ -222,6 +230,8 @@ class Pool:
 
     def infos(self, block: Block) -> dict[str, Any]:
         """The infos of a full block, `[steps, num_envs]`."""
+        if not np.count_nonzero(block.layouts[:-1]):
+            return {}
         column = Column()
         self.read_infos(block, slice(-1), range(self.num_envs), column)
         return column.build(block.reward.shape)

@@ -44,6 +44,7 @@ _STRUCT_CODES = {
     np.uint32: "I",
     np.uint64: "Q",
 }
+UNCHANGING = _IMMUTABLE | _STRUCT_CODES.keys()
 
 
 class Pickled(bytes):
@@ -54,7 +55,7 @@ def thaw(entry: Any) -> Any:
     return pickle.loads(entry) if type(entry) is Pickled else entry
 
 
-@dataclass
+@dataclass(eq=False)
 class Mail:
     """What shared memory cannot carry, since the last mail."""
 
@@ -89,20 +90,28 @@ class Encoder:
         self.table_bytes = 0
         self.references: dict[Any, int] = {}
         self.packers: dict[Any, tuple[int, struct.Struct]] = {}
+        self.expected: list[tuple[Any, type]] = []
+        self.latest = 0, _REFERENCE
         # A restarted worker must not reuse the references of the one before it.
         self.last_reference = time.time_ns()
 
     def write(self, info: dict[Any, Any], records: memoryview, offset: int, box_bools: bool) -> int:
         """Writes one record and returns its layout's reference. `box_bools` makes `np.bool_` an object."""
-        signature = (box_bools, *info, *map(type, info.values()))
-        if known := self.packers.get(signature):
-            try:
-                known[1].pack_into(records, offset, *info.values())
-                return known[0]
-            except struct.error:  # an int past 64 bits
-                pass
-        keys: list[tuple[Path, Any]] = []
         values: list[Any] = []
+        if len(info) == len(self.expected):  # most infos are the last one's scalars again
+            for key, kind in self.expected:
+                value = info.get(key)
+                if type(value) is not kind:
+                    break
+                values.append(value)
+            else:
+                try:
+                    self.latest[1].pack_into(records, offset, *values)
+                    return self.latest[0]
+                except struct.error:  # an int past 64 bits
+                    pass
+        keys: list[tuple[Path, Any]] = []
+        values = []
         self._walk(info, (), keys, values, box_bools)
         reference, packer = known = self.packers.get(tuple(keys)) or self._learn(tuple(keys))
         if packer.size > RECORD_BYTES:
@@ -110,7 +119,7 @@ class Encoder:
         else:
             packer.pack_into(records, offset, *values)
             if all(kind in _STRUCT_CODES for _, kind in keys):
-                self.packers[signature] = known
+                self.expected, self.latest = [(path[0], kind) for path, kind in keys], known
         return reference
 
     def _walk(
@@ -162,7 +171,7 @@ class Encoder:
     def trim(self) -> None:
         """Bounds the table. Only for a moment when the caller has read every record."""
         if self.table_bytes > TABLE_BYTES:
-            self.table_bytes, self.references, self.packers = 0, {}, {}
+            self.table_bytes, self.references, self.packers, self.expected = 0, {}, {}, []
             self.mail.fresh_table = True
 
     def take_mail(self) -> Mail | None:

@@ -3,12 +3,11 @@
 import traceback
 from collections.abc import Callable, Container, Iterable, MutableSequence, Sequence
 from functools import partial
-from itertools import count
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.vector import AutoresetMode
+from numpy import ndarray
 
 from briskrl import specs, tree
 from briskrl.envs.block import Block, Plan
@@ -26,8 +25,10 @@ class Shard:
     names the one that raised, and lets another process see which one crashed or hangs.
     """
 
-    def __init__(self, ids: range, num_envs: int, running: MutableSequence[int], local: bool) -> None:
-        self.ids, self.num_envs, self.running = ids, num_envs, running
+    def __init__(
+        self, ids: range, num_envs: int, running: MutableSequence[int], local: bool, eager: bool = False
+    ) -> None:
+        self.ids, self.num_envs, self.running, self.eager = ids, num_envs, running, eager
         self.envs: list[gym.Env[Any, Any]] = []
         self.steppers: list[Callable[[Any], Any]] = []
         self.views: dict[int, View] = {}
@@ -65,6 +66,7 @@ class Shard:
     def reset(self, key: int, row: int, seeds: dict[int, int | None], options: Any) -> Mail | None:
         """Resets those of our environments that have an entry in `seeds`, into `obs[row]`."""
         view, n = self.views[key], self.num_envs
+        view.waiting.clear()  # left by a step that raised
 
         def reset(i: int) -> None:
             env = self.envs[i - self.ids.start]
@@ -74,40 +76,54 @@ class Shard:
             view.put_info(view.plan.steps * n + i, info)
 
         self._each("reset()", [i for i in self.ids if i in seeds], reset)
-        return self.encoder.take_mail()
+        return view.flush()
 
-    def put_actions(self, key: int, rows: slice, actions: dict[int, np.ndarray]) -> None:
+    def put_actions(self, key: int, rows: slice, actions: dict[int, ndarray]) -> None:
         """Takes the leaves that shared memory cannot hold."""
         for leaf, values in actions.items():
             self.views[key].block.action[leaf][rows, self.ids.start : self.ids.stop] = values
 
-    def step(self, key: int, start: int, stop: int, only: Container[int] | None = None) -> None:
-        """Steps through rows `start` to `stop`. Each line of the inner loop costs CartPole about 1%."""
+    def step(self, key: int, start: int, stop: int, only: Container[int] | None = None) -> Mail | None:
+        """Steps through rows `start` to `stop`.
+
+        A simulator leaves the caches cold for us, so that each call into C here costs a microsecond, while
+        plain bytecode, which it also runs, costs little.
+        """
         view, n, running = self.views[key], self.num_envs, self.running
-        rewards, put_obs = view.reward, view.put_obs
+        action, rewards, put_info, rows, dtype, shape = view.hot
+        steppers: list[Any] = self.steppers
+        if only is not None:
+            steppers = [step if i in only else None for i, step in zip(self.ids, steppers, strict=True)]
         if start == 0:
             view.clear()
             self.encoder.trim()
         try:
-            for first in range(start * n + self.ids.start, stop * n, n):
-                turns: Any = zip(count(first), self.steppers, view.actions(first))
-                for cell, step, action in turns if only is None else [x for x in turns if x[0] % n in only]:
+            while start < stop:
+                cell = start * n + self.ids.start - 1
+                start += 1
+                for step in steppers:
+                    cell += 1
+                    if step is None:
+                        continue
                     running[0] = cell
-                    obs, reward, terminated, truncated, info = step(action)
+                    obs, reward, terminated, truncated, info = step(action(cell))
                     rewards[cell] = reward
-                    if info:
-                        view.put_info(cell, info)
+                    if info and put_info:
+                        put_info(cell, info)
                     if terminated or truncated:
                         view.terminated[cell], view.truncated[cell] = terminated, truncated
                         obs = self._end(view, cell % n, obs)
-                    put_obs(cell + n, obs)
+                    if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
+                        rows[cell + n] = obs
+                    else:
+                        view.put_obs(cell + n, obs)
         except Exception as error:
             raise self._blame(error, "step() or the reset after it") from None
         running[0] = IDLE
-
-    def step_some(self, key: int, ids: Container[int]) -> Mail | None:
-        self.step(key, 0, 1, ids)
-        return self.encoder.take_mail()
+        # Infos are read when the block is full, so they can wait until then, unless we may crash first.
+        if stop == view.plan.steps or self.eager or self.encoder.mail.observations:
+            return view.flush()
+        return None
 
     def _end(self, view: View, i: int, obs: Any) -> Any:
         """Handles the end of an episode, and returns the observation for the next row."""

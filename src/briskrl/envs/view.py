@@ -9,8 +9,9 @@ import numpy as np
 
 from briskrl import tree
 from briskrl.envs.block import Block, writer
-from briskrl.envs.records import RECORD_BYTES, Encoder
+from briskrl.envs.records import RECORD_BYTES, UNCHANGING, Encoder, Mail
 from briskrl.specs import Leaf
+from briskrl.tree import Tree
 
 
 class View:
@@ -23,19 +24,46 @@ class View:
             for array in (block.reward, *block.flags[:2], block.ends, block.layouts, block.records)
         )
         self.put_obs, self.put_final = self._writer("obs"), self._writer("final")
-        self.actions = action_reader(self.plan.action_spec, block.action, len(ids))
+        plain = isinstance(self.plan.obs_spec, Leaf) and self.plan.obs_spec.numeric
+        rows = _cells(block.obs[0]) if plain else None
+        # What the inner loop needs. With `rows`, it writes an array of just the right kind itself.
+        self.hot: tuple[Any, ...] = (
+            action_reader(self.plan.action_spec, block.action),
+            self.reward,
+            None if self.plan.info_keys == () else self.put_info,
+            *((None, None, None) if rows is None else (rows, np.dtype(rows.dtype.str), rows.shape[1:])),
+        )
+        self.waiting: list[tuple[int, dict[Any, Any]]] = []
         self.sparse = [array[..., ids.start : ids.stop] for array in (block.flags, block.layouts, block.ends)]
 
     def clear(self) -> None:
         """Zeroes what a step writes only when there is something to say."""
         for array in self.sparse:
             array.fill(0)
+        self.waiting.clear()
 
     def put_info(self, cell: int, info: dict[Any, Any]) -> None:
         if (keys := self.plan.info_keys) is not None:
             info = {key: info[key] for key in keys if key in info}
-        write, boxed = self.encoder.write, self.plan.for_gymnasium
-        self.layouts[cell] = write(info, self.records, cell * RECORD_BYTES, boxed) if info else 0
+        for value in info.values():
+            if type(value) not in UNCHANGING:
+                self._encode(cell, info)
+                return
+        # Encoding many in a row, later, costs a third of encoding each between two steps of a simulator.
+        self.waiting.append((cell, dict(info)))
+
+    def flush(self) -> Mail | None:
+        """Completes the records, and returns what the caller needs to read them."""
+        for cell, info in self.waiting:
+            self._encode(cell, info)
+        self.waiting.clear()
+        return self.encoder.take_mail()
+
+    def _encode(self, cell: int, info: dict[Any, Any]) -> None:
+        if info:
+            self.layouts[cell] = self.encoder.write(
+                info, self.records, cell * RECORD_BYTES, self.plan.for_gymnasium
+            )
 
     def _writer(self, name: str) -> Callable[[int, Any], None]:
         targets = [
@@ -62,22 +90,19 @@ def _cells(array: np.ndarray) -> np.ndarray:
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
 
 
-def action_reader(spec: Any, arrays: list[np.ndarray], count: int) -> Callable[[int], Any]:
-    """`read(cell)`, which gives `count` actions. They are copies: an environment may keep or change its own."""
+def action_reader(spec: Tree, arrays: list[np.ndarray]) -> Callable[[int], Tree]:
+    """`read(cell)`. The action is a copy: an environment may keep it, or change it."""
 
     def reader(leaf: Leaf, array: np.ndarray) -> Callable[[int], Any]:
         if not leaf.numeric:
-            return lambda cell: copy.deepcopy(array[cell : cell + count])
-        if isinstance(leaf.space, gym.spaces.Box) and not leaf.shape:
-            return lambda cell: [np.array(value) for value in array[cell : cell + count]]
-        return lambda cell: array[cell : cell + count].copy()
+            return lambda cell: copy.deepcopy(array[cell])
+        if leaf.shape:
+            return lambda cell: array[cell].copy()
+        if isinstance(leaf.space, gym.spaces.Box):
+            return lambda cell: np.array(array[cell])
+        return lambda cell: array[cell]
 
     readers = [reader(leaf, _cells(array)) for leaf, array in zip(tree.leaves(spec), arrays, strict=True)]
     if isinstance(spec, Leaf):
         return readers[0]
-
-    def read(cell: int) -> list[Any]:
-        batches = [read_leaf(cell) for read_leaf in readers]
-        return [tree.unflatten(spec, [batch[i] for batch in batches]) for i in range(count)]
-
-    return read
+    return lambda cell: tree.unflatten(spec, [read(cell) for read in readers])

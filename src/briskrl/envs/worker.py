@@ -34,9 +34,10 @@ class Local:
     def __init__(self, ids: range, num_envs: int) -> None:
         self.ids, self.shard = ids, Shard(ids, num_envs, [IDLE], local=True)
         self.order: Any = None
+        self.key = self.start = self.stop = 0
 
     def begin(self, key: int, start: int, stop: int) -> None:
-        self.order = None, (key, start, stop)
+        self.key, self.start, self.stop = key, start, stop
 
     def prepare(self, method: str, *args: Any) -> Any:
         return method, args
@@ -49,11 +50,10 @@ class Local:
         return True
 
     def finish(self) -> Any:
+        if self.order is None:
+            return self.shard.step(self.key, self.start, self.stop)
         (method, args), self.order = self.order, None
-        if method:
-            return getattr(self.shard, method)(*args)
-        self.shard.step(*args)
-        return self.shard.encoder.take_mail()
+        return getattr(self.shard, method)(*args)
 
 
 class Worker:
@@ -194,8 +194,8 @@ def _serve(link: Link) -> None:
     """The worker's whole life."""
     ids, num_envs, spin_s, eager = transport.unpack(link.pipe.recv_bytes())
     transport.unpack(link.pipe.recv_bytes()).install()
-    shard = Shard(ids, num_envs, link.words[RUNNING:], local=False)  # type: ignore[arg-type]
-    words, acquire, encoder = link.words, link.go.acquire, shard.encoder
+    shard = Shard(ids, num_envs, link.words[RUNNING:], local=False, eager=eager)  # type: ignore[arg-type]
+    words, acquire = link.words, link.go.acquire
     try:
         while True:
             if not (spin_s and ipc.spin(acquire, spin_s)):
@@ -204,12 +204,8 @@ def _serve(link: Link) -> None:
             try:
                 if key < 0:
                     reply = transport.pack_reply((_obey(shard, link, key), None))
-                else:
-                    shard.step(key, words[START], words[STOP])
-                    # Infos are read when the block is full, so their mail can wait, unless we may crash first.
-                    due = eager or encoder.mail.observations or words[STOP] == shard.views[key].plan.steps
-                    if due and (mail := encoder.take_mail()):
-                        reply = pickle.dumps((mail, None))
+                elif mail := shard.step(key, words[START], words[STOP]):
+                    reply = pickle.dumps((mail, None))
             except Exception as error:
                 reply = transport.pack_reply((None, error))
             words[REPLY] = reply is not None
