@@ -3,6 +3,19 @@
 import importlib
 from typing import Any
 
+from briskrl.algos.offpolicy_settings import (
+    CQLSettings,
+    DDPGSettings,
+    DiscreteSACSettings,
+    DQNSettings,
+    IQLSettings,
+    OfflineSettings,
+    OffPolicySettings,
+    RainbowSettings,
+    REDQSettings,
+    SACSettings,
+    TD3Settings,
+)
 from briskrl.algos.protocol import Algo
 from briskrl.algos.settings import A2CSettings, OnPolicySettings, PPOSettings, ReinforceSettings, Settings
 from briskrl.errors import unknown
@@ -12,18 +25,47 @@ ALGORITHMS: dict[str, tuple[str, str, type[Settings]]] = {
     "ppo": ("ppo", "PPO", PPOSettings),
     "a2c": ("a2c", "A2C", A2CSettings),
     "reinforce": ("a2c", "Reinforce", ReinforceSettings),
+    "dqn": ("dqn", "DQN", DQNSettings),
+    "rainbow": ("dqn", "Rainbow", RainbowSettings),
+    "ddpg": ("td3", "DDPG", DDPGSettings),
+    "td3": ("td3", "TD3", TD3Settings),
+    "sac": ("sac", "SAC", SACSettings),
+    "discrete_sac": ("sac", "DiscreteSAC", DiscreteSACSettings),
+    "redq": ("sac", "REDQ", REDQSettings),
+    "cql": ("offline", "CQL", CQLSettings),
+    "iql": ("offline", "IQL", IQLSettings),
 }
 
 __all__ = [
     "A2C",
+    "CQL",
+    "DDPG",
+    "DQN",
+    "IQL",
     "PPO",
+    "REDQ",
+    "SAC",
+    "TD3",
     "A2CSettings",
     "Algo",
+    "CQLSettings",
+    "DDPGSettings",
+    "DQNSettings",
+    "DiscreteSAC",
+    "DiscreteSACSettings",
+    "IQLSettings",
+    "OffPolicySettings",
+    "OfflineSettings",
     "OnPolicySettings",
     "PPOSettings",
+    "REDQSettings",
+    "Rainbow",
+    "RainbowSettings",
     "Reinforce",
     "ReinforceSettings",
+    "SACSettings",
     "Settings",
+    "TD3Settings",
 ]
 
 

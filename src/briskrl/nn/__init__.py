@@ -3,7 +3,9 @@
 from briskrl.nn.actor import Actor, ActorPolicy
 from briskrl.nn.actor_critic import ActorCritic
 from briskrl.nn.adam import Adam
+from briskrl.nn.critics import Ensemble, Target
 from briskrl.nn.encoders import encoder
+from briskrl.nn.exploration import Deterministic, EpsilonGreedy, SquashedGaussian
 from briskrl.nn.heads import ActionHead, masked
 from briskrl.nn.layers import mlp
 from briskrl.nn.normalizers import ObsNormalizer, ReturnNormalizer
@@ -18,10 +20,15 @@ __all__ = [
     "ActorCritic",
     "ActorPolicy",
     "Adam",
+    "Deterministic",
+    "Ensemble",
+    "EpsilonGreedy",
     "ObsNormalizer",
     "Randomness",
     "RecurrentCore",
     "ReturnNormalizer",
+    "SquashedGaussian",
+    "Target",
     "Trunk",
     "choose_device",
     "encoder",

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
+from briskrl.training.replay_feeds import Dataset, Replay
+
 if TYPE_CHECKING:
     from briskrl.training.run import Run
 
@@ -39,4 +41,6 @@ class Rollouts:
 # By `Settings.learns_from`.
 FEEDS: dict[str, Callable[[Any], Feed]] = {
     "rollouts": Rollouts,
+    "replay": Replay,
+    "dataset": Dataset,
 }

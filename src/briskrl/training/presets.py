@@ -8,6 +8,26 @@ from briskrl import specs, tree
 from briskrl.envs.sources import is_atari
 from briskrl.spaces import is_image
 
+_ATARI_REPLAY = {
+    "frame_stack": 4,
+    "batch_size": 32,
+    "warmup_steps": 20_000,
+    "update_every_steps": 4,
+    "updates_per_round": 1,
+    "lr_schedule": "constant",
+}
+# Small networks, and updates in bursts, learn a small task at a tenth of the cost of the papers' settings.
+_PENDULUM = {
+    "hidden": (64, 64),
+    "batch_size": 128,
+    "lr": 2e-3,
+    "lr_schedule": "linear",
+    "gamma": 0.98,
+    "tau": 0.02,
+}
+_PENDULUM_REPLAY = _PENDULUM | {"update_every_steps": 50, "updates_per_round": 25}
+_MUJOCO_REPLAY = {"warmup_steps": 10_000}
+
 # By algorithm, then by an id without its version or by a family of `_FAMILIES`.
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "ppo": {
@@ -51,6 +71,43 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "normalize_returns": False,
         },
     },
+    "dqn": {
+        "Taxi": {"hidden": (64,), "lr": 3e-3, "gamma": 0.95, "n_step": 1, "epsilon_share": 0.5},
+        "box2d": {"hidden": (256, 256), "batch_size": 128, "lr": 6e-4},
+        "atari": _ATARI_REPLAY | {"epsilon_share": 0.1, "epsilon_end": 0.01},
+    },
+    "rainbow": {
+        "CartPole": {
+            "hidden": (64, 64),
+            "lr": 3e-3,
+            "min_return": 0,
+            "updates_per_round": 2,
+            "target_every_updates": 50,
+        },
+        "box2d": {"min_return": -200, "max_return": 200, "atoms": 101},
+        "atari": _ATARI_REPLAY
+        | {"lr": 6.25e-5, "min_return": -10, "max_return": 10, "target_every_updates": 2000},
+    },
+    "discrete_sac": {
+        "CartPole": {
+            "hidden": (64, 64),
+            "lr": 2e-3,
+            "lr_schedule": "linear",
+            "n_step": 3,
+            "updates_per_round": 3,
+        },
+        "atari": _ATARI_REPLAY,
+    },
+    "ddpg": {"Pendulum": _PENDULUM_REPLAY, "mujoco": _MUJOCO_REPLAY},
+    "td3": {"Pendulum": _PENDULUM_REPLAY | {"tau": 0.04}, "mujoco": _MUJOCO_REPLAY},
+    "sac": {"Pendulum": _PENDULUM_REPLAY, "mujoco": _MUJOCO_REPLAY},
+    "redq": {
+        "Pendulum": _PENDULUM
+        | {"batch_size": 64, "warmup_steps": 500, "updates_per_round": 3, "actor_every_updates": 3},
+        "mujoco": {"warmup_steps": 5000},
+    },
+    "cql": {"Pendulum": _PENDULUM | {"penalty_actions": 3, "penalty_weight": 1.0}},
+    "iql": {"Pendulum": _PENDULUM | {"expectile": 0.8}},
 }
 
 # By algorithm, then by what the spaces hold. The environments exist by then, so their number and the length
@@ -70,6 +127,10 @@ SPACE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
         "images": {"lr": 7e-4},
         "only images": {"hidden": ()},
     },
+    "dqn": {"images": {"lr": 1e-4, "target_every_updates": 250}, "only images": {"hidden": ()}},
+    "rainbow": {"images": {"lr": 1e-4, "target_every_updates": 250}, "only images": {"hidden": ()}},
+    "discrete_sac": {"images": {"lr": 3e-4, "tau": 0.005}, "only images": {"hidden": ()}},
+    **{algo: {"images": {"lr": 1e-4, "buffer_size": 100_000}} for algo in ("ddpg", "td3", "sac", "redq")},
 }
 
 _FAMILIES = {

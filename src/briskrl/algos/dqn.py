@@ -1,0 +1,158 @@
+"""Deep Q-learning: DQN and Rainbow."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from briskrl import losses, tree
+from briskrl.algos.offpolicy import DISCRETE, Every, check_actions, choices, compiled, gaussian
+from briskrl.algos.offpolicy_settings import DQNSettings, RainbowSettings
+from briskrl.algos.onpolicy import _rows
+from briskrl.algos.schedules import scheduled
+from briskrl.nn import ActorPolicy, Adam, EpsilonGreedy, Randomness, Target, Trunk, choose_device, masked
+from briskrl.nn.heads import has_mask
+from briskrl.nn.q_network import QActor, QLayers
+from briskrl.nn.trunk import Network
+from briskrl.nn.twin import library
+from briskrl.replay import Batch
+
+
+class QLearning(nn.Module):
+    """Moves the score of each action taken towards the reward and the target network's score of the next best."""
+
+    def __init__(
+        self,
+        obs_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        settings: DQNSettings,
+        network: Network | None = None,
+    ) -> None:
+        super().__init__()
+        self.settings, self.progress = settings, 0.0
+        self.action_space = check_actions(self, action_space, DISCRETE)
+        self.random = Randomness(settings.seed)
+        with self.random.as_global():
+            head = EpsilonGreedy(action_space, settings.epsilon_start)
+            trunk = Trunk(
+                obs_space,
+                action_space,
+                network,
+                normalize=settings.normalize_obs,
+                recurrent=settings.recurrent,
+                recurrent_size=settings.recurrent_size,
+            )
+            options: Any = {"dueling": settings.dueling, "noisy": settings.noisy, "support": self.support()}
+            body = QLayers(trunk, head.size, settings.hidden, settings.activation, **options)
+        self.model = QActor(trunk, body, head, has_mask(obs_space, action_space))
+        self.device = choose_device(settings.device, self.model)
+        self.to(self.device)
+        self.optimizer = Adam(self.model.parameters(), settings.lr, max_grad_norm=settings.max_grad_norm)
+        self.target, self.target_is_due = Target(self.model), Every(settings.target_every_updates)
+        self.policy, self.loss = ActorPolicy(self.model), compiled(self._loss, settings)
+
+    def support(self) -> Tensor | None:
+        """The returns that scores are logits of, or `None` if a score is the value itself."""
+        return None
+
+    def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> tuple[Tensor, Tensor]:
+        """Each transition's loss and priority, from scores of shape `[batch, atoms]`."""
+        raise NotImplementedError
+
+    def update(self, batch: Batch) -> dict[str, Any]:
+        settings, model = self.settings, self.model
+        fallen = self.progress / settings.epsilon_share if settings.epsilon_share else 1.0
+        epsilon = scheduled(settings.epsilon_schedule, fallen, settings.epsilon_start, settings.epsilon_end)
+        model.head.epsilon.fill_(epsilon)
+        self.optimizer.lr.fill_(scheduled(settings.lr_schedule, self.progress, settings.lr))
+        noise = gaussian(self.random, self.device, 3, model.body.noise_size) if settings.noisy else [None] * 3
+        if settings.normalize_obs:
+            model.trunk.normalizer.update(_rows(batch.obs) if settings.recurrent else batch.obs)
+        loss, self.priority = self.loss(batch, noise)
+        self.optimizer.minimize(loss)
+        if self.target_is_due():
+            self.target.update(settings.tau)
+        return {"critic_loss": loss.detach(), "epsilon": epsilon}
+
+    def _loss(self, batch: Batch, noise: Any) -> tuple[Tensor, Tensor]:
+        unroll = self._sequences if self.settings.recurrent else self._transitions
+        rows, scores, choosing, valuing = unroll(batch, noise)
+        # The value comes from the unmasked scores, since a final observation may allow no action at all.
+        mask = rows.next_obs["action_mask"] if self.model.has_mask else None
+        best = masked(self.model.body.values(choosing), mask).argmax(1)
+        taken = choices(rows.action, self.action_space)
+        errors, priority = self.errors(_pick(scores, taken), rows, _pick(valuing, best))
+        return (errors * rows.weight).mean(), priority.view_as(batch.weight)
+
+    def _transitions(self, batch: Batch, noise: Any) -> tuple[Batch, Tensor, Tensor, Tensor]:
+        """The batch, the scores of `obs`, and those of `next_obs` that choose its action and that value it."""
+        with torch.no_grad():
+            valuing = self.target.module.scores(batch.next_obs, noise[1])
+            choosing = self.model.scores(batch.next_obs, noise[2]) if self.settings.double else valuing
+        return batch, self.model.scores(batch.obs, noise[0]), choosing, valuing
+
+    def _sequences(self, batch: Batch, noise: Any) -> tuple[Batch, Tensor, Tensor, Tensor]:
+        """The same for `[length, n]` single steps, as rows, from the state that the actor had at their start."""
+        if batch.reward.ndim != 2 or "state" not in batch.extras:
+            raise ValueError(
+                'A recurrent network learns from sequences. Make the buffer with n_step=1, extras_keys=["state"], '
+                "and draw with buffer.sample(n, device, sequence=length, pad=True)."
+            )
+        length, n = batch.reward.shape
+        obs = _rows(tree.map(lambda a, b: library(a).concatenate([a[:1], b]), batch.obs, batch.next_obs))
+        memory = batch.extras["state"][0], torch.zeros(length + 1, n, dtype=torch.bool, device=self.device)
+        scores = self.model.scores(obs, noise[0], *memory)
+        reward, discount, last = _n_step(batch, self.settings.n_step)
+        ahead = ((last + 1) * n + torch.arange(n, device=self.device)).flatten()
+        with torch.no_grad():
+            valuing = self.target.module.scores(obs, noise[1], *memory)[ahead]
+            choosing = scores[ahead] if self.settings.double else valuing
+        fields = _rows(
+            {"action": batch.action, "reward": reward, "discount": discount, "weight": batch.weight}
+        )
+        next_obs = {"action_mask": obs["action_mask"][ahead]} if self.model.has_mask else None
+        return replace(batch, next_obs=next_obs, **fields), scores[:-n], choosing, valuing
+
+
+class DQN(QLearning):
+    """Mnih et al. (2015), with double Q-learning, dueling, n-step returns and priorities as settings."""
+
+    Settings = DQNSettings
+
+    def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> tuple[Tensor, Tensor]:
+        q, target = score.squeeze(1), losses.td_target(batch.reward, batch.discount, next_score.squeeze(1))
+        return losses.huber_error(q, target), (q.detach() - target).abs()
+
+
+class Rainbow(QLearning):
+    """Hessel et al. (2018): all of those, noisy layers, and a distribution of returns in place of their mean."""
+
+    Settings = RainbowSettings
+    settings: RainbowSettings
+
+    def support(self) -> Tensor:
+        return torch.linspace(self.settings.min_return, self.settings.max_return, self.settings.atoms)
+
+    def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> tuple[Tensor, Tensor]:
+        support = self.model.body.support
+        target = losses.categorical_target(batch.reward, batch.discount, next_score.softmax(1), support)
+        errors = losses.cross_entropy(score, target)
+        return errors, errors.detach().abs()
+
+
+def _pick(scores: Tensor, action: Tensor) -> Tensor:
+    return scores.gather(1, action.view(-1, 1, 1).expand(-1, 1, scores.shape[2])).squeeze(1)
+
+
+def _n_step(batch: Batch, n: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The reward and discount of up to `n` steps from each step of a sequence, and the last of those steps."""
+    steps = torch.arange(len(batch.reward), device=batch.reward.device)[:, None]
+    last = torch.minimum(steps + (n - 1), (batch.index >= 0).sum(0) - 1)
+    reward, discount = batch.reward, batch.discount
+    for k in range(1, n):
+        goes_on = steps + k <= last
+        reward = torch.where(goes_on, reward + discount * batch.reward.roll(-k, 0), reward)
+        discount = torch.where(goes_on, discount * batch.discount.roll(-k, 0), discount)
+    return reward, discount, last

@@ -1,0 +1,75 @@
+"""Deterministic policies that climb a critic: DDPG and TD3."""
+
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from briskrl import losses
+from briskrl.algos.offpolicy import CONTINUOUS, Every, Learner, check_actions, compiled, critic_loss
+from briskrl.algos.offpolicy_settings import DDPGSettings, TD3Settings
+from briskrl.algos.schedules import scheduled
+from briskrl.nn import ActorPolicy, Deterministic, Target
+from briskrl.nn.trunk import Network
+from briskrl.replay import Batch
+
+
+class DeterministicActorCritic(nn.Module):
+    """The critics learn the value of the target actor, and the actor climbs the first of them."""
+
+    def __init__(
+        self,
+        obs_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        settings: TD3Settings,
+        network: Network | None = None,
+    ) -> None:
+        super().__init__()
+        self.settings, self.progress = settings, 0.0
+        head = Deterministic(check_actions(self, action_space, CONTINUOUS), settings.noise)
+        self.learner = Learner(obs_space, action_space, settings, network, head)
+        self.policy, self.device = ActorPolicy(self.learner.actor), self.learner.device
+        self.target_body = Target(self.learner.actor.body)
+        self.actor_is_due = Every(settings.actor_every_updates)
+        self.critic_loss = compiled(self._critic_loss, settings)
+        self.actor_loss = compiled(self._actor_loss, settings)
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        settings, learner = self.settings, self.learner
+        learner.begin(batch, self.progress)
+        learner.actor.head.deviation.fill_(scheduled(settings.noise_schedule, self.progress, settings.noise))
+        loss, self.priority, features, q = self.critic_loss(batch, learner.noise(len(batch.reward)))
+        learner.critic_optimizer.minimize(loss)
+        if self.actor_is_due():
+            learner.actor_optimizer.minimize(self.actor_loss(features))
+            learner.target.update(settings.tau)
+            self.target_body.update(settings.tau)
+        return {"critic_loss": loss.detach(), "q": q}
+
+    def _critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, ...]:
+        learner, target, limit = self.learner, self.learner.target.module, self.settings.target_noise_clip
+        with torch.no_grad():
+            next_features, _ = target.trunk(batch.next_obs)
+            noise = (self.settings.target_noise * noise).clamp(-limit, limit)
+            next_action = (self.target_body(next_features).tanh() + noise).clamp(-1, 1)
+            next_value = target.critics(next_features, next_action).amin(0).squeeze(1)
+        features = learner.features(batch.obs)
+        q = learner.q(features, learner.unit(batch.action))
+        return *critic_loss(q, batch, next_value), features.detach(), q.detach().mean()
+
+    def _actor_loss(self, features: Tensor) -> Tensor:
+        q = self.learner.critics(features, self.learner.actor.body(features).tanh(), members=slice(1))
+        return losses.deterministic_policy_gradient(q.flatten()).mean()
+
+
+class DDPG(DeterministicActorCritic):
+    """Lillicrap et al. (2016), with Gaussian exploration: one critic, and an actor that learns at every update."""
+
+    Settings = DDPGSettings
+
+
+class TD3(DeterministicActorCritic):
+    """Fujimoto et al. (2018): the lower of two critics, noise on the target's action, and a delayed actor."""
+
+    Settings = TD3Settings

@@ -1,0 +1,125 @@
+"""The network of DQN and Rainbow: a value, or a distribution of returns, for each discrete action."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from briskrl.nn.actor import Actor
+from briskrl.nn.exploration import normal
+from briskrl.nn.heads import masked
+from briskrl.nn.trunk import Trunk
+from briskrl.nn.twin import Array, library, portable
+from briskrl.tree import Tree
+
+
+@portable
+class NoisyLinear(nn.Module):
+    """`mean` with factorised noise on its weights (Fortunato et al. 2018), read from `noise[..., start:end]`."""
+
+    def __init__(self, mean: nn.Linear, start: int) -> None:
+        super().__init__()
+        self.mean, self.deviation = mean, nn.Linear(mean.in_features, mean.out_features)
+        for weight in self.deviation.parameters():
+            nn.init.constant_(weight, 0.5 * mean.in_features**-0.5)
+        self.start, self.middle = start, start + mean.in_features
+        self.end = self.middle + mean.out_features
+
+    def forward(self, x: Array, noise: Array | None) -> Array:
+        if noise is None:
+            return self.mean(x)
+        # Scaling inputs and outputs equals scaling each weight, and lets every row have noise of its own.
+        inner, outer = noise[..., self.start : self.middle], noise[..., self.middle : self.end]
+        return self.mean(x) + self.deviation(x * inner) * outer
+
+
+@portable
+class NoisyLayers(nn.Module):
+    """An `mlp` with noise in each of its linear layers."""
+
+    def __init__(self, layers: Any, start: int) -> None:
+        super().__init__()
+        if not isinstance(layers, nn.Sequential):
+            raise ValueError(
+                "Noisy layers need a network that returns features. Return those, or set noisy=False."
+            )
+        self.activations, self.linears = nn.ModuleList([*layers[1::2], nn.Identity()]), nn.ModuleList()
+        self.end = start
+        for linear in list(layers)[::2]:
+            self.linears.append(noisy := NoisyLinear(linear, self.end))  # type: ignore[arg-type]
+            self.end = noisy.end
+
+    def forward(self, x: Array, noise: Array | None = None) -> Array:
+        for linear, activation in zip(self.linears, self.activations, strict=True):
+            x = activation(linear(x, noise))
+        return x
+
+
+@portable
+class QLayers(nn.Module):
+    """Features to scores, `[batch, actions, atoms]`: logits over `support`, or without one, a single value."""
+
+    support: Tensor
+
+    def __init__(
+        self,
+        trunk: Trunk,
+        actions: int,
+        hidden: Sequence[int],
+        activation: str,
+        *,
+        dueling: bool = False,
+        noisy: bool = False,
+        support: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.actions, self.atoms = actions, 1 if support is None else len(support)
+        self.register_buffer("support", support, persistent=False)
+        self.streams, self.noise_size = nn.ModuleList(), 0
+        for name, size in ({"advantage": actions, "value": 1} if dueling else {"q": actions}).items():
+            stream = trunk.branch(name, size * self.atoms, hidden, activation)
+            if noisy:
+                stream = NoisyLayers(stream, self.noise_size)
+                self.noise_size = stream.end
+            self.streams.append(stream)
+
+    def forward(self, features: Any, noise: Array | None = None) -> Array:
+        """`noise` is standard normal, `[noise_size]` or `[batch, noise_size]`. Without it there is none."""
+        inputs = (features,) if noise is None else (features, library(noise).sign(noise) * abs(noise) ** 0.5)
+        scores, *value = [stream(*inputs) for stream in self.streams]
+        scores = scores.reshape(-1, self.actions, self.atoms)
+        return scores + (value[0] - scores.mean(1))[:, None] if value else scores
+
+    def values(self, scores: Array) -> Array:
+        """The expected return of each action, `[batch, actions]`."""
+        if self.atoms == 1:
+            return scores[:, :, 0]
+        weights = library(scores).exp(scores - library(scores).amax(scores, 2)[:, :, None])
+        return (weights @ self.support) / weights.sum(2)
+
+
+@portable
+class QActor(Actor):
+    """An `Actor` whose body is `QLayers`. With memory, its extras hold the "state" that each step began from."""
+
+    body: Any
+
+    def scores(self, obs: Tree, noise: Tensor | None, state: Any = None, first: Any = None) -> Tensor:
+        return self.body(self.trunk(obs, state, first)[0], noise)
+
+    def outputs(self, features: Any, obs: Tree, noise: Array | None = None) -> Array:
+        q = self.body.values(self.body(features, noise))
+        return masked(q, obs["action_mask"] if self.has_mask else None)
+
+    def act(
+        self, obs: Tree, state: Any, first: Any, rng: np.random.Generator | None
+    ) -> tuple[Tree, dict[str, Tree], Any]:
+        if state is not None and first is not None:
+            state = library(state).where(first[:, None], 0, state)
+        features, next_state = self.trunk(obs, state)
+        noise = None
+        if rng is not None and self.body.noise_size:
+            noise = normal(rng, (len(features), self.body.noise_size), features)
+        action, _ = self.head(self.outputs(features, obs, noise), rng)
+        return action, {} if state is None else {"state": state}, next_state
