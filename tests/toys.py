@@ -1,5 +1,7 @@
 """Small environments whose every value can be worked out on paper."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 
@@ -79,3 +81,32 @@ class Cue(gym.Env):
         over = self.t > self.delay
         obs = np.array([0, self.t == self.delay], np.float32)
         return obs, float(over and action == self.cue), over, False, {}
+
+
+class Anything(gym.Env):
+    """Random observations, and an error for any action outside its space."""
+
+    def __init__(self, observations, actions):
+        self.observation_space, self.action_space = copy.deepcopy(observations), actions
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.t = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.t += 1
+        return self.observation_space.sample(), 1.0, False, self.t == 3, {}
+
+
+class Strict(gym.Wrapper):
+    def reset(self, **options):
+        obs, self.info = self.env.reset(**options)
+        return obs, self.info
+
+    def step(self, action):
+        assert self.info["action_mask"][action], "a forbidden action"
+        *outcome, self.info = self.env.step(action)
+        return *outcome, self.info

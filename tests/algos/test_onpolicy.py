@@ -8,7 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
-from toys import Counter, Cue, Match, StayOrCashIn
+from toys import Anything, Counter, Cue, Match, StayOrCashIn, Strict
 
 import briskrl
 from briskrl import devices, losses, tree
@@ -142,24 +142,6 @@ def test_filler_rows_reach_no_loss_and_no_statistic(recurrent):
     assert ppo.policy.module.trunk.normalizer.parts[0].count == 24
 
 
-class Anything(gym.Env):
-    """Random observations, and an error for any action outside its space."""
-
-    def __init__(self, observations, actions):
-        self.observation_space, self.action_space = copy.deepcopy(observations), actions
-
-    def reset(self, *, seed=None, options=None):
-        if seed is not None:
-            self.observation_space.seed(seed)
-        self.t = 0
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        assert self.action_space.contains(action), action
-        self.t += 1
-        return self.observation_space.sample(), 1.0, False, self.t == 3, {}
-
-
 NESTED = spaces.Dict(
     arm=spaces.Tuple([spaces.Box(-1, 1, (2,), np.float64), spaces.Discrete(3, start=2)]),
     grid=spaces.MultiDiscrete([[2, 3], [4, 5]]),
@@ -206,17 +188,6 @@ def test_text_reaches_a_users_network():
 
     agent = briskrl.train("ppo", env, steps=1000, rollout_steps=16, network=lambda *_: Letters(), **QUICK)
     assert [agent.act(word) for word in "abc"] == [0, 1, 2]
-
-
-class Strict(gym.Wrapper):
-    def reset(self, **options):
-        obs, self.info = self.env.reset(**options)
-        return obs, self.info
-
-    def step(self, action):
-        assert self.info["action_mask"][action], "a forbidden action"
-        *outcome, self.info = self.env.step(action)
-        return *outcome, self.info
 
 
 @pytest.mark.parametrize("algo", ["ppo", "a2c", "reinforce"])
