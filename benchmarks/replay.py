@@ -3,12 +3,15 @@
 Run: python benchmarks/replay.py [peers] [growth] [small] [atari]
 """
 
+import itertools
 import resource
 import sys
-import time
+import timeit
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import psutil
 import timing
 
 from briskrl import ReplayBuffer, Rollout
@@ -38,7 +41,7 @@ def filled(data, **options):
     return buffer
 
 
-def microseconds(contenders, seconds=0.15, repeats=7):
+def microseconds(contenders, seconds=0.03, repeats=31):
     def measure(run):
         run()
         return lambda: 1e6 / timing.rate(lambda: (run(), 1)[1], seconds)
@@ -136,6 +139,10 @@ def bare_take(data):
     return take
 
 
+def fifty_calls(run):
+    return timeit.timeit(run, number=50) / 50 * 1e6
+
+
 def growth():
     sizes, contenders = (ROWS // 10, ROWS), {}
     for rows in sizes:
@@ -148,19 +155,13 @@ def growth():
         }
     times = microseconds(contenders)
 
-    # One buffer as it fills, timed over the 20,000 rows before each mark.
-    for sampler in "uniform", "prioritized":
-        repeats = []
-        for _ in range(3):
-            add, marks = adder(ReplayBuffer(ROWS, sampler=sampler), 1, 32), []
-            for _ in range(ROWS // 20_000):
-                start = time.perf_counter()
-                for _ in range(625):
-                    add()
-                marks.append((time.perf_counter() - start) / 625 * 1e6)
-            repeats.append(marks)
-        for rows in sizes:
-            times[f"{sampler} `add` of 32", rows] = np.median(repeats, axis=0)[rows // 20_000 - 1]
+    # Buffers of a million rows, while their fill passes each size. The larger one begins to overwrite.
+    adds = {}
+    for sampler, rows in itertools.product(("uniform", "prioritized"), sizes):
+        buffer = ReplayBuffer(ROWS, sampler=sampler)
+        buffer.add(Rollout.from_arrays(**transitions(rows - 25_000, 1)))
+        adds[f"{sampler} `add` of 32", rows] = partial(fifty_calls, adder(buffer, 1, 32))
+    times |= timing.interleave(adds, 31)
 
     names = dict.fromkeys(name for name, _ in times)
     pairs = {name: [times[name, rows] for rows in sizes] for name in names}
@@ -178,7 +179,7 @@ def small():
             "sample": lambda buffer=buffer: buffer.sample(64),
             "tensors": lambda buffer=buffer: buffer.sample(64, "cpu"),
         }
-        rows.append([sampler, *(f"{time:.0f}" for time in microseconds(calls, 0.1, 5).values())])
+        rows.append([sampler, *(f"{time:.0f}" for time in microseconds(calls).values())])
     print(timing.table(["µs", "`add` of one step", "`sample(64)`", '`sample(64, "cpu")`'], rows))
 
 
@@ -203,16 +204,19 @@ def atari():
         columns = (np.array(x)[:, None] for x in zip(*steps, strict=True))
         rollouts.append(Rollout.from_arrays(**dict(zip(names, columns, strict=True))))
 
-    buffer, ends = ReplayBuffer(ROWS, frame_stack=4, sampler="prioritized", n_step=3), 0
+    options = {"frame_stack": 4, "sampler": "prioritized", "n_step": 3}
+    ReplayBuffer(8, **options).add(rollouts[0])  # Loads Numba, which is not the buffer's memory.
+    before = psutil.Process().memory_info().rss
+    buffer, ends = ReplayBuffer(ROWS, **options), 0
     for lap in range(1100):
         for i, rollout in enumerate(rollouts):
             buffer.add(replace(rollout, stream_id=np.array([lap]), start_step=np.array([512 * i])))
             ends += rollout.done.sum()
     assert buffer.sample(32).obs.shape == (32, 4, 84, 84)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    episode = 1100 * 1024 / ends
+    print(f"{len(buffer):,} Atari steps, {1100 * 1024 / ends:.0f} to an episode")
     print(
-        f"{len(buffer):,} Atari steps, {episode:.0f} to an episode: the process peaked at {peak / 1e9:.2f} GB"
+        f"The buffer peaked at {(peak - before) / 1e9:.2f} GB, and the whole process at {peak / 1e9:.2f} GB"
     )
 
 

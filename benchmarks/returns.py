@@ -46,9 +46,9 @@ def main():
         np.testing.assert_allclose(advantage, expected, atol=1e-4, err_msg=name)
 
     def microseconds(run):
-        return lambda: 1e6 / timing.rate(lambda: bool(run()), 0.2)
+        return lambda: 1e6 / timing.rate(lambda: bool(run()), 0.05)
 
-    times = timing.interleave({name: microseconds(run) for name, run in contenders.items()}, 5)
+    times = timing.interleave({name: microseconds(run) for name, run in contenders.items()}, 21)
     rows = [(name, f"{time:,.0f}", f"{time / times['briskrl, tensors']:.1f}") for name, time in times.items()]
     print(timing.table(["GAE", "µs", "against briskrl on tensors"], rows))
     print(

@@ -17,8 +17,7 @@ class Uniform:
         self.links, self.rng = links, rng
 
     def draw(self, n: int) -> np.ndarray:
-        # Twice as fast as `rng.integers` on a batch.
-        return (self.rng.random(n) * len(self.links)).astype(np.int64) + self.links.oldest
+        return _spread(self.rng.random(n), self.links.oldest, self.links.added)
 
     def state(self) -> None:
         return None
@@ -102,6 +101,11 @@ class Prioritized:
 
 
 # These are compiled because, on one batch, each NumPy call costs more than its arithmetic.
+@numba.njit(cache=True)
+def _spread(shares: np.ndarray, start: int, stop: int) -> np.ndarray:
+    return (shares * (stop - start)).astype(np.int64) + start
+
+
 @numba.njit(cache=True)
 def _ids(slots: np.ndarray, oldest: int, capacity: int) -> np.ndarray:
     return (slots - oldest) % capacity + oldest

@@ -12,7 +12,7 @@ from briskrl.replay.archive import Filled
 from briskrl.replay.frames import Frames
 from briskrl.replay.infos import Infos
 from briskrl.replay.links import ROW, Links
-from briskrl.replay.storage import Storage, row_bytes
+from briskrl.replay.storage import Column, Storage, row_bytes
 from briskrl.tree import Path, Tree
 
 
@@ -82,9 +82,8 @@ class Transitions:
                 for path, column in columns.items():
                     column[place.slot] = kept(plain[root][path])
             if info:
-                tree.map(
-                    lambda column, values: column.__setitem__(place.slot, values), self.infos.columns, info
-                )
+                for column, values in zip(tree.leaves(self.infos.columns), tree.leaves(info), strict=True):
+                    column[place.slot] = values
             self.links.write(place, rollout)
             return place.slot
 
@@ -99,18 +98,18 @@ class Transitions:
                 x.reshape(ids.shape) for x in (first, reward, discount, terminated)
             )
 
-        def take(columns: Tree) -> Tree:
-            return tree.map(lambda column: column.take(first, 0), columns)
+        def take(column: Column) -> np.ndarray:
+            return column.take(first, 0)
 
         return {
             "obs": tree.map(lambda pair: pair[0], pairs),
-            "action": take(self.plain["action"]),
+            "action": tree.map(take, self.plain["action"]),
             "reward": reward,
             "next_obs": tree.map(lambda pair: pair[1], pairs),
             "discount": discount,
             "terminated": terminated,
-            "info": take(self.infos.columns),
-            "extras": take(self.plain["extras"]),
+            "info": tree.map(take, self.infos.columns) if self.infos.columns else {},
+            "extras": tree.map(take, self.plain["extras"]) if self.plain["extras"] else {},
         }
 
     def rollout(self, ids: np.ndarray) -> Rollout:
