@@ -11,16 +11,22 @@ if TYPE_CHECKING:
     from briskrl.envs.vector import make_vec
     from briskrl.errors import EnvError
     from briskrl.interop.frameworks import as_sb3, as_tianshou, as_torchrl
+    from briskrl.interop.onnx_export import export
     from briskrl.replay import ReplayBuffer
     from briskrl.training.agent import Agent
     from briskrl.training.evaluation import evaluate
-    from briskrl.training.train import train
+    from briskrl.training.loading import load
+    from briskrl.training.train import resume, train, train_iter
 
 # Names load on first use, so that workers, `make_vec` and `--help` never pay for torch.
 _HOMES = {
     "Agent": "training.agent",
     "evaluate": "training.evaluation",
+    "export": "interop.onnx_export",
+    "load": "training.loading",
+    "resume": "training.train",
     "train": "training.train",
+    "train_iter": "training.train",
     "Collector": "collect.collector",
     "EnvError": "errors",
     "Policy": "collect.policy",
@@ -44,12 +50,16 @@ __all__ = [
     "as_tianshou",
     "as_torchrl",
     "evaluate",
+    "export",
+    "load",
     "losses",
     "make_vec",
     "nn",
+    "resume",
     "returns",
     "spaces",
     "train",
+    "train_iter",
     "wrappers",
 ]
 

@@ -46,7 +46,7 @@ def convert(name: str, value: Any, kind: Any, about: typing.Mapping[str, Any]) -
         return chosen
     if origin is tuple:
         if word is not None:
-            value = word.strip("()[]").replace(",", " ").split()
+            value = value.strip().strip("()[]").replace(",", " ").split()
         return tuple(
             convert(name, x, options[0], about) for x in (value if hasattr(value, "__len__") else [value])
         )

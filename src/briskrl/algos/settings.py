@@ -9,6 +9,12 @@ from briskrl.algos.fields import convert, describe, setting
 from briskrl.algos.schedules import Schedule
 from briskrl.errors import unknown
 
+# The settings that may change when a run resumes, since no checkpoint depends on them.
+CHANGEABLE = (
+    *("steps", "device", "threads", "workers", "compile", "dataset", "info_keys", "target_return"),
+    *("eval_every_steps", "eval_episodes", "checkpoint_every_steps", "log_every_steps"),
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -37,6 +43,16 @@ class Settings:
     recurrent_size: int = setting(64, "width of that memory")
     sequence_length: int = setting(32, "consecutive steps that a recurrent network's gradient runs through")
     compile: bool = setting(False, "run the loss under torch.compile, which repays only a long run")
+    eval_every_steps: int | Literal["auto"] = setting(
+        "auto", 'steps between evaluations; "auto" is a tenth of the run, and 0 is never', least=0
+    )
+    eval_episodes: int = setting(10, "episodes in each of them")
+    target_return: float | None = setting(None, "stop when an evaluation reaches this mean", least=-math.inf)
+    checkpoint_every_steps: int | Literal["auto"] = setting(
+        "auto", 'steps between checkpoints; "auto" is by the clock, and 0 only at the end', least=0
+    )
+    log_every_steps: int = setting(1000, "steps between rows of metrics")
+    info_keys: tuple[str, ...] = setting((), "keys of `info` whose means join the metrics")
 
     def __post_init__(self) -> None:
         kinds = typing.get_type_hints(type(self))

@@ -3,7 +3,8 @@
 import argparse
 import importlib
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 
 from briskrl.errors import EnvError, unknown
 
@@ -12,6 +13,10 @@ __all__ = ["main"]
 # Each is a module of this package whose `main(argv)` returns an exit status, or None for success.
 COMMANDS = {
     "train": "train an agent on an environment, and evaluate it",
+    "resume": "go on with a run from its latest checkpoint",
+    "eval": "measure or film a run's agent",
+    "plot": "draw the learning curves of runs",
+    "export": "write a run's policy as ONNX",
     "bench": "measure an environment against the machine's limit and Gymnasium",
     "check": "find the faults of an environment",
 }
@@ -34,12 +39,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command is None:
         parser.print_help()
         return 2
-    try:
+
+    def command() -> int | None:
         if args.command not in COMMANDS:
             raise unknown("command", args.command, COMMANDS)
-        return importlib.import_module(f"briskrl.cli.{args.command}").main(args.arguments) or 0
+        return importlib.import_module(f"briskrl.cli.{args.command}").main(args.arguments)
+
+    return reported(command, args.traceback)
+
+
+def reported(command: Callable[[], int | None], traceback: bool = False) -> int:
+    """The exit status of `command`, whose errors and warnings become plain messages."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"briskrl: {message}", file=sys.stderr)
+            return command() or 0
     except _USER_ERRORS as error:
-        if args.traceback:
+        if traceback:
             raise
         print(f"briskrl: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1

@@ -1,113 +1,120 @@
 """`briskrl train ALGO ENV`."""
 
 import argparse
-import json
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import fields
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from briskrl import algos
-from briskrl.algos.fields import describe
-from briskrl.errors import unknown
+from briskrl.algos.fields import convert
+from briskrl.cli.environment import add_environment, json_object
+from briskrl.cli.options import Parser
+from briskrl.training import config
+from briskrl.training.names import load_algo
+
+# What a config file may hold besides settings, with its type.
+_COLLECTING = {"timeout_s": float | None, "restarts": int}
+_FLAGS_ONLY = (
+    *("algo", "env", "eval_env", "network", "wrappers", "callback"),
+    *("run_dir", "config", "seeds", "quiet", "allow_pickle"),
+)
 
 
-def main(argv: Sequence[str]) -> None:
+def main(argv: Sequence[str]) -> int | None:
     parser = _parser()
     # The settings are the algorithm's, so it has to be known before the flags are.
     if not argv or argv[0].startswith("-"):
         parser.parse_args([arg for arg in argv if arg in ("-h", "--help")])
-    algo = load(argv[0]) if ":" in argv[0] else argv[0]
-    settings_class = algos.settings_class(algo)
-    flags = _add_settings(parser, settings_class)
-    args, extra = parser.parse_known_args([_spelled(arg) for arg in argv])
-    if extra:
-        raise unknown(
-            "option", extra[0].partition("=")[0], [*flags, "--network", "--env-kwargs", "--timeout-s"]
-        )
-    given = {field.name: getattr(args, field.name) for field in fields(settings_class) if field.name in args}
-    given = {name: " ".join(value) if isinstance(value, list) else value for name, value in given.items()}
-    checked = settings_class.of(**given)
-    given["steps"] = checked.steps
+    settings_class = algos.settings_class(load_algo(argv[0]))
+    parser.add_settings(settings_class, "A preset for the environment or its spaces may change a default.")
+    given = parser.read(argv)
+    flags = {name: given.pop(name) for name in _FLAGS_ONLY if name in given}
+    if "seed" in given and "seeds" in flags:
+        raise ValueError("Give either --seed or --seeds.")
+    file, seeds = flags.pop("config", None), flags.pop("seeds", None)
+    try:
+        options = _checked(settings_class, (config.read(file.expanduser()) if file else {}) | given)
+    except ValueError as error:
+        raise ValueError(f"{error} (With --config {file})" if file else str(error)) from None
+    options |= {"progress": not flags.pop("quiet", False)} | flags
+    with _run_dir(options) as run_dir:
+        if seeds:
+            from briskrl.cli.seeds import train_seeds
 
-    from briskrl import evaluate, train
-
-    collecting = {"env_kwargs": args.env_kwargs, "timeout_s": args.timeout_s}
-    network = args.network and load(args.network)
-    agent = train(
-        algo,
-        args.env,
-        network=network,
-        progress=not args.quiet,
-        **collecting,
-        **given,
-    )
-    print(f"Evaluation: {evaluate(agent, args.env, workers=checked.workers, **collecting)}")
+            return train_seeds([settings_class.of(seed=seed).seed for seed in seeds], run_dir, options)
+        train_and_evaluate(options | {"run_dir": run_dir})
+    return None
 
 
-def load(spec: str) -> Any:
-    """What `module:name` or `path/to/file.py:name` stands for."""
-    from briskrl.envs.sources import load_module
+def train_and_evaluate(options: dict[str, Any]) -> float:
+    from briskrl import train
+    from briskrl.cli.eval import conclude
 
-    place, _, name = spec.rpartition(":")
-    if not place:
-        raise ValueError(f"{spec!r} does not say where to look. Write path/to/file.py:name, or module:name.")
-    module = load_module(place)
-    if not hasattr(module, name):
-        raise unknown(
-            f"name in {place}:", name, [key for key, value in vars(module).items() if callable(value)]
-        )
-    return getattr(module, name)
+    return conclude(train(**options), options)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="briskrl train",
+def _checked(settings_class: type[algos.Settings], values: dict[str, Any]) -> dict[str, Any]:
+    """The values as `train` takes them."""
+    for name in values.keys() & _FLAGS_ONLY:
+        raise ValueError(f"{name} is not a setting. Give it on the command line.")
+    options = {
+        name: convert(name, values.pop(name), kind, {"least": 0})
+        for name, kind in _COLLECTING.items()
+        if name in values
+    }
+    if (env_kwargs := values.pop("env_kwargs", None)) is not None:
+        try:
+            options["env_kwargs"] = (
+                env_kwargs if isinstance(env_kwargs, dict) else json_object(str(env_kwargs))
+            )
+        except argparse.ArgumentTypeError as error:
+            raise ValueError(f"env_kwargs must be a table or JSON text: {error}.") from None
+    settings = settings_class.of(**values)
+    return options | {name: getattr(settings, name) for name in ("steps", *values)}
+
+
+@contextmanager
+def _run_dir(options: dict[str, Any]) -> Iterator[Path]:
+    """The folder that was asked for, or a fresh one under runs/, which goes again if it stays empty."""
+    if "run_dir" in options:
+        yield options["run_dir"].expanduser()
+        return
+    stem = re.sub(r"[^\w.-]+", "-", "-".join(options[name].rpartition(":")[2] for name in ("algo", "env")))
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (path := Path("runs", f"{stem}-{number}")).mkdir()
+            break
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            path.rmdir()
+            path.parent.rmdir()
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "train",
+        "Trains an agent and evaluates it. `briskrl train ALGO --help` lists the settings.",
         usage="%(prog)s ALGO ENV [options]",
-        description="Trains an agent and evaluates it. `briskrl train ALGO --help` lists the settings.",
-        allow_abbrev=False,
     )
-    parser.add_argument(
-        "algo", metavar="ALGO", help=f"{', '.join(algos.ALGORITHMS)}, or path/to/file.py:Class"
+    add = parser.add_argument
+    add("algo", metavar="ALGO", help=f"{', '.join(algos.ALGORITHMS)}, or path/to/file.py:Class")
+    add_environment(parser)
+    add(
+        "--run-dir",
+        metavar="DIR",
+        type=Path,
+        help="where the run is kept (default: a new folder under runs/)",
     )
-    parser.add_argument("env", metavar="ENV", help="an id, module:id, or path/to/file.py:factory")
-    parser.add_argument("--network", metavar="SPEC", help="your own network factory: path/to/file.py:name")
-    parser.add_argument(
-        "--env-kwargs", metavar="JSON", type=_json_object, help="arguments of the environment"
-    )
-    parser.add_argument(
-        "--timeout-s", metavar="S", type=float, help="stop if an environment takes longer to answer"
-    )
-    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    add("--config", metavar="FILE", type=Path, help="settings as TOML, which flags go over")
+    add("--seeds", metavar="S", nargs="+", help="one run for each seed, spread over the cores, in DIR/seed-S")
+    add("--timeout-s", metavar="S", help="stop if an environment takes longer to answer")
+    add("--restarts", metavar="N", help="replace a crashed or hung worker up to N times")
+    add("--quiet", action="store_true", help="show no progress")
+    parser.add_code("eval_env", "network", "wrappers", "callback")
     return parser
-
-
-def _add_settings(parser: argparse.ArgumentParser, settings_class: type) -> list[str]:
-    """Adds a flag for each setting, and returns them. Values stay text, for the settings to read."""
-    group = parser.add_argument_group(
-        "settings", "A preset for the environment or its spaces may change a default."
-    )
-    flags = []
-    for field in fields(settings_class):
-        flags.append("--" + field.name.replace("_", "-"))
-        form: dict[str, Any] = {"nargs": "*"} if isinstance(field.default, tuple) else {}
-        if isinstance(field.default, bool):
-            form = {"nargs": "?", "const": True}
-        summary = f"{describe(settings_class, field.name)['help']} (default: {field.default})"
-        group.add_argument(
-            flags[-1], metavar="X", default=argparse.SUPPRESS, help=summary.replace("%", "%%"), **form
-        )
-    return flags
-
-
-def _spelled(arg: str) -> str:
-    """A flag with hyphens, as typed with them or with the underscores of the keyword argument."""
-    flag, equals, value = arg.partition("=")
-    return flag.replace("_", "-") + equals + value if arg.startswith("--") else arg
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise argparse.ArgumentTypeError(f"""{text} is not a JSON object, such as '{{"gravity": -5}}'""")

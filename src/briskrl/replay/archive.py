@@ -1,13 +1,9 @@
-"""A buffer's file: a zip of `buffer.json` and, for each column, its raw rows or its objects as JSON.
+"""A buffer's file: a zip of `buffer.json` and, for each column, its raw rows or its objects as JSON."""
 
-JSON holds the plain values as they are. Anything else is `{tag: content}`, with the tags of `_Writer.encode`.
-"""
-
-import base64
 import errno
 import json
+import math
 import os
-import pickle
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from briskrl import specs
-from briskrl.replay.storage import Column, chunks, row_bytes
+from briskrl import jsonable
+from briskrl.replay.storage import Column, chunks
 
 FORMAT = "briskrl.ReplayBuffer"
 VERSION = 1
@@ -32,10 +28,6 @@ class Filled:
 
     column: Column
     rows: int
-
-
-class Refused(ValueError):
-    """A sound file that may not be loaded. The message completes its name."""
 
 
 def write(path: Path, state: dict[str, Any], allow_pickle: bool) -> None:
@@ -63,13 +55,9 @@ def read(path: Path, allow_pickle: bool) -> Iterator[dict[str, Any]]:
             manifest = json.loads(archive.read(_MANIFEST))
             if manifest["format"] != FORMAT:
                 raise ValueError(f"its format is {manifest['format']!r}")
-            if manifest["version"] > VERSION:
-                raise Refused(
-                    f"has format version {manifest['version']}, and this briskrl reads up to {VERSION}. "
-                    "Upgrade briskrl."
-                )
+            jsonable.check_version(manifest["version"], VERSION)
             yield _Reader(archive, allow_pickle).decode(manifest["state"])
-    except Refused as error:
+    except jsonable.Refused as error:
         raise ValueError(f"{path} {error}") from None
     except (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError, RuntimeError, OSError) as error:
         if isinstance(error, OSError) and error.errno != errno.EINVAL:  # That one is a seek to a bad offset.
@@ -86,31 +74,16 @@ class _Writer:
     allow_pickle: bool
 
     def encode(self, value: Any) -> Any:
-        # Exact types, since a subclass would come back as its parent.
-        kind = type(value)
-        if value is None or kind in (bool, int, float, str):
-            return value
-        if kind is list:
-            return [self.encode(item) for item in value]
-        if kind is tuple:
-            return {"tuple": self.encode(list(value))}
-        if kind is dict:
-            return {"dict": [self.encode(list(item)) for item in value.items()]}
-        if kind is bytes:
-            return {"bytes": base64.b64encode(value).decode()}
-        if isinstance(value, np.generic):
-            return {"scalar": self.encode(np.asarray(value))}
-        if kind is np.ndarray:
-            data = value.ravel().tolist() if value.dtype.hasobject else value.tobytes()
-            return {"array": self.encode([dtype_to_descr(value.dtype), value.shape, data])}
-        if kind is Filled:
-            return {"column": self.encode(self._store(value.column, value.rows))}
-        if not self.allow_pickle:
+        def special(item: Any) -> tuple[str, Any] | None:
+            return ("column", self._store(item.column, item.rows)) if type(item) is Filled else None
+
+        try:
+            return jsonable.encode(value, special, self.allow_pickle)
+        except jsonable.Unstorable as error:
             raise ValueError(
-                f"The buffer holds a {kind.__name__}, which JSON cannot. Pass allow_pickle=True to both save "
-                "and load, or keep that value out of the buffer."
-            )
-        return {"pickle": self.encode(pickle.dumps(value))}
+                f"The buffer {error} Pass allow_pickle=True to both save and load, or keep that value out "
+                "of the buffer."
+            ) from None
 
     def _store(self, column: Column, rows: int) -> list[Any]:
         name = f"columns/{len(self.archive.filelist)}"
@@ -130,33 +103,11 @@ class _Reader:
     allow_pickle: bool
 
     def decode(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self.decode(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        [(tag, content)] = value.items()
-        match tag, self.decode(content):
-            case "tuple", items:
-                return tuple(items)
-            case "dict", items:
-                return dict(items)
-            case "bytes", text:
-                return base64.b64decode(text)
-            case "scalar", array:
-                return array[()]
-            case "array", [descr, shape, bytes(data)]:
-                return np.frombuffer(data, descr_to_dtype(descr)).reshape(shape).copy()
-            case "array", [_, shape, items]:
-                return specs.objects(items).reshape(shape)
-            case "column", [name, rows, shape, descr]:
-                return Saved(self, name, rows, shape, descr_to_dtype(descr))
-            case "pickle", data if self.allow_pickle:
-                return pickle.loads(data)
-            case "pickle", _:
-                raise Refused(
-                    "holds pickles, which can run any code. If you trust it, pass allow_pickle=True."
-                )
-        raise ValueError(f"unknown tag {tag!r}")
+        def column(content: list[Any]) -> Saved:
+            name, rows, shape, descr = content
+            return Saved(self, name, rows, shape, descr_to_dtype(descr))
+
+        return jsonable.decode(value, {"column": column}, self.allow_pickle)
 
 
 @dataclass
@@ -177,5 +128,5 @@ class Saved:
                     start += len(values)
                 return
             for slots in chunks(column, self.rows):
-                data = file.read(len(slots) * row_bytes(column))
+                data = file.read(len(slots) * math.prod(self.shape) * self.dtype.itemsize)
                 column[slots] = np.frombuffer(data, self.dtype).reshape(len(slots), *self.shape)

@@ -44,7 +44,9 @@ def _status(run: Run, rate: float) -> list[str]:
     steps, total = run.agent.steps, run.settings.steps
     left = timedelta(seconds=round(max(total - steps, 0) / rate)) if rate else "unknown time"
     recent = f"{metrics['return']:,.2f}" if "return" in metrics else "none yet"
-    shares = {name: f"{spent / sum(seconds.values()):.0%}" for name, spent in seconds.items()}
+    if run.scores:
+        recent += f", test return {metrics['test_return']:,.2f}, best {metrics['best_return']:,.2f}"
+    shares = {name: f"{spent / (sum(seconds.values()) or 1):.0%}" for name, spent in seconds.items()}
     return [
         f"{steps:,}/{total:,} steps, {rate:,.0f} steps/s on {run.device}, {left} left",
         f"recent return {recent}",

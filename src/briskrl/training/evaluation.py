@@ -1,6 +1,7 @@
 """The return of a policy, with no bias towards short episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,10 @@ _NUM_ENVS = 10
 _STEPS = 32
 
 
+class EndlessEpisode(ValueError):
+    pass
+
+
 @dataclass(frozen=True, eq=False)
 class Evaluation:
     """Each array is `[episodes]`."""
@@ -28,11 +33,27 @@ class Evaluation:
     def mean(self) -> float:
         return float(self.returns.mean())
 
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Student's 95% confidence interval of the mean. One episode gives NaNs."""
+        n = len(self.returns)
+        half = _student_quantile(n - 1) * self.returns.std(ddof=1) / np.sqrt(n) if n > 1 else np.nan
+        return self.mean - float(half), self.mean + float(half)
+
     def __str__(self) -> str:
+        n, (low, high) = len(self.returns), self.interval
+        interval = f" (95% confidence {low:,.2f} to {high:,.2f})" * (n > 1)
         return (
-            f"mean return {self.mean:,.2f}, standard deviation {self.returns.std():,.2f}, "
-            f"mean length {self.lengths.mean():,.1f}, over {len(self.returns):,} episodes"
+            f"mean return {self.mean:,.2f}{interval}, standard deviation {self.returns.std():,.2f}, "
+            f"mean length {self.lengths.mean():,.1f}, over {n:,} episode{'s' * (n > 1)}"
         )
+
+
+def _student_quantile(freedom: int) -> float:
+    """The 97.5% point. With t = sqrt(freedom) tan(angle), the density goes as cos(angle) ** (freedom - 1)."""
+    edges = np.linspace(0, np.pi / 2, 50_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return np.sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
 
 
 def evaluate(
@@ -53,34 +74,45 @@ def evaluate(
     Each environment owes a fixed share of them: taking the first to end would favour the short ones. An
     episode longer than `max_episode_steps` is an error, since a deterministic policy can circle for ever.
     """
-    episodes = count("episodes", episodes)
-    if isinstance(agent, Agent) and can_wrap(env):
-        wrappers = agent.wrappers(wrappers)
-    copies: dict[str, Any] = {"num_envs": min(episodes, _NUM_ENVS)} if can_copy(env) else {}
-    with Collector(
-        env,
-        agent.policy if isinstance(agent, Agent) else agent,
-        steps=_STEPS,
-        workers=workers,
-        seed=seed,
-        copy=False,
-        info_keys=(),
-        env_kwargs=env_kwargs,
-        wrappers=wrappers,
-        timeout_s=timeout_s,
-        **copies,
-    ) as collector:
-        if isinstance(agent, Agent):
-            _check_spaces(agent, collector)
+    episodes, max_episode_steps = count("episodes", episodes), count("max_episode_steps", max_episode_steps)
+    options = {"workers": workers, "env_kwargs": env_kwargs, "wrappers": wrappers, "timeout_s": timeout_s}
+    with open_to_evaluate(agent, env, min(episodes, _NUM_ENVS), seed=seed, **options) as collector:
         collector.deterministic = deterministic
-        return _play(collector, episodes, count("max_episode_steps", max_episode_steps))
+        evaluation = play(collector, episodes, max_episode_steps)
+    assert evaluation
+    return evaluation
 
 
-def _play(collector: Collector, episodes: int, max_episode_steps: int) -> Evaluation:
+def open_to_evaluate(agent: Any, env: Any, copies: int, **options: Any) -> Collector:
+    """A deterministic collector, of that many `copies` if `env` is an id or a factory."""
+    is_agent = isinstance(agent, Agent)
+    if is_agent and can_wrap(env):
+        options["wrappers"] = agent.wrappers(options.get("wrappers", ()))
+    if can_copy(env):
+        options["num_envs"] = copies
+    with ExitStack() as on_failure:
+        collector = on_failure.enter_context(
+            Collector(
+                env, agent.policy if is_agent else agent, steps=_STEPS, copy=False, info_keys=(), **options
+            )
+        )
+        if is_agent:
+            _check_spaces(agent, collector)
+        on_failure.pop_all()
+    collector.deterministic = True
+    return collector
+
+
+def play(
+    collector: Collector, episodes: int, max_episode_steps: int, interrupted: Callable[[], Any] = bool
+) -> Evaluation | None:
+    """None if `interrupted()` comes true first."""
     owed = np.bincount(np.arange(episodes) % collector.num_envs, minlength=collector.num_envs)
     running = np.zeros_like(owed)
     returns, lengths = [], []
     while owed.any():
+        if interrupted():
+            return None
         rollout = next(collector).to(None)
         ended = rollout.episodes
         for i, episode_return, length in zip(ended.env_ids, ended.returns, ended.lengths, strict=True):
@@ -90,7 +122,7 @@ def _play(collector: Collector, episodes: int, max_episode_steps: int) -> Evalua
                 lengths.append(length)
         running = np.where(rollout.done.any(0) | (owed == 0), 0, running + rollout.steps)
         if running.max() > max_episode_steps:
-            raise ValueError(
+            raise EndlessEpisode(
                 f"An episode of environment {running.argmax()} has not ended after {max_episode_steps:,} "
                 "steps. Give it a time limit (gymnasium.wrappers.TimeLimit), or raise max_episode_steps."
             )

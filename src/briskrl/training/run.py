@@ -20,17 +20,23 @@ from briskrl.nn.trunk import Network
 from briskrl.training import presets
 from briskrl.training.agent import Agent
 from briskrl.training.environments import can_copy, open_collector
+from briskrl.training.evaluation import Evaluation
 from briskrl.training.feeds import FEEDS
 from briskrl.training.finite import check_finite
+from briskrl.training.infos import InfoMeans
 
-_COLLECTOR_OPTIONS = ("env_kwargs", "wrappers", "timeout_s", "restarts")
+COLLECTOR_OPTIONS = ("env_kwargs", "wrappers", "timeout_s", "restarts")
 
 
 class Run:
-    """An algorithm, its environments and its counters. `options` are settings and `_COLLECTOR_OPTIONS`."""
+    """An algorithm, its environments and its counters. `options` are settings and `COLLECTOR_OPTIONS`.
+
+    A callback may use `envs`, `agent`, `settings`, `metrics`, `stop()`, `evaluation` (this round's, or None) and
+    `user_state`, a dict that is saved with each checkpoint.
+    """
 
     def __init__(self, algo: str | type, env: Any, *, network: Network | None = None, **options: Any) -> None:
-        collecting = {name: options.pop(name) for name in _COLLECTOR_OPTIONS if name in options}
+        collecting = {name: options.pop(name) for name in COLLECTOR_OPTIONS if name in options}
         settings_class = algos.settings_class(algo)
         chosen = presets.for_env(algo, env) | options
         settings = settings_class.of(**chosen)
@@ -49,6 +55,7 @@ class Run:
             workers=settings.workers,
             seed=env_seed,
             copy=False,
+            info_keys=settings.info_keys,
             **collecting,
         )
         try:
@@ -71,19 +78,31 @@ class Run:
         self.agent = Agent(self.algo.policy, *spaces, atari=is_atari(env), seed=settings.seed)
         self.recent_returns: deque[float] = deque(maxlen=100)
         self.episodes = 0
+        self.user_state: dict[str, Any] = {}
+        self.infos = InfoMeans(self.settings.info_keys)
+        self.evaluation: Evaluation | None = None
+        self.scores: dict[str, float] = {}  # the latest and the best evaluation
+        self._stopped = False
         self._seconds = 0.0
         self._learned: Mapping[str, Any] = {}
 
     @property
     def finished(self) -> bool:
-        return self.agent.steps >= self.settings.steps
+        target = self.settings.target_return
+        reached = target is not None and self.scores.get("test_return", -np.inf) >= target
+        return self._stopped or reached or self.agent.steps >= self.settings.steps
+
+    def stop(self) -> None:
+        """Ends the run after this round."""
+        self._stopped = True
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The counters, the mean return of the last 100 episodes, and what the last update reported."""
+        """The counters, the mean return of the last 100 episodes, evaluations, infos, and the last update's."""
         counters = {"steps": self.agent.steps, "updates": self.agent.updates, "episodes": self.episodes}
         recent = {"return": float(np.mean(self.recent_returns))} if self.recent_returns else {}
-        return counters | recent | {name: float(value) for name, value in self._learned.items()}
+        own = counters | recent | self.scores | self.infos.means
+        return own | {name: float(value) for name, value in self._learned.items() if name not in own}
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -106,6 +125,7 @@ class Run:
         self.agent.steps += int(rollout.valid.sum())
         self.episodes += len(rollout.episodes)
         self.recent_returns.extend(rollout.episodes.returns.tolist())
+        self.infos.add(rollout)
         return rollout
 
     def update(self, data: Any) -> Mapping[str, Any]:
@@ -123,18 +143,24 @@ class Run:
             "updates": self.agent.updates,
             "episodes": self.episodes,
             "recent_returns": list(self.recent_returns),
+            "learned": {name: float(value) for name, value in self._learned.items()},
+            "scores": self.scores,
+            "infos": self.infos.sums,
+            "user_state": self.user_state,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.algo.load_state_dict(state["algo"])
         self.feed.load_state_dict(state["feed"])
-        self._random.load_state_dict(state["random"])
+        self._random.load_state_dict(state["random"], strict=False)  # a GPU's may have come or gone
         self.agent.steps, self.agent.updates, self.episodes = (
             state["steps"],
             state["updates"],
             state["episodes"],
         )
         self.recent_returns = deque(state["recent_returns"], self.recent_returns.maxlen)
+        self._learned, self.scores = state["learned"], state["scores"]
+        self.infos.sums, self.user_state = state["infos"], state["user_state"]
 
     def close(self) -> None:
         self.envs.close()

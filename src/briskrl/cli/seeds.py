@@ -1,0 +1,85 @@
+"""`briskrl train --seeds`: a process for each seed, as many at a time as there are cores."""
+
+import io
+import statistics
+import sys
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from briskrl.cli import reported
+from briskrl.cli.train import train_and_evaluate
+from briskrl.envs.process import Link, Process
+from briskrl.machine import usable_cores
+from briskrl.training import signals
+
+_POLL_S = 0.1
+_EXIT_S = 10.0
+
+
+def train_seeds(seeds: list[int], folder: Path, options: dict[str, Any]) -> int:
+    if len(set(seeds)) < len(seeds):
+        raise ValueError("--seeds names a seed twice, which would give the same run again.")
+    if (folder / "run.json").exists():
+        raise FileExistsError(f"{folder} holds a run already. Choose another folder.")
+    # The seeds fill the cores, so each keeps to one process, unless it must survive its environments.
+    share = max(usable_cores() // len(seeds), 1)
+    isolated = options.get("timeout_s") or options.get("restarts")
+    if options.get("workers", "auto") == "auto":
+        options = options | {"workers": share if isolated else share - 1 and share}
+    waiting, means = list(seeds), {}
+    running: dict[Any, tuple[int, Process]] = {}
+    with signals.deferred(
+        "\nbriskrl: each seed saves a checkpoint. Ctrl-C stops at once, without them.\n"
+    ) as caught:
+        try:
+            while running or waiting:
+                if caught:
+                    waiting.clear()
+                    for _, process in running.values():
+                        process.popen.terminate()
+                while waiting and len(running) < usable_cores():
+                    seed, process = waiting.pop(0), Process(_serve)
+                    running[process.link.pipe] = seed, process
+                    process.link.pipe.send(options | {"seed": seed, "run_dir": folder / f"seed-{seed}"})
+                for pipe in wait(running, _POLL_S):
+                    seed, process = running[pipe]
+                    with suppress(EOFError, ConnectionError):
+                        means[seed] = process.link.pipe.recv()
+                    del running[pipe]
+                    process.reap(_EXIT_S)
+        finally:
+            for _, process in running.values():
+                process.reap(0)
+    if scores := list(means.values()):
+        print(
+            f"Over {len(scores)} of {len(seeds)} seeds: mean return {statistics.mean(scores):,.2f}, median "
+            f"{statistics.median(scores):,.2f}, from {min(scores):,.2f} to {max(scores):,.2f}"
+        )
+    if failed := [str(seed) for seed in seeds if seed not in means]:
+        print(f"briskrl: these seeds failed: {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
+
+
+def _serve(link: Link) -> None:
+    options = link.pipe.recv()
+    sys.stdout, sys.stderr = (_Labelled(out, f"seed {options['seed']}: ") for out in (sys.stdout, sys.stderr))
+    reported(lambda: link.pipe.send(train_and_evaluate(options)))
+
+
+class _Labelled(io.TextIOBase):
+    """Writes whole lines, each behind a label, so that those of several processes do not mix."""
+
+    def __init__(self, out: Any, label: str) -> None:
+        self.out, self.label, self.unfinished = out, label, ""
+
+    def write(self, text: str) -> int:
+        *lines, self.unfinished = (self.unfinished + text).split("\n")
+        for line in lines:
+            self.out.write(f"{self.label}{line}\n")
+            self.out.flush()
+        return len(text)
+
+    def fileno(self) -> int:
+        return self.out.fileno()

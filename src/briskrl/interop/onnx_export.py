@@ -1,0 +1,105 @@
+"""A trained agent as one ONNX file."""
+
+import copy
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from briskrl import specs, tree
+from briskrl.errors import require
+from briskrl.training.agent import Agent
+from briskrl.tree import Tree
+
+_EXAMPLE_ROWS = 3  # a batch of one would be fixed in the graph
+
+
+def export(agent: Agent, path: str | os.PathLike[str]) -> None:
+    """Writes the deterministic policy, from a batch of raw observations to the environment's actions.
+
+    The input is "obs" and the output "action", or for nested spaces one for each leaf, such as "obs.arm.0". A
+    recurrent agent also takes "state", which is zeros at an episode's start, and gives "next_state".
+    """
+    for module in ("onnx", "onnxscript"):
+        require(module, "export")
+    actor = getattr(agent.policy, "module", None)
+    if not isinstance(actor, nn.Module):
+        raise ValueError(
+            f"A {type(agent.policy).__name__} cannot be exported. Give the policy a `module`, such as a "
+            "briskrl.nn.Actor, whose forward(obs, state) returns (action, state)."
+        )
+    obs, action = specs.of(agent.observation_space), specs.of(agent.action_space)
+    inputs = _names("obs", obs)
+    examples = [
+        torch.zeros(_EXAMPLE_ROWS, *x.shape, dtype=getattr(torch, x.dtype.name)) for x in tree.leaves(obs)
+    ]
+    state = agent.policy.initial_state(_EXAMPLE_ROWS)
+    examples += [] if state is None else [torch.as_tensor(state).cpu()]
+    with _hushed():
+        program = torch.onnx.export(
+            _Flat(copy.deepcopy(actor).cpu(), obs, action).eval(),
+            (examples,),
+            input_names=inputs + ["state"] * (state is not None),
+            output_names=_names("action", action) + ["next_state"] * (state is not None),
+            dynamic_shapes=([{0: "batch"} for _ in examples],),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program
+    model = program.model_proto
+    # These hold stack traces, with the paths of this machine.
+    for part in (
+        model.graph,
+        *model.graph.node,
+        *model.graph.input,
+        *model.graph.output,
+        *model.graph.value_info,
+    ):
+        part.ClearField("metadata_props")
+    file = Path(path).expanduser()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(model.SerializeToString())
+
+
+class _Flat(nn.Module):
+    """An actor between flat lists, in the order of the spaces' leaves."""
+
+    def __init__(self, actor: nn.Module, obs: Tree, action: Tree) -> None:
+        super().__init__()
+        self.actor, self.obs, self.action = actor, obs, action
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        recurrent = len(inputs) > len(tree.leaves(self.obs))
+        action, state = self.actor(tree.unflatten(self.obs, inputs), inputs[-1] if recurrent else None)
+        return [leaf.pick(action, "action") for leaf in tree.leaves(self.action)] + [state] * recurrent
+
+
+def _names(root: str, spec: Tree) -> list[str]:
+    for leaf in tree.leaves(spec):
+        if not leaf.numeric:
+            raise ValueError(
+                f"{tree.name(root, leaf.path)} is a {type(leaf.space).__name__}, which an ONNX graph cannot "
+                "hold. Turn it into numbers with a wrapper, and train again."
+            )
+    return [".".join(map(str, (root, *leaf.path))) for leaf in tree.leaves(spec)]
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """Without torch's remarks on its own internals, and on torchvision being absent."""
+    logger: Any = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.filterwarnings("ignore", ".*The axis name")
+            yield
+    finally:
+        logger.setLevel(level)

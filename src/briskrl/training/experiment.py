@@ -1,0 +1,196 @@
+"""What surrounds each round of a run: evaluation, the callback, metrics, checkpoints and the display."""
+
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from briskrl.envs.sources import exists, wrapper_list
+from briskrl.training import restoring, signals
+from briskrl.training.display import display
+from briskrl.training.environments import can_wrap
+from briskrl.training.folder import Folder
+from briskrl.training.log import Log
+from briskrl.training.names import load_algo, load_object
+from briskrl.training.record import Record
+from briskrl.training.run import Run
+from briskrl.training.tester import Tester
+
+_STOPPING = "\nbriskrl: saving a checkpoint when this round ends. Ctrl-C stops at once, without it.\n"
+
+
+class Experiment:
+    """`arguments` are those of `train`. What it opens is closed with `stack`.
+
+    A round is open from its learning until its callback has returned and its row is written. A checkpoint of an
+    open round, which a signal during a long evaluation leaves, resumes with that evaluation.
+    """
+
+    def __init__(self, stack: ExitStack, arguments: dict[str, Any], recorded: bool) -> None:
+        options = dict(arguments)
+        algo, env, eval_env = (
+            load_algo(options.pop("algo")),
+            options.pop("env"),
+            options.pop("eval_env", None),
+        )
+        network, self._callback = (load_object(options.pop(name, None)) for name in ("network", "callback"))
+        if self._callback is not None and not callable(self._callback):
+            raise TypeError(f"callback must be a function that takes the run, not {self._callback!r}.")
+        wrappers = options.pop("wrappers", ())
+        wrappers = wrapper_list(
+            map(load_object, wrappers) if isinstance(wrappers, list | tuple) else wrappers
+        )
+        # An instance is never stepped behind its owner's back, so its episodes are not replayed.
+        recorder = [restoring.record] * (recorded and not exists(env))
+        self.run = run = stack.enter_context(
+            Run(algo, env, network=network, wrappers=wrappers + recorder, **options)
+        )
+        shared = {name: options[name] for name in ("env_kwargs", "timeout_s", "restarts") if name in options}
+        self._tester = Tester(run, env, eval_env, shared | {"wrappers": wrappers})
+        stack.callback(self._tester.close)
+        settings = {field.name: getattr(run.settings, field.name) for field in fields(run.settings)}
+        self._arguments = {name: x for name, x in arguments.items() if x is not None} | settings
+        self._reachable = can_wrap(env)  # whether functions can be run on its environments
+        self._kept: tuple[Folder, Log] | None = None
+        self._open = False
+        self._closed_at = self._logged_at = 0  # the steps of the last whole round, and of the last row
+        self._saved: tuple[int, bool] | None = None
+        self._seconds = 0.0
+
+    def record(self) -> Record:
+        return Record.of(self._arguments, self.run.agent)
+
+    def keep_in(self, folder: Folder) -> None:
+        self._kept = folder, Log(folder.path, self._logged_at)
+
+    def finish(self, progress: bool) -> None:
+        with self._display(progress) as refresh:
+            while not self._over:  # again after a signal whose own handler lets the program go on
+                with self._signals() as caught:
+                    while not (self._over or caught):
+                        if self._open_round(caught):
+                            self._close_round()
+                            refresh()
+                    self._save()
+
+    def rounds(self, progress: bool) -> Iterator[Run]:
+        """Between two rounds the caller's code runs, so there the signal handlers are the caller's."""
+        with self._display(progress) as refresh:
+            while not self._over:
+                with self._signals() as caught:
+                    self._open_round(caught)
+                    if caught:
+                        self._save()
+                        continue
+                try:
+                    yield self.run
+                except GeneratorExit:
+                    self.run.stop()
+                self._close_round()
+                refresh()
+            self._save()
+
+    @property
+    def _over(self) -> bool:
+        return self.run.finished and not self._open
+
+    def _display(self, progress: bool) -> AbstractContextManager[Callable[[], None]]:
+        if progress and self._kept:
+            resumed = f", from step {self.run.agent.steps:,}" * (self.run.agent.steps > 0)
+            print(f"Run: {self._kept[0].path}{resumed}", file=sys.stderr)
+        return display(self.run, progress)
+
+    def _signals(self) -> AbstractContextManager[list[int]]:
+        return signals.deferred(_STOPPING) if self._kept else nullcontext([])
+
+    def _due(self, every_steps: int) -> bool:
+        return every_steps > 0 and self.run.agent.steps // every_steps > self._closed_at // every_steps
+
+    def _open_round(self, caught: list[int]) -> bool:
+        """Learns, and evaluates if that is due. False if a signal cut the evaluation short."""
+        run, tester = self.run, self._tester
+        self._began = time.perf_counter()
+        if not self._open:
+            run.advance()
+            self._open = True
+        run.evaluation = None
+        if tester.every_steps and (self._due(tester.every_steps) or run.agent.steps >= run.settings.steps):
+            run.evaluation = tester.test(lambda: caught)
+            if run.evaluation is None:
+                return not caught
+            score = run.evaluation.mean
+            run.scores = {
+                "test_return": score,
+                "best_return": float(np.fmax(score, run.scores.get("best_return", score))),
+            }
+            if self._kept:
+                self._kept[0].save_if_best(run, score)
+        return True
+
+    def _close_round(self) -> None:
+        run = self.run
+        if self._callback:
+            self._callback(run)
+        self._seconds += time.perf_counter() - self._began
+        if self._due(run.settings.log_every_steps) or run.evaluation or run.finished:
+            self._log()
+        every_steps = run.settings.checkpoint_every_steps
+        if isinstance(every_steps, int):
+            due = self._due(every_steps)
+        else:
+            due = self._kept is not None and self._kept[0].time_to_save()
+        self._open, self._closed_at = False, run.agent.steps
+        if due:
+            self._save()
+        if run.finished and run.infos.unseen:
+            warnings.warn(f"No step reported the info_keys {sorted(run.infos.unseen)}.", stacklevel=2)
+
+    def _log(self) -> None:
+        run = self.run
+        if self._kept:
+            row = {name: x for name, x in run.metrics.items() if run.evaluation or name not in run.scores}
+            self._kept[1].add({"steps": run.agent.steps, "seconds": round(self._seconds, 3)} | row)
+        run.infos.sums.clear()
+        self._logged_at = run.agent.steps
+
+    def _save(self) -> None:
+        run = self.run
+        if not self._kept or self._saved == (run.agent.steps, self._open):
+            return
+        folder, log = self._kept
+        log.sync()
+        loop = {"open": self._open, "closed_at": self._closed_at, "logged_at": self._logged_at}
+        state = run.state_dict() | {
+            "loop": loop | {"seconds": self._seconds},
+            "collector": run.envs.state_dict(),
+            "environments": restoring.capture(run.envs) if self._reachable else None,
+        }
+        folder.save(state)
+        self._saved = run.agent.steps, self._open
+
+    def restore(self, state: dict[str, Any]) -> None:
+        run, loop = self.run, state["loop"]
+        run.load_state_dict(state)
+        self._open, self._closed_at, self._logged_at = loop["open"], loop["closed_at"], loop["logged_at"]
+        self._seconds, self._saved = loop["seconds"], (run.agent.steps, self._open)
+        run.envs.load_state_dict(state["collector"])
+        exact = np.zeros(run.envs.num_envs, bool)
+        if self._reachable and state["environments"]:
+            exact = restoring.restore(run.envs, state["environments"])
+        if exact.all():
+            return
+        # Not the first seed again, which would repeat the run's first episodes.
+        seed = int(np.random.SeedSequence([run.settings.seed, run.agent.steps]).generate_state(1)[0] >> 2)
+        run.envs.reset(seed, ~exact)
+        if run.episodes or state["collector"]["streams"]["start_step"].any():
+            warnings.warn(
+                f"{(~exact).sum()} of {len(exact)} environments could not be put back as they were, so their "
+                "episodes start again and the unfinished ones count as cut. For an exact resume, give the "
+                "environment the methods state_dict() and load_state_dict(state).",
+                stacklevel=2,
+            )
