@@ -29,7 +29,8 @@ class Frames:
         self.frame = self.shape[1:] if depth > 1 else self.shape
         self.main = storage.column((capacity, *self.frame), like.dtype)
         self.spare = storage.column((0, *self.frame), like.dtype)
-        self.pointers = storage.array((capacity, 2, depth), np.dtype(np.int64))  # obs, then next_obs
+        pointer = np.dtype(np.int32 if capacity * 2 * depth < 2**31 else np.int64)
+        self.pointers = storage.array((capacity, 2, depth), pointer)  # obs, then next_obs
         self.uses = np.zeros(capacity, np.int32)
         self.free = np.zeros(capacity, np.int64)  # A stack.
         self.counts = np.zeros(2, np.int64)  # The stack's height, and how many homes have ever been used.
@@ -196,6 +197,6 @@ def _locate(stored: np.ndarray, first: np.ndarray, last: np.ndarray) -> tuple[np
                 homes[(side * len(slots) + j) * depth + k] = stored[slots[j], side, k]
     spills = np.flatnonzero(homes >= len(stored))
     spare_homes = homes[spills] - len(stored)
-    for j in spills:
-        homes[j] = 0
+    for spill in spills:
+        homes[spill] = 0
     return homes, spills, spare_homes
