@@ -112,18 +112,15 @@ def resolve(name: str) -> EnvSpec | Callable[..., Any]:
         if re.match(r"ALE/|\w+NoFrameskip-v\d", last):
             errors.require("ale_py", "atari")
         raise errors.unknown("environment", last, gym.registry)
-    spec = max(versions, key=lambda spec: spec.version or 0)
+    spec = gym.registry[versions[-1]]
     for prefix, (package, extra) in _EXTRAS.items():
         if str(spec.entry_point).startswith(prefix) and not importlib.util.find_spec(package):
             raise errors.missing_extra(package, extra)
     return spec
 
 
-def _registered(name: str) -> list[EnvSpec]:
-    """The entry of an id, or those of all its versions if it names none."""
-    if name in gym.registry:
-        return [gym.registry[name]]
-    return [spec for key, spec in gym.registry.items() if key.rpartition("-v")[0] == name]
+def _registered(name: str) -> list[str]:
+    return transport.matching_ids(name, gym.registry)
 
 
 def load_module(place: str) -> Any:

@@ -5,13 +5,15 @@ import importlib.machinery
 import importlib.util
 import io
 import pickle
+import re
 import sys
-import warnings
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
+from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 # A class from `__main__` or a function body travels by value. It must come home by reference: unpickling it
@@ -25,23 +27,24 @@ def _lent_class(key: int) -> type:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, reduce: Any = None) -> None:
         super().__init__(file)
+        self.reduce = reduce
         self.by_value: dict[int, type] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value in _borrowed:
             return _lent_class, (_borrowed[value],)
-        reduced = super().reducer_override(value)
+        reduced = (self.reduce and self.reduce(value)) or super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             self.by_value[id(value)] = value
         return reduced
 
 
-def pack(value: Any) -> bytes:
-    """Pickles in the caller, for `unpack` in a worker."""
+def pack(value: Any, reduce: Any = None) -> bytes:
+    """Pickles in the caller, for `unpack` in a worker. `reduce(part)` may stand in for a part's `__reduce__`."""
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _Pickler(file, reduce)
     pickler.dump(value)
     pickler.dump(dict(pickler.by_value))
     _lent.update(pickler.by_value)
@@ -70,6 +73,14 @@ def portable(spec: EnvSpec) -> EnvSpec:
     return spec
 
 
+def matching_ids(name: str, ids: Collection[str]) -> list[str]:
+    """`name` if it is among `ids`. If it has no version, all its versions, the latest last."""
+    if name in ids:
+        return [name]
+    versions = [other for other in ids if re.fullmatch(re.escape(name) + r"-v\d+", other)]
+    return sorted(versions, key=lambda other: int(other.rpartition("-v")[2]))
+
+
 class Surroundings:
     """What a factory may rely on besides its own code: registered ids, and modules loaded from a path."""
 
@@ -82,30 +93,23 @@ class Surroundings:
         self.specs = {}
         for name, spec in gym.registry.items():
             with contextlib.suppress(Exception):  # an id that cannot travel only matters if it is used
-                self.specs[name] = (spec.namespace, spec.name, spec.version, pack(portable(spec)))
+                self.specs[name] = pack(portable(spec))
 
     def install(self) -> None:
         sys.meta_path.append(self)
-        for name, entry in self.specs.items():
-            gym.registry[name] = _DormantSpec(name, *entry)
-        warnings.filterwarnings("ignore", ".*Overriding environment")
+        # Only `make` learns of the ids, each when it is asked for. In the registry they would cost the imports
+        # of all, and upset packages that look there while they register their own, as MyoSuite does.
+        own, specs = registration._find_spec, self.specs
+
+        def find(env_id: str) -> EnvSpec:
+            if known := matching_ids(env_id, specs):
+                return unpack(specs[known[-1]])
+            return own(env_id)
+
+        registration._find_spec = find
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         """The import system's last resort."""
         if file := self.files.get(name):
             return importlib.util.spec_from_file_location(name, file)
         return importlib.machinery.ModuleSpec(name, None, is_package=True) if name in self.files else None
-
-
-class _DormantSpec(EnvSpec):
-    """A registry entry that unpickles when it is used, so a worker imports only what its environments need."""
-
-    def __init__(self, id: str, namespace: str | None, name: str, version: int | None, data: bytes) -> None:
-        vars(self).update(id=id, namespace=namespace, name=name, version=version, data=data)
-
-    def __getattribute__(self, name: str) -> Any:
-        fields = object.__getattribute__(self, "__dict__")
-        if name not in fields and name != "__dict__":
-            fields.update(vars(unpack(fields.pop("data"))))
-            object.__setattr__(self, "__class__", EnvSpec)
-        return object.__getattribute__(self, name)
