@@ -46,7 +46,8 @@ class Race(ExitStack):
         self.add(name, stepping(self.own(peer(factories(env, N), copy=False))))
 
     def run(self):
-        return interleave(self.contenders, self.args.repeats)
+        """Each speed is paired with that of the last contender in the same round."""
+        return interleave(self.contenders, self.args.repeats, against=list(self.contenders)[-1])
 
 
 def share(speed, of):

@@ -28,13 +28,20 @@ def rate(work: Work, seconds: float) -> float:
     return units / elapsed
 
 
-def interleave(contenders: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:
-    """Calls each of `contenders`, functions that return a figure, in turn. Returns the medians."""
-    figures: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(repeats):
-        for name, measure in contenders.items():
-            figures[name].append(measure())
-    return {name: statistics.median(values) for name, values in figures.items()}
+def interleave(
+    contenders: Mapping[str, Callable[[], float]], repeats: int, against: str | None = None
+) -> dict[str, float]:
+    """Calls each of `contenders`, functions that return a figure, in turn. Returns the medians.
+
+    With `against`, each is the median of its ratio to that contender in the same round, times that one's median.
+    This cancels the drift of a shared machine.
+    """
+    rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(repeats)]
+    scale = statistics.median(one[against] for one in rounds) if against else 1
+    return {
+        name: scale * statistics.median(one[name] / (one[against] if against else 1) for one in rounds)
+        for name in contenders
+    }
 
 
 def drawn_actions(space: gym.Space[Any], num_envs: int) -> Iterator[Tree]:
@@ -95,7 +102,7 @@ def compare(factories: Sequence[Factory], seconds: float, repeats: int) -> dict[
         limit = stack.enter_context(closing(Limit(factories)))
         limit.rate(0)
         timed = {name: partial(rate, work, seconds) for name, work in works.items()}
-        speeds = interleave({"limit": partial(limit.rate, seconds), **timed}, repeats)
+        speeds = interleave({"limit": partial(limit.rate, seconds), **timed}, repeats, "limit")
     return {
         "num_envs": len(factories),
         "processes": len(limit.processes),
