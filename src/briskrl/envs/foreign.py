@@ -1,7 +1,6 @@
 """Vector environments of other libraries, stepped into the same blocks as the pool's own."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +9,10 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from briskrl import specs, tree
-from briskrl.envs import columns, legacy
+from briskrl.envs import legacy
 from briskrl.envs.block import Block, Plan, writer
-from briskrl.envs.columns import Column
+from briskrl.envs.history import InfoHistory
 from briskrl.errors import EnvError
-from briskrl.tree import Path
-
-_FINAL_KEYS = {"final_obs", "final_observation", "final_info"}
 
 
 def is_vector(env: Any) -> bool:
@@ -42,16 +38,18 @@ class Foreign:
         self.obs_spec, self.action_spec = specs.of(self.observation_space), specs.of(self.action_space)
         self.attributes: dict[str, dict[int, Any]] = {}
         self.writers: dict[Block, Any] = {}
-        self.ended = np.zeros(self.num_envs, bool)
-        self.history = _InfoHistory(self.num_envs, None)
+        self.readers: dict[Block, Any] = {}
+        self.fillers: np.ndarray | None = None  # the environments whose next step only resets them
+        self.history = InfoHistory(self.num_envs, None)
 
     def allocate(self, plan: Plan) -> Block:
         block = Block(plan)
         self.writers[block] = writer(plan.obs_spec, block.obs, "obs", (self.num_envs,))
+        self.readers[block] = _batch_reader(plan.action_spec, block.action)
         return block
 
     def release(self, block: Block) -> None:
-        del self.writers[block]
+        del self.writers[block], self.readers[block]
 
     def reset(self, block: Block, row: int, seeds: dict[int, int | None]) -> None:
         if len(seeds) < self.num_envs:
@@ -61,8 +59,8 @@ class Foreign:
         if not isinstance(info, dict):
             raise ValueError(f"{self.envs} gives its infos as a list. Leave out the DictInfoToList wrapper.")
         self._put_obs(block, row, obs)
-        self.ended[:] = False
-        self.history = _InfoHistory(self.num_envs, None)
+        self.fillers = None
+        self.history = InfoHistory(self.num_envs, None)
         self.history.add(0, info, self.history.everywhere)
 
     def reset_infos(self, block: Block) -> dict[str, Any]:
@@ -74,25 +72,29 @@ class Foreign:
     def step(self, block: Block, start: int, stop: int, members: Sequence[Any] = ()) -> list[Any]:
         if start == 0:
             block.ends.fill(0)
-            self.history = _InfoHistory(self.num_envs, block.plan.info_keys)
+            block.filler.fill(False)
+            self.history = InfoHistory(self.num_envs, block.plan.info_keys)
+        read_actions = self.readers[block]
         for t in range(start, stop):
-            actions = [tuple(copy.deepcopy(a[t])) if a.dtype.hasobject else a[t].copy() for a in block.action]
-            outcome = self.envs.step(tree.unflatten(self.action_spec, actions))
+            outcome = self.envs.step(read_actions(t))
             obs, block.reward[t], block.terminated[t], block.truncated[t], info = outcome
             self._put_obs(block, t + 1, obs)
-            done = block.terminated[t] | block.truncated[t]
             real = self.history.everywhere
-            if self.convention is AutoresetMode.NEXT_STEP:
-                block.filler[t], real, self.ended = self.ended, ~self.ended, done
-            if not np.count_nonzero(done):
+            if self.fillers is not None:
+                block.filler[t], real, self.fillers = self.fillers, ~self.fillers, None
+            if not np.count_nonzero(block.flags[:2, t]):
                 self.history.add(t, info, real)
-            elif self.convention is AutoresetMode.SAME_STEP:
+                continue
+            done = block.terminated[t] | block.truncated[t]
+            if self.convention is AutoresetMode.SAME_STEP:
                 self._take_finals(block, t, done, info)
             else:
                 self.history.add(t, info, real)
                 block.end(np.flatnonzero(done), [rows[t + 1] for rows in block.obs])
                 if self.convention is AutoresetMode.DISABLED:
                     self._reset_by_mask(block, t + 1, done)
+                else:
+                    self.fillers = done
         return []
 
     def _put_obs(self, block: Block, row: int, obs: Any) -> None:
@@ -143,8 +145,7 @@ class Foreign:
             self.history.add(t, final_info, done)
         elif final_info is not None:
             for i in np.flatnonzero(done):
-                own = {key: _repeat(value, self.num_envs) for key, value in final_info[i].items()}
-                self.history.add(t, own, np.arange(self.num_envs) == i)
+                self.history.add_own(t, i, final_info[i])
 
     def call(self, name: Any, args: Any = (), kwargs: Any = None) -> tuple[Any, ...]:
         if callable(name):
@@ -206,48 +207,15 @@ def _convention(envs: Any, envpool: bool) -> AutoresetMode:
     return AutoresetMode.DISABLED if mode is AutoresetMode.NEXT_STEP and maskable else mode
 
 
+def _batch_reader(spec: Any, arrays: list[np.ndarray]) -> Any:
+    """`read(t)`: a copy of that row's actions, as a vector environment takes them."""
+    if isinstance(spec, specs.Leaf) and spec.numeric:
+        return lambda t: arrays[0][t].copy()
+    return lambda t: tree.unflatten(
+        spec, [tuple(copy.deepcopy(a[t])) if a.dtype.hasobject else a[t].copy() for a in arrays]
+    )
+
+
 def _share_memory(a: Any, b: Any) -> bool:
     pairs = zip(tree.leaves(a), tree.leaves(b), strict=False)
     return any(isinstance(x, np.ndarray) and np.may_share_memory(x, y) for x, y in pairs)
-
-
-def _repeat(value: Any, n: int) -> Any:
-    return np.stack([value] * n) if isinstance(value, np.ndarray) else [value] * n
-
-
-class _InfoHistory:
-    """The batched infos of consecutive steps. Steps only append; the joining is done once, for all of them."""
-
-    def __init__(self, num_envs: int, keys: tuple[Any, ...] | None) -> None:
-        self.num_envs, self.keys = num_envs, keys
-        self.everywhere = np.ones(num_envs, bool)
-        self.steps: dict[Any, list[tuple[int, np.ndarray, Any]]] = defaultdict(list)
-
-    def add(self, t: int, info: dict[Any, Any], where: np.ndarray, prefix: Path = ()) -> None:
-        tree.check_depth(prefix)
-        masks = {f"_{key}" for key in info}
-        for key, values in info.items():
-            if key in masks or (
-                not prefix and (key in _FINAL_KEYS or (self.keys is not None and key not in self.keys))
-            ):
-                continue
-            path, mask = (*prefix, key), info.get(f"_{key}")
-            present = where if mask is None else where & mask
-            if isinstance(values, dict):
-                self.steps[path, None, None].append((t, present, None))
-                self.add(t, values, present, path)
-                continue
-            values = columns.batch(values, self.num_envs)
-            if len(values) != self.num_envs:  # not one for each environment, so all of it is everyone's
-                values = specs.objects([values] * self.num_envs)
-            self.steps[path, values.dtype, values.shape].append((t, present, values))
-
-    def build(self, shape: tuple[int, ...]) -> dict[str, Any]:
-        column = Column()
-        for (path, dtype, _), entries in self.steps.items():
-            rows, masks, values = zip(*entries, strict=True)
-            present = np.concatenate(masks)
-            cells = np.add.outer(np.multiply(rows, self.num_envs), range(self.num_envs)).reshape(-1)[present]
-            if len(cells):
-                column.add(path, cells, None if dtype is None else np.concatenate(values)[present])
-        return column.build(shape)

@@ -19,7 +19,7 @@ from briskrl.errors import EnvError
 # The words that each side writes lie in cache lines of their own.
 KEY, START, STOP, REPLY, RUNNING = 0, 1, 2, 8, 16
 _ASK, _ASK_WITH_MEMORY = -1, -2  # in place of a block's key
-SPIN_S = 500e-6
+SPIN_S = 1e-3
 _CHECK_EVERY_S = 0.05
 _CLOSE_TIMEOUT_S = 30.0
 
