@@ -13,6 +13,7 @@ from briskrl.algos.offpolicy_settings import DQNSettings, RainbowSettings
 from briskrl.algos.onpolicy import _rows
 from briskrl.algos.schedules import scheduled
 from briskrl.nn import ActorPolicy, Adam, EpsilonGreedy, Randomness, Target, Trunk, choose_device, masked
+from briskrl.nn.direct import direct
 from briskrl.nn.heads import has_mask
 from briskrl.nn.q_network import QActor, QLayers
 from briskrl.nn.trunk import Network
@@ -52,46 +53,66 @@ class QLearning(nn.Module):
         self.optimizer = Adam(self.model.parameters(), settings.lr, max_grad_norm=settings.max_grad_norm)
         self.target, self.target_is_due = Target(self.model), Every(settings.target_every_updates)
         self.policy, self.loss = ActorPolicy(self.model), compiled(self._loss, settings)
+        self.networks = tuple(x if settings.compile else direct(x) for x in (self.model, self.target.module))
+        self.epsilon, self._scheduled_at = settings.epsilon_start, -1.0
 
     def support(self) -> Tensor | None:
         """The returns that scores are logits of, or `None` if a score is the value itself."""
         return None
 
-    def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> tuple[Tensor, Tensor]:
-        """Each transition's loss and priority, from scores of shape `[batch, atoms]`."""
+    def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> Tensor:
+        """Each transition's loss, from the scores of its action and of the best next one."""
         raise NotImplementedError
 
+    def priorities(self, errors: Tensor) -> Tensor:
+        return errors
+
     def update(self, batch: Batch) -> dict[str, Any]:
-        settings, model = self.settings, self.model
-        fallen = self.progress / settings.epsilon_share if settings.epsilon_share else 1.0
-        epsilon = scheduled(settings.epsilon_schedule, fallen, settings.epsilon_start, settings.epsilon_end)
-        model.head.epsilon.fill_(epsilon)
-        self.optimizer.lr.fill_(scheduled(settings.lr_schedule, self.progress, settings.lr))
+        settings, (model, _) = self.settings, self.networks
+        if self.progress != self._scheduled_at:
+            self._follow_schedules()
         noise = gaussian(self.random, self.device, 3, model.body.noise_size) if settings.noisy else [None] * 3
         if settings.normalize_obs:
-            model.trunk.normalizer.update(_rows(batch.obs) if settings.recurrent else batch.obs)
-        loss, self.priority = self.loss(batch, noise)
+            self.model.trunk.normalizer.update(_rows(batch.obs) if settings.recurrent else batch.obs)
+        loss, errors = self.loss(batch, noise)
         self.optimizer.minimize(loss)
+        if settings.prioritized:
+            self.priority = self.priorities(errors.detach()).view_as(batch.weight)
         if self.target_is_due():
             self.target.update(settings.tau)
-        return {"critic_loss": loss.detach(), "epsilon": epsilon}
+        return {"critic_loss": loss.detach(), "epsilon": self.epsilon}
+
+    def _follow_schedules(self) -> None:
+        settings, self._scheduled_at = self.settings, self.progress
+        fallen = self.progress / settings.epsilon_share if settings.epsilon_share else 1.0
+        self.epsilon = scheduled(
+            settings.epsilon_schedule, fallen, settings.epsilon_start, settings.epsilon_end
+        )
+        self.model.head.epsilon.fill_(self.epsilon)
+        self.optimizer.lr.fill_(scheduled(settings.lr_schedule, self.progress, settings.lr))
 
     def _loss(self, batch: Batch, noise: Any) -> tuple[Tensor, Tensor]:
-        unroll = self._sequences if self.settings.recurrent else self._transitions
-        rows, scores, choosing, valuing = unroll(batch, noise)
-        # The value comes from the unmasked scores, since a final observation may allow no action at all.
-        mask = rows.next_obs["action_mask"] if self.model.has_mask else None
-        best = masked(self.model.body.values(choosing), mask).argmax(1)
-        taken = choices(rows.action, self.action_space)
-        errors, priority = self.errors(_pick(scores, taken), rows, _pick(valuing, best))
-        return (errors * rows.weight).mean(), priority.view_as(batch.weight)
+        settings, (model, _) = self.settings, self.networks
+        rows, scores, choosing, valuing = (self._sequences if settings.recurrent else self._transitions)(
+            batch, noise
+        )
+        if choosing is valuing and valuing.ndim == 2 and not model.has_mask:
+            next_score = valuing.amax(1)
+        else:
+            # The value comes from the unmasked scores, since a final observation may allow no action at all.
+            mask = rows.next_obs["action_mask"] if model.has_mask else None
+            next_score = _pick(valuing, masked(model.body.values(choosing), mask).argmax(1, keepdim=True))
+        errors = self.errors(_pick(scores, choices(rows.action, self.action_space)), rows, next_score)
+        return (errors * rows.weight if settings.prioritized or settings.recurrent else errors).mean(), errors
 
     def _transitions(self, batch: Batch, noise: Any) -> tuple[Batch, Tensor, Tensor, Tensor]:
         """The batch, the scores of `obs`, and those of `next_obs` that choose its action and that value it."""
-        with torch.no_grad():
-            valuing = self.target.module.scores(batch.next_obs, noise[1])
-            choosing = self.model.scores(batch.next_obs, noise[2]) if self.settings.double else valuing
-        return batch, self.model.scores(batch.obs, noise[0]), choosing, valuing
+        model, target = self.networks
+        choosing = valuing = target.scores(batch.next_obs, noise[1])
+        if self.settings.double:
+            with torch.no_grad():
+                choosing = model.scores(batch.next_obs, noise[2])
+        return batch, model.scores(batch.obs, noise[0]), choosing, valuing
 
     def _sequences(self, batch: Batch, noise: Any) -> tuple[Batch, Tensor, Tensor, Tensor]:
         """The same for `[length, n]` single steps, as rows, from the state that the actor had at their start."""
@@ -103,16 +124,16 @@ class QLearning(nn.Module):
         length, n = batch.reward.shape
         obs = _rows(tree.map(lambda a, b: library(a).concatenate([a[:1], b]), batch.obs, batch.next_obs))
         memory = batch.extras["state"][0], torch.zeros(length + 1, n, dtype=torch.bool, device=self.device)
-        scores = self.model.scores(obs, noise[0], *memory)
+        model, target = self.networks
+        scores = model.scores(obs, noise[0], *memory)
         reward, discount, last = _n_step(batch, self.settings.n_step)
         ahead = ((last + 1) * n + torch.arange(n, device=self.device)).flatten()
-        with torch.no_grad():
-            valuing = self.target.module.scores(obs, noise[1], *memory)[ahead]
-            choosing = scores[ahead] if self.settings.double else valuing
+        valuing = target.scores(obs, noise[1], *memory)[ahead]
+        choosing = scores.detach()[ahead] if self.settings.double else valuing
         fields = _rows(
             {"action": batch.action, "reward": reward, "discount": discount, "weight": batch.weight}
         )
-        next_obs = {"action_mask": obs["action_mask"][ahead]} if self.model.has_mask else None
+        next_obs = {"action_mask": obs["action_mask"][ahead]} if model.has_mask else None
         return replace(batch, next_obs=next_obs, **fields), scores[:-n], choosing, valuing
 
 
@@ -121,9 +142,12 @@ class DQN(QLearning):
 
     Settings = DQNSettings
 
-    def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> tuple[Tensor, Tensor]:
-        q, target = score.squeeze(1), losses.td_target(batch.reward, batch.discount, next_score.squeeze(1))
-        return losses.huber_error(q, target), (q.detach() - target).abs()
+    def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> Tensor:
+        return losses.huber_error(score, losses.td_target(batch.reward, batch.discount, next_score))
+
+    def priorities(self, errors: Tensor) -> Tensor:
+        """The absolute errors that have these Huber losses."""
+        return torch.where(errors < 0.5, (2 * errors).sqrt(), errors + 0.5)
 
 
 class Rainbow(QLearning):
@@ -135,15 +159,15 @@ class Rainbow(QLearning):
     def support(self) -> Tensor:
         return torch.linspace(self.settings.min_return, self.settings.max_return, self.settings.atoms)
 
-    def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> tuple[Tensor, Tensor]:
+    def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> Tensor:
         support = self.model.body.support
         target = losses.categorical_target(batch.reward, batch.discount, next_score.softmax(1), support)
-        errors = losses.cross_entropy(score, target)
-        return errors, errors.detach().abs()
+        return losses.cross_entropy(score, target)
 
 
 def _pick(scores: Tensor, action: Tensor) -> Tensor:
-    return scores.gather(1, action.view(-1, 1, 1).expand(-1, 1, scores.shape[2])).squeeze(1)
+    index = action if scores.ndim == 2 else action[:, :, None].expand(-1, 1, scores.shape[2])
+    return scores.gather(1, index).squeeze(1)
 
 
 def _n_step(batch: Batch, n: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -43,8 +43,10 @@ def check_actions(algo: object, space: spaces.Space[Any], kind: str) -> Any:
 
 
 def choices(action: Tensor, space: Any) -> Tensor:
-    """Discrete actions as numbers from 0."""
-    return action.argmax(-1) if isinstance(space, OneHot) else action.long() - int(space.start)
+    """Discrete actions as numbers from 0, `[batch, 1]`."""
+    if isinstance(space, OneHot):
+        return action.argmax(1, keepdim=True)
+    return (action - int(space.start) if space.start else action).long().unsqueeze(1)
 
 
 def compiled(loss: Callable[..., Any], settings: BatchSettings) -> Callable[..., Any]:
@@ -58,6 +60,8 @@ def gaussian(random: Randomness, device: torch.device, *shape: int) -> Tensor:
 
 class Every(nn.Module):
     """True at every `n`-th call. The count is in the `state_dict`."""
+
+    __setattr__ = object.__setattr__  # nn.Module's would cost more than all else here
 
     def __init__(self, n: int) -> None:
         super().__init__()

@@ -128,9 +128,7 @@ class DiscreteSAC(nn.Module):
             next_value = losses.discrete_soft_value(next_q, log_probs, self.temperature.alpha)
         features = learner.features(batch.obs)
         q = learner.critics(features)
-        taken = q.gather(2, choices(batch.action, self.action_space).expand(len(q), -1)[:, :, None]).squeeze(
-            2
-        )
+        taken = q.gather(2, choices(batch.action, self.action_space).expand(len(q), -1, 1)).squeeze(2)
         return *critic_loss(taken, batch, next_value), features.detach(), q.detach().amin(0)
 
     def _actor_loss(self, features: Tensor, obs: Any, q: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from briskrl.losses.shapes import same_shape
 
@@ -16,7 +15,8 @@ def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
 def huber_error(value: Tensor, target: Tensor) -> Tensor:
     """DQN's loss (Mnih et al. 2015): half the squared error up to 1, and linear beyond."""
     same_shape(value=value, target=target)
-    return functional.huber_loss(value, target, reduction="none")
+    # The kernel of functional.huber_loss(reduction="none"), whose Python costs twice as much as it does.
+    return torch._C._nn.huber_loss(value, target, 0)  # type: ignore[attr-defined]
 
 
 def categorical_target(reward: Tensor, discount: Tensor, next_probs: Tensor, support: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from briskrl.nn.adam import Adam
 from briskrl.nn.critics import Ensemble, Target
 from briskrl.nn.encoders import encoder
 from briskrl.nn.exploration import Deterministic, EpsilonGreedy, SquashedGaussian
+from briskrl.nn.graphs import graphed
 from briskrl.nn.heads import ActionHead, masked
 from briskrl.nn.layers import mlp
 from briskrl.nn.normalizers import ObsNormalizer, ReturnNormalizer
@@ -32,6 +33,7 @@ __all__ = [
     "Trunk",
     "choose_device",
     "encoder",
+    "graphed",
     "masked",
     "mlp",
     "seeded",

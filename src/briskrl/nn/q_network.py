@@ -58,7 +58,7 @@ class NoisyLayers(nn.Module):
 
 @portable
 class QLayers(nn.Module):
-    """Features to scores, `[batch, actions, atoms]`: logits over `support`, or without one, a single value."""
+    """Features to scores: values, `[batch, actions]`, or logits over a `support`, `[batch, actions, atoms]`."""
 
     support: Tensor
 
@@ -74,7 +74,7 @@ class QLayers(nn.Module):
         support: Tensor | None = None,
     ) -> None:
         super().__init__()
-        self.actions, self.atoms = actions, 1 if support is None else len(support)
+        self.atoms = 1 if support is None else len(support)
         self.register_buffer("support", support, persistent=False)
         self.streams, self.noise_size = nn.ModuleList(), 0
         for name, size in ({"advantage": actions, "value": 1} if dueling else {"q": actions}).items():
@@ -87,14 +87,18 @@ class QLayers(nn.Module):
     def forward(self, features: Any, noise: Array | None = None) -> Array:
         """`noise` is standard normal, `[noise_size]` or `[batch, noise_size]`. Without it there is none."""
         inputs = (features,) if noise is None else (features, library(noise).sign(noise) * abs(noise) ** 0.5)
-        scores, *value = [stream(*inputs) for stream in self.streams]
-        scores = scores.reshape(-1, self.actions, self.atoms)
-        return scores + (value[0] - scores.mean(1))[:, None] if value else scores
+        outputs = [stream(*inputs) for stream in self.streams]
+        if self.atoms > 1:
+            outputs = [x.reshape(-1, x.shape[1] // self.atoms, self.atoms) for x in outputs]
+        if len(outputs) == 1:
+            return outputs[0]
+        advantage, value = outputs
+        return advantage + (value - advantage.mean(1)[:, None])
 
     def values(self, scores: Array) -> Array:
         """The expected return of each action, `[batch, actions]`."""
         if self.atoms == 1:
-            return scores[:, :, 0]
+            return scores
         weights = library(scores).exp(scores - library(scores).amax(scores, 2)[:, :, None])
         return (weights @ self.support) / weights.sum(2)
 

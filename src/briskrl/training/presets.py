@@ -26,6 +26,14 @@ _PENDULUM = {
     "tau": 0.02,
 }
 _PENDULUM_REPLAY = _PENDULUM | {"update_every_steps": 50, "updates_per_round": 25}
+_CLASSIC_DQN = {
+    "num_envs": 4,
+    "hidden": (64, 64),
+    "batch_size": 128,
+    "lr": 3e-3,
+    "update_every_steps": 32,
+    "target_every_updates": 50,
+}
 _MUJOCO_REPLAY = {"warmup_steps": 10_000}
 
 # By algorithm, then by an id without its version or by a family of `_FAMILIES`.
@@ -41,6 +49,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "normalize_obs": False,
             "normalize_returns": False,
         },
+        "Acrobot": {"epochs": 4},
         "Pendulum": {"gamma": 0.9},
         "box2d": {
             "num_envs": 16,
@@ -50,9 +59,15 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "lam": 0.98,
             "entropy_weight": 0.01,
         },
-        "mujoco": {"num_envs": 16, "epochs": 8, "lr": 7e-4, "log_std": -0.5},
-        "Hopper": {"lr": 1e-3, "gamma": 0.995, "lam": 0.97, "log_std": 0.0},
-        "HalfCheetah": {"rollout_steps": 32, "lr": 5e-4, "gamma": 0.98, "lam": 0.92, "log_std": -1.0},
+        "mujoco": {"rollout_steps": 256, "minibatch_size": 128, "lr": 5e-4},
+        "HalfCheetah": {
+            "rollout_steps": 64,
+            "minibatch_size": 256,
+            "epochs": 8,
+            "gamma": 0.98,
+            "lam": 0.92,
+            "log_std": -1.0,
+        },
         "atari": {
             "epochs": 4,
             "lr": 2.5e-4,
@@ -72,7 +87,10 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         },
     },
     "dqn": {
-        "Taxi": {"hidden": (64,), "lr": 3e-3, "gamma": 0.95, "n_step": 1, "epsilon_share": 0.5},
+        "CartPole": _CLASSIC_DQN | {"n_step": 8},
+        "Acrobot": _CLASSIC_DQN | {"n_step": 5},
+        "Taxi": _CLASSIC_DQN
+        | {"hidden": (64,), "batch_size": 64, "gamma": 0.95, "n_step": 1, "epsilon_share": 0.5},
         "box2d": {"hidden": (256, 256), "batch_size": 128, "lr": 6e-4},
         "atari": _ATARI_REPLAY | {"epsilon_share": 0.1, "epsilon_end": 0.01},
     },
@@ -93,13 +111,14 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "hidden": (64, 64),
             "lr": 2e-3,
             "lr_schedule": "linear",
-            "n_step": 3,
-            "updates_per_round": 3,
+            "num_envs": 4,
+            "n_step": 5,
+            "updates_per_round": 2,
         },
         "atari": _ATARI_REPLAY,
     },
-    "ddpg": {"Pendulum": _PENDULUM_REPLAY, "mujoco": _MUJOCO_REPLAY},
-    "td3": {"Pendulum": _PENDULUM_REPLAY | {"tau": 0.04}, "mujoco": _MUJOCO_REPLAY},
+    "ddpg": {"Pendulum": _PENDULUM_REPLAY | {"updates_per_round": 15}, "mujoco": _MUJOCO_REPLAY},
+    "td3": {"Pendulum": _PENDULUM_REPLAY | {"updates_per_round": 20, "tau": 0.04}, "mujoco": _MUJOCO_REPLAY},
     "sac": {"Pendulum": _PENDULUM_REPLAY, "mujoco": _MUJOCO_REPLAY},
     "redq": {
         "Pendulum": _PENDULUM

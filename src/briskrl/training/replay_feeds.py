@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +19,8 @@ if TYPE_CHECKING:
     from briskrl.training.run import Run
 
 _LEAST_PRIORITY = 1e-6  # so that every transition can be drawn again
-_OFFLINE_ROUND_UPDATES = 16
+_ROUND = 16  # steps or updates in one `advance`, which spreads the loop's own cost over them
+_AHEAD_BYTES = 2**20
 _CHECK_ROWS = 1024
 
 
@@ -43,16 +46,31 @@ class Replay:
         settings: Any = run.settings
         if self.buffer is None:
             self.buffer = self._new_buffer(settings)
-        self._collect(run, self.buffer, warming_up=run.agent.steps < settings.warmup_steps)
-        rounds = (run.agent.steps - settings.warmup_steps) // settings.update_every_steps
-        length = settings.sequence_length if settings.recurrent else None
         if settings.prioritized:
             self.buffer.beta = scheduled("linear", run.algo.progress, settings.priority_beta, 1.0)
-        for _ in range(rounds * settings.updates_per_round - run.agent.updates):
-            batch = self.buffer.sample(settings.batch_size, run.device, length, pad=True)
-            run.update(batch)
-            if settings.prioritized:
-                self.buffer.update_priorities(batch.index, _priority(run.algo) + _LEAST_PRIORITY)
+        turns = math.ceil(_ROUND / max(settings.update_every_steps, settings.updates_per_round))
+        batches = self._batches(run, self.buffer, min(turns * settings.updates_per_round, _ROUND))
+        for _ in range(turns):
+            self._collect(run, self.buffer, warming_up=run.agent.steps < settings.warmup_steps)
+            earned = (run.agent.steps - settings.warmup_steps) // settings.update_every_steps
+            for _ in range(earned * settings.updates_per_round - run.agent.updates):
+                run.update(batch := next(batches))
+                if settings.prioritized:
+                    self.buffer.update_priorities(batch.index, _priority(run.algo) + _LEAST_PRIORITY)
+            if run.finished:
+                break
+
+    def _batches(self, run: "Run", buffer: ReplayBuffer, count: int) -> Iterator[Batch]:
+        """Small uniform batches are drawn `count` at a time, since the cost of a draw is nearly all fixed."""
+        settings: Any = run.settings
+        length, size = settings.sequence_length if settings.recurrent else None, settings.batch_size
+        obs_bytes = sum(leaf.nbytes for leaf in tree.leaves(specs.of(run.envs.observation_space)))
+        while length or settings.prioritized or count * size * obs_bytes > _AHEAD_BYTES:
+            yield buffer.sample(size, run.device, length, pad=True)
+        while True:
+            fields = vars(buffer.sample(count * size, run.device))
+            for start in range(0, count * size, size):
+                yield Batch(**tree.map(itemgetter(slice(start, start + size)), fields))
 
     def _new_buffer(self, settings: Any) -> ReplayBuffer:
         options = _buffer_options(settings)
@@ -105,7 +123,7 @@ class Dataset:
         settings: Any = run.settings
         _check_fits(self.example.obs, run.envs.observation_space, "obs")
         _check_fits(self.example.action, run.envs.action_space, "action")
-        for _ in range(min(_OFFLINE_ROUND_UPDATES, settings.steps - run.agent.steps)):
+        for _ in range(min(_ROUND, settings.steps - run.agent.steps)):
             run.update(self.buffer.sample(settings.batch_size, run.device))
             run.agent.steps += 1
 
