@@ -113,8 +113,9 @@ def foreign(args):
     rows = []
     for name, make in makers.items():
         with Race(args) as race:
-            race.add("bare", stepping(race.own(make())))
-            race.collector("collected", race.own(make()))
+            envs = race.own(make())  # one for both: two EnvPools differ by where their threads land
+            race.add("bare", stepping(envs))
+            race.collector("collected", envs)
             bare, collected = race.run().values()
         rows.append([name, f"{bare:,.0f}", f"{collected:,.0f}", f"{bare / collected - 1:+.0%}"])
     return table(["HalfCheetah in", "bare", "under `Collector`", "cost"], rows)

@@ -36,6 +36,7 @@ class Foreign:
                 legacy.convert, (self.observation_space, self.action_space)
             )
         self.obs_spec, self.action_spec = specs.of(self.observation_space), specs.of(self.action_space)
+        self.object_leaves = [k for k, leaf in enumerate(tree.leaves(self.obs_spec)) if not leaf.numeric]
         self.attributes: dict[str, dict[int, Any]] = {}
         self.writers: dict[Block, Any] = {}
         self.readers: dict[Block, Any] = {}
@@ -72,19 +73,20 @@ class Foreign:
     def step(self, block: Block, start: int, stop: int, members: Sequence[Any] = ()) -> list[Any]:
         if start == 0:
             block.ends.fill(0)
-            block.filler.fill(False)
+            block.flags.fill(False)
             self.history = InfoHistory(self.num_envs, block.plan.info_keys)
         read_actions = self.readers[block]
         for t in range(start, stop):
-            outcome = self.envs.step(read_actions(t))
-            obs, block.reward[t], block.terminated[t], block.truncated[t], info = outcome
+            obs, reward, terminated, truncated, info = self.envs.step(read_actions(t))
+            block.reward[t] = reward
             self._put_obs(block, t + 1, obs)
             real = self.history.everywhere
             if self.fillers is not None:
                 block.filler[t], real, self.fillers = self.fillers, ~self.fillers, None
-            if not np.count_nonzero(block.flags[:2, t]):
+            if not (np.count_nonzero(terminated) or np.count_nonzero(truncated)):
                 self.history.add(t, info, real)
                 continue
+            block.terminated[t], block.truncated[t] = terminated, truncated
             done = block.terminated[t] | block.truncated[t]
             if self.convention is AutoresetMode.SAME_STEP:
                 self._take_finals(block, t, done, info)
@@ -102,9 +104,8 @@ class Foreign:
             self.writers[block](row, obs)
         except specs.SpaceMismatch as error:
             raise EnvError(f"{self.envs} returned {error}.", range(self.num_envs)) from None
-        for rows in block.obs:
-            if rows.dtype.hasobject:
-                rows[row] = copy.deepcopy(rows[row])
+        for leaf in self.object_leaves:
+            block.obs[leaf][row] = copy.deepcopy(block.obs[leaf][row])
 
     def _reset_by_mask(self, block: Block, row: int, done: np.ndarray) -> None:
         before = [rows[row].copy() for rows in block.obs]

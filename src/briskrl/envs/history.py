@@ -62,17 +62,23 @@ class InfoHistory:
     def _join(self, infos: list[Entry], into: columns.Column) -> None:
         keys = {key: None for _, _, info in infos for key in info}
         masks = {f"_{key}" for key in keys}
+        latest: Any = None
         for key in [key for key in keys if key not in masks]:
             mask_key = f"_{key}"
             by_kind: dict[Any, list[Entry]] = defaultdict(list)
             for t, where, info in infos:
-                if (values := info.get(key)) is not None:
+                if key in info:
+                    values = info[key]
                     kind = dict if type(values) is dict else (values.dtype, values.shape)
                     by_kind[kind].append((t, where & info[mask_key] if mask_key in info else where, values))
             for kind, entries in by_kind.items():
                 rows, wheres, batches = zip(*entries, strict=True)
-                present = np.concatenate(wheres)
-                cells = np.add.outer(np.multiply(rows, self.num_envs), range(self.num_envs)).ravel()[present]
+                if (rows, *map(id, wheres)) != latest:  # most keys are present just where the one before is
+                    latest, kept = (rows, *map(id, wheres)), wheres
+                    present = np.concatenate(kept)
+                    cells = np.add.outer(np.multiply(rows, self.num_envs), range(self.num_envs)).ravel()[
+                        present
+                    ]
                 if len(cells) and kind is dict:
                     self._join(entries, into.add((key,), cells, None))
                 elif len(cells):
