@@ -57,6 +57,38 @@ def test_a_script_with_no_main_guard_works_under_spawn_and_never_imports_torch(t
     assert "Traceback" not in result.stderr
 
 
+SPAWNING = """
+import multiprocessing
+import gymnasium as gym
+import briskrl
+
+class Mine(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(9)
+
+    def reset(self, *, seed=None, options=None):
+        return 4, {}
+
+def trial():
+    return briskrl.make_vec(Mine, 2, workers=1).reset()[0].tolist()
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.apply(trial))
+"""
+
+
+def test_a_pool_works_inside_a_spawned_daemon_process(tmp_path):
+    (tmp_path / "script.py").write_text(SPAWNING)
+    assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True) == "[4, 4]\n"
+
+
+def test_a_module_may_lie_in_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "sim_next_door.py").write_text("from toys import Counter")
+    monkeypatch.chdir(tmp_path)
+    with make_vec("sim_next_door:Counter") as envs:
+        assert envs.get_attr("length") == (2,)
+
+
 def test_a_factory_may_make_an_id_that_an_import_in_the_caller_registered():
     import ale_py  # noqa: F401
     import gymnasium as gym

@@ -231,6 +231,19 @@ def test_a_wrong_observation_names_its_leaf(obs, message):
         envs.reset()
 
 
+@pytest.mark.parametrize(
+    "result", [(0, 1.0, False, {}), (0, np.ones(2), False, False, {}), (0, None, False, False, {})]
+)
+def test_a_step_of_the_wrong_form_is_named(result):
+    class Odd(Counter):
+        def step(self, action):
+            return result
+
+    with make_vec(Odd) as envs, pytest.raises(EnvError, match=r"(?s)not \(obs, float, .*briskrl check"):
+        envs.reset()
+        envs.step([0])
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_differing_spaces_are_refused_naming_both(workers):
     with pytest.raises(

@@ -16,6 +16,7 @@ from briskrl.envs.view import View
 from briskrl.errors import EnvError
 
 IDLE = -1
+_STEP = "step() or the reset after it"
 
 
 class Shard:
@@ -118,7 +119,7 @@ class Shard:
                     else:
                         view.put_obs(cell + n, obs)
         except Exception as error:
-            raise self._blame(error, "step() or the reset after it") from None
+            raise self._blame(error, _STEP) from None
         running[0] = IDLE
         # Infos are read when the block is full, so they can wait until then, unless we may crash first.
         if stop == view.plan.steps or self.eager or self.encoder.mail.observations:
@@ -182,6 +183,8 @@ class Shard:
 
     def _blame(self, error: Exception, activity: str) -> EnvError:
         i, self.running[0] = self.running[0] % self.num_envs, IDLE
+        if activity == _STEP and traceback.extract_tb(error.__traceback__)[-1].filename == __file__:
+            error = specs.SpaceMismatch(f"a result that is not (obs, float, bool, bool, dict): {error}")
         if isinstance(error, specs.SpaceMismatch):
             return EnvError(
                 f"Environment {i} returned {error}.\nRun `briskrl check` on it for a full report.", [i]

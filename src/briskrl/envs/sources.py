@@ -125,6 +125,9 @@ def _registered(name: str) -> list[str]:
 
 def load_module(place: str) -> Any:
     """Imports a module by its name, or once by the path of its `.py` file, which may import its neighbours."""
+    # The `briskrl` command, unlike `python`, does not look for modules in the current folder.
+    if place.isidentifier() and Path(f"{place}.py").is_file() and not importlib.util.find_spec(place):
+        place += ".py"
     if not place.endswith(".py"):
         return importlib.import_module(place)
     path = Path(place).expanduser().resolve()

@@ -7,7 +7,7 @@ import io
 import pickle
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -27,13 +27,13 @@ def _lent_class(key: int) -> type:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, reduce: Any = None) -> None:
+    def __init__(self, file: io.BytesIO, homeward: bool, reduce: Any = None) -> None:
         super().__init__(file)
-        self.reduce = reduce
+        self.homeward, self.reduce = homeward, reduce
         self.by_value: dict[int, type] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) and value in _borrowed:
+        if self.homeward and isinstance(value, type) and value in _borrowed:
             return _lent_class, (_borrowed[value],)
         reduced = (self.reduce and self.reduce(value)) or super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
@@ -44,11 +44,23 @@ class _Pickler(cloudpickle.Pickler):
 def pack(value: Any, reduce: Any = None) -> bytes:
     """Pickles in the caller, for `unpack` in a worker. `reduce(part)` may stand in for a part's `__reduce__`."""
     file = io.BytesIO()
-    pickler = _Pickler(file, reduce)
-    pickler.dump(value)
-    pickler.dump(dict(pickler.by_value))
+    pickler = _Pickler(file, homeward=False, reduce=reduce)
+    with _main_by_value():
+        pickler.dump(value)
+        pickler.dump(dict(pickler.by_value))
     _lent.update(pickler.by_value)
     return file.getvalue()
+
+
+@contextlib.contextmanager
+def _main_by_value() -> Iterator[None]:
+    """In a child that `multiprocessing` spawned, the script has a name that cloudpickle takes for importable."""
+    main = sys.modules["__main__"]
+    with contextlib.ExitStack() as stack:
+        if main.__name__ == "__mp_main__":
+            cloudpickle.register_pickle_by_value(main)
+            stack.callback(cloudpickle.unregister_pickle_by_value, main)
+        yield
 
 
 def unpack(data: bytes) -> Any:
@@ -61,7 +73,7 @@ def unpack(data: bytes) -> Any:
 def pack_reply(value: Any) -> bytes:
     """Pickles in a worker, for `pickle.loads` in the caller."""
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    _Pickler(file, homeward=True).dump(value)
     return file.getvalue()
 
 
