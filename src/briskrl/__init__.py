@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from briskrl import algos, losses, nn, returns, spaces, wrappers
     from briskrl.collect.collector import Collector
+    from briskrl.collect.parallel import ParallelCollector
     from briskrl.collect.policy import Policy
     from briskrl.collect.rollout import Rollout
+    from briskrl.envs.torch_pendulum import TorchPendulum
     from briskrl.envs.vector import make_vec
     from briskrl.errors import EnvError
     from briskrl.interop.frameworks import as_sb3, as_tianshou, as_torchrl
@@ -29,6 +31,8 @@ _HOMES = {
     "train_iter": "training.train",
     "Collector": "collect.collector",
     "EnvError": "errors",
+    "ParallelCollector": "collect.parallel",
+    "TorchPendulum": "envs.torch_pendulum",
     "Policy": "collect.policy",
     "as_sb3": "interop.frameworks",
     "as_tianshou": "interop.frameworks",
@@ -42,9 +46,11 @@ __all__ = [
     "Agent",
     "Collector",
     "EnvError",
+    "ParallelCollector",
     "Policy",
     "ReplayBuffer",
     "Rollout",
+    "TorchPendulum",
     "algos",
     "as_sb3",
     "as_tianshou",

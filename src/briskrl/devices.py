@@ -1,5 +1,6 @@
 """The one door to torch for the layers that must load without it. Import it where a tensor is first met."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,9 @@ import torch
 
 from briskrl import tree
 from briskrl.tree import Tree
+
+# Less is not worth the detour, and torch never gives pinned memory back.
+_PINNED_BYTES = range(16_384, 2**28)
 
 
 def resolve(device: str | torch.device) -> torch.device:
@@ -35,6 +39,10 @@ def to_torch(data: Tree, device: str | torch.device | None = None) -> Tree:
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            if leaf.nbytes in _PINNED_BYTES and device is not None and torch.device(device).type == "cuda":
+                pinned = torch.empty(leaf.shape, dtype=torch_dtype(leaf.dtype), pin_memory=True)
+                pinned.numpy()[...] = leaf
+                return pinned.to(device, non_blocking=True)
             leaf = torch.from_numpy(leaf if leaf.flags.writeable else leaf.copy())
         if device is None or not isinstance(leaf, torch.Tensor):
             return leaf
@@ -43,6 +51,26 @@ def to_torch(data: Tree, device: str | torch.device | None = None) -> Tree:
         return leaf.to(device, torch.float32) if narrow else leaf.to(device)
 
     return tree.map(convert, data)
+
+
+@functools.cache
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def reduce_tensor(value: Any) -> Any:
+    """Pickles a tensor as its own values, for the CPU. Torch would pickle all of the storage that it is a view of."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+        return None
+    values = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    return _rebuild_tensor, (values, value.dtype, type(value) is torch.nn.Parameter, value.requires_grad)
+
+
+def _rebuild_tensor(
+    values: np.ndarray, dtype: torch.dtype, is_parameter: bool, trained: bool
+) -> torch.Tensor:
+    tensor = to_torch(values).to(dtype)
+    return torch.nn.Parameter(tensor, trained) if is_parameter else tensor
 
 
 def to_numpy(data: Tree) -> Tree:

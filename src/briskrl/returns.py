@@ -30,6 +30,12 @@ def gae(
     lam: Array = 0.95,
 ) -> tuple[Array, Array]:
     """Generalised advantage estimates (Schulman et al. 2016), and the value targets `value + advantage`."""
+    if getattr(value, "is_cuda", False) and _plain(
+        gamma, lam, value, reward, next_value, terminated, truncated
+    ):
+        from briskrl import device_returns
+
+        return device_returns.gae(reward, value, next_value, terminated, truncated, gamma, lam)
     like, (value, next_value, reward, terminated, truncated, gamma, lam) = _align(
         value=value,
         next_value=next_value,
@@ -161,6 +167,16 @@ def _scan(
             later = decays[at] * sums[at + stride]
             sums[at] += later if decays[at] != 0 else zero
     return sums
+
+
+def _plain(gamma: Array, lam: Array, like: Any, *others: Array) -> bool:
+    """Whether the factors are valid numbers, and the rest tensors of one shape on one device."""
+    numbers = all(isinstance(x, int | float) and 0 <= x <= 1 for x in (gamma, lam))
+    return (
+        numbers
+        and like.ndim
+        and all(type(x) is type(like) and (x.shape, x.device) == (like.shape, like.device) for x in others)
+    )
 
 
 def _align(**inputs: Array) -> tuple[Any, list[Array]]:

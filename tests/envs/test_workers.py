@@ -1,7 +1,6 @@
 """Real crashes, hangs and signals. Workers are always fresh interpreters, whatever the start method."""
 
 import ctypes
-import gc
 import os
 import shutil
 import signal
@@ -9,7 +8,6 @@ import subprocess
 import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -55,19 +53,6 @@ class Faulty(Counter):
 
     def close(self):
         self.maybe("close")
-
-
-def resources():
-    gc.collect()
-    maps = Path("/proc/self/maps").read_text().count("briskrl")
-    return {p.pid for p in psutil.Process().children(recursive=True)}, psutil.Process().num_fds(), maps
-
-
-@pytest.fixture
-def no_leaks():
-    before = resources()
-    yield
-    assert resources() == before
 
 
 def play(makers, **options):

@@ -14,6 +14,7 @@ from briskrl.algos.onpolicy import _rows
 from briskrl.algos.schedules import scheduled
 from briskrl.nn import ActorPolicy, Adam, EpsilonGreedy, Randomness, Target, Trunk, choose_device, masked
 from briskrl.nn.direct import direct
+from briskrl.nn.graphs import graphed
 from briskrl.nn.heads import has_mask
 from briskrl.nn.q_network import QActor, QLayers
 from briskrl.nn.trunk import Network
@@ -53,6 +54,7 @@ class QLearning(nn.Module):
         self.optimizer = Adam(self.model.parameters(), settings.lr, max_grad_norm=settings.max_grad_norm)
         self.target, self.target_is_due = Target(self.model), Every(settings.target_every_updates)
         self.policy, self.loss = ActorPolicy(self.model), compiled(self._loss, settings)
+        self.step = graphed(self._step, settings.cuda_graphs)
         self.networks = tuple(x if settings.compile else direct(x) for x in (self.model, self.target.module))
         self.epsilon, self._scheduled_at = settings.epsilon_start, -1.0
 
@@ -71,16 +73,22 @@ class QLearning(nn.Module):
         settings, (model, _) = self.settings, self.networks
         if self.progress != self._scheduled_at:
             self._follow_schedules()
-        noise = gaussian(self.random, self.device, 3, model.body.noise_size) if settings.noisy else [None] * 3
+        noise = (
+            gaussian(self.random, self.device, 3, model.body.noise_size) if settings.noisy else (None,) * 3
+        )
+        loss, self.priority = self.step(batch, noise)
+        if self.target_is_due():
+            self.target.update(settings.tau)
+        return {"critic_loss": loss, "epsilon": self.epsilon}
+
+    def _step(self, batch: Batch, noise: Any) -> tuple[Tensor, Any]:
+        settings = self.settings
         if settings.normalize_obs:
             self.model.trunk.normalizer.update(_rows(batch.obs) if settings.recurrent else batch.obs)
         loss, errors = self.loss(batch, noise)
         self.optimizer.minimize(loss)
-        if settings.prioritized:
-            self.priority = self.priorities(errors.detach()).view_as(batch.weight)
-        if self.target_is_due():
-            self.target.update(settings.tau)
-        return {"critic_loss": loss.detach(), "epsilon": self.epsilon}
+        priority = self.priorities(errors.detach()).view_as(batch.weight) if settings.prioritized else None
+        return loss.detach(), priority
 
     def _follow_schedules(self) -> None:
         settings, self._scheduled_at = self.settings, self.progress

@@ -11,6 +11,7 @@ from briskrl import losses
 from briskrl.algos.offpolicy import CONTINUOUS, Learner, Temperature, check_actions, compiled, critic_loss
 from briskrl.algos.offpolicy_settings import CQLSettings, IQLSettings
 from briskrl.nn import ActionHead, ActorPolicy, SquashedGaussian, mlp
+from briskrl.nn.graphs import graphed
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
 
@@ -35,14 +36,19 @@ class CQL(nn.Module):
         self.temperature = Temperature(settings, self.device)
         self.critic_loss = compiled(self._critic_loss, settings)
         self.actor_loss = compiled(self.learner.soft_actor_loss, settings)
+        self.step = graphed(self._step, settings.cuda_graphs)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, learner, n = self.settings, self.learner, len(batch.reward)
         learner.begin(batch, self.progress)
-        loss, penalty, features = self.critic_loss(batch, learner.noise(3, settings.penalty_actions, n))
+        return self.step(batch, learner.noise(3, settings.penalty_actions, n), learner.noise(n))
+
+    def _step(self, batch: Batch, critic_noise: Tensor, actor_noise: Tensor) -> dict[str, Tensor]:
+        settings, learner = self.settings, self.learner
+        loss, penalty, features = self.critic_loss(batch, critic_noise)
         learner.critic_optimizer.minimize(loss + settings.penalty_weight * penalty)
         learner.target.update(settings.tau)
-        actor_loss, entropy = self.actor_loss(features, learner.noise(n), self.temperature.alpha, torch.amin)
+        actor_loss, entropy = self.actor_loss(features, actor_noise, self.temperature.alpha, torch.amin)
         learner.actor_optimizer.minimize(actor_loss)
         self.temperature.learn(entropy, settings.target_entropy * learner.actions)
         return {"critic_loss": loss.detach(), "penalty": penalty.detach(), "entropy": entropy}
@@ -89,10 +95,14 @@ class IQL(nn.Module):
         self.critic_loss = compiled(self._critic_loss, settings)
         self.value_loss = compiled(self._value_loss, settings)
         self.actor_loss = compiled(self._actor_loss, settings)
+        self.step = graphed(self._step, settings.cuda_graphs)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
+        self.learner.begin(batch, self.progress, self.value_optimizer)
+        return self.step(batch)
+
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
         learner = self.learner
-        learner.begin(batch, self.progress, self.value_optimizer)
         loss, features = self.critic_loss(batch)
         learner.critic_optimizer.minimize(loss)
         learner.target.update(self.settings.tau)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -13,10 +14,11 @@ from briskrl.algos.schedules import scheduled
 from briskrl.algos.settings import OnPolicySettings
 from briskrl.collect.rollout import Rollout
 from briskrl.nn import ActionHead, ActorCritic, Adam, Randomness, ReturnNormalizer, Trunk, choose_device
+from briskrl.nn.graphs import graphed
 from briskrl.nn.heads import has_mask
 from briskrl.nn.modes import EvalMode, compiled
 from briskrl.nn.trunk import Network
-from briskrl.returns import gae
+from briskrl.returns import gae, vtrace
 from briskrl.tree import Tree
 
 Batch: TypeAlias = dict[str, Tree]
@@ -58,6 +60,7 @@ class Learner(nn.Module):
             self.model.parameters(), settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm
         )
         self.loss = compiled(self._loss) if settings.compile else self._loss
+        self.step = graphed(self._step, settings.cuda_graphs)
         self._eval_mode = EvalMode(self.model)
 
     def learn(
@@ -70,15 +73,19 @@ class Learner(nn.Module):
         rollout = rollout.to(self.device)
         data = self.prepare(rollout)
         for batch in self.minibatches(data, rollout.valid, epochs, minibatch_size):
-            loss, log_prob, policy_loss, value_loss = self.loss(batch)
-            self.optimizer.minimize(loss)
+            log_prob, policy_loss, value_loss = self.step(batch)
         with torch.no_grad():
             return {
-                "policy_loss": policy_loss.detach(),
-                "value_loss": value_loss.detach(),
+                "policy_loss": policy_loss,
+                "value_loss": value_loss,
                 "entropy": -batch["log_prob"].mean(),
                 "kl": losses.approximate_kl(log_prob - batch["log_prob"]).mean(),
             }
+
+    def _step(self, batch: Batch) -> tuple[Tensor, ...]:
+        loss, *parts = self.loss(batch)
+        self.optimizer.minimize(loss)
+        return tuple(part.detach() for part in parts)
 
     def _loss(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         head = self.model.actor.head
@@ -103,9 +110,16 @@ class Learner(nn.Module):
         settings, actor = self.settings, self.model.actor
         actor.trunk.normalizer.update(rollout.obs, rollout.valid)
         reward = rollout.reward.float() if self.returns is None else self.returns(rollout)
+        data = _rows({"obs": rollout.obs, "first": rollout.first}) | _rows(rollout.extras)
+        data["log_prob"] = actor.head.log_prob(data.pop("outputs"), data["sample"])
+        estimate: Any = gae
         with self._eval_mode:
             value, next_value = self._values(rollout)
-        advantage, target = gae(
+            if not settings.sync:
+                # V-trace weighs for the actors' older policy, so the loss measures its ratio from the present one.
+                behaviour, data["log_prob"] = data["log_prob"], self._log_prob(data)
+                estimate = partial(vtrace, log_ratio=(data["log_prob"] - behaviour).view_as(value))
+        advantage, target = estimate(
             reward,
             value,
             next_value,
@@ -116,10 +130,13 @@ class Learner(nn.Module):
         )
         if settings.normalize_advantages and len(real := advantage[rollout.valid]) > 1:
             advantage = (advantage - real.mean()) / (real.std() + 1e-8)
-        data = _rows({"obs": rollout.obs, "first": rollout.first, "advantage": advantage, "target": target})
-        data |= _rows(rollout.extras)
-        data["log_prob"] = actor.head.log_prob(data.pop("outputs"), data["sample"])
-        return data
+        return data | _rows({"advantage": advantage, "target": target})
+
+    def _log_prob(self, data: Batch) -> Tensor:
+        inputs = (data["obs"], data["state"], data["first"]) if self.settings.recurrent else (data["obs"],)
+        spans = [slice(start, start + _VALUE_ROWS) for start in range(0, len(data["first"]), _VALUE_ROWS)]
+        outputs = torch.cat([self.model(*_take(inputs, span))[0] for span in spans])
+        return self.model.actor.head.log_prob(outputs, data["sample"])
 
     def _values(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         """The values of `obs` and of `next_obs`, each `[steps, num_envs]`."""

@@ -21,6 +21,7 @@ from briskrl.algos.offpolicy import (
 )
 from briskrl.algos.offpolicy_settings import DiscreteSACSettings, REDQSettings, SACSettings
 from briskrl.nn import ActionHead, ActorPolicy, SquashedGaussian
+from briskrl.nn.graphs import graphed
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
 
@@ -46,6 +47,7 @@ class SoftActorCritic(nn.Module):
         self.actor_is_due = Every(settings.actor_every_updates)
         self.critic_loss = compiled(self._critic_loss, settings)
         self.actor_loss = compiled(self.learner.soft_actor_loss, settings)
+        self.step = graphed(self._step, settings.cuda_graphs)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, learner = self.settings, self.learner
@@ -54,14 +56,19 @@ class SoftActorCritic(nn.Module):
         if settings.target_critics < settings.critics:
             order = torch.randperm(settings.critics, generator=learner.random.generator)
             members = order[: settings.target_critics].to(self.device, non_blocking=True)
-        loss, self.priority, features, q = self.critic_loss(batch, noise[0], members)
+        self.priority, metrics = self.step(batch, noise, members, self.actor_is_due())
+        return metrics
+
+    def _step(self, batch: Batch, noise: Tensor, members: Any, with_actor: bool) -> tuple[Tensor, Any]:
+        settings, learner = self.settings, self.learner
+        loss, priority, features, q = self.critic_loss(batch, noise[0], members)
         learner.critic_optimizer.minimize(loss)
         learner.target.update(settings.tau)
-        if self.actor_is_due():
+        if with_actor:
             actor_loss, entropy = self.actor_loss(features, noise[1], self.temperature.alpha, self.combine)
             learner.actor_optimizer.minimize(actor_loss)
             self.temperature.learn(entropy, settings.target_entropy * learner.actions)
-        return {"critic_loss": loss.detach(), "q": q, "alpha": self.temperature.alpha.clone()}
+        return priority, {"critic_loss": loss.detach(), "q": q, "alpha": self.temperature.alpha.clone()}
 
     def _critic_loss(self, batch: Batch, noise: Tensor, members: Tensor | None) -> tuple[Tensor, ...]:
         learner, actor = self.learner, self.learner.actor
@@ -108,17 +115,23 @@ class DiscreteSAC(nn.Module):
         self.temperature = Temperature(settings, self.device)
         self.critic_loss = compiled(self._critic_loss, settings)
         self.actor_loss = compiled(self._actor_loss, settings)
+        self.step = graphed(self._step, settings.cuda_graphs)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
+        self.learner.begin(batch, self.progress)
+        self.priority, metrics = self.step(batch)
+        return metrics
+
+    def _step(self, batch: Batch) -> tuple[Tensor, Any]:
         learner = self.learner
-        learner.begin(batch, self.progress)
-        loss, self.priority, features, q = self.critic_loss(batch)
+        loss, priority, features, q = self.critic_loss(batch)
         learner.critic_optimizer.minimize(loss)
         learner.target.update(self.settings.tau)
         actor_loss, entropy = self.actor_loss(features, batch.obs, q)
         learner.actor_optimizer.minimize(actor_loss)
         self.temperature.learn(entropy, self.settings.target_entropy * self._most_entropy(batch.obs))
-        return {"critic_loss": loss.detach(), "entropy": entropy, "alpha": self.temperature.alpha.clone()}
+        alpha = self.temperature.alpha.clone()
+        return priority, {"critic_loss": loss.detach(), "entropy": entropy, "alpha": alpha}
 
     def _critic_loss(self, batch: Batch) -> tuple[Tensor, ...]:
         learner = self.learner

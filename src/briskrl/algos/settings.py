@@ -13,6 +13,7 @@ from briskrl.errors import unknown
 CHANGEABLE = (
     *("steps", "device", "threads", "workers", "compile", "dataset", "info_keys", "target_return"),
     *("eval_every_steps", "eval_episodes", "checkpoint_every_steps", "log_every_steps"),
+    *("actors", "sync", "backend", "address", "act_device", "cuda_graphs", "overlap"),
 )
 
 
@@ -43,6 +44,17 @@ class Settings:
     recurrent_size: int = setting(64, "width of that memory")
     sequence_length: int = setting(32, "consecutive steps that a recurrent network's gradient runs through")
     compile: bool = setting(False, "run the loss under torch.compile, which repays only a long run")
+    cuda_graphs: bool = setting(False, "on CUDA, replay inference and updates from recorded graphs")
+    act_device: str | None = setting(
+        None, "where the policy acts; by default on `device`, and actors on the CPU"
+    )
+    overlap: bool = setting(
+        False, "the policy decides for half of the environments while the other half steps"
+    )
+    actors: int = setting(0, "processes that each step some environments with a copy of the policy", least=0)
+    sync: bool = setting(True, "actors wait for each update; with False they collect during it")
+    backend: Literal["process", "ray"] = setting("process", "what actors run on")
+    address: str | None = setting(None, "of a Ray cluster to join; by default a local one is started")
     eval_every_steps: int | Literal["auto"] = setting(
         "auto", 'steps between evaluations; "auto" is a tenth of the run, and 0 is never', least=0
     )

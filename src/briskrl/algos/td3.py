@@ -11,6 +11,7 @@ from briskrl.algos.offpolicy import CONTINUOUS, Every, Learner, check_actions, c
 from briskrl.algos.offpolicy_settings import DDPGSettings, TD3Settings
 from briskrl.algos.schedules import scheduled
 from briskrl.nn import ActorPolicy, Deterministic, Target
+from briskrl.nn.graphs import graphed
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
 
@@ -34,18 +35,24 @@ class DeterministicActorCritic(nn.Module):
         self.actor_is_due = Every(settings.actor_every_updates)
         self.critic_loss = compiled(self._critic_loss, settings)
         self.actor_loss = compiled(self._actor_loss, settings)
+        self.step = graphed(self._step, settings.cuda_graphs)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, learner = self.settings, self.learner
         learner.begin(batch, self.progress)
         learner.actor.head.deviation.fill_(scheduled(settings.noise_schedule, self.progress, settings.noise))
-        loss, self.priority, features, q = self.critic_loss(batch, learner.noise(len(batch.reward)))
+        self.priority, metrics = self.step(batch, learner.noise(len(batch.reward)), self.actor_is_due())
+        return metrics
+
+    def _step(self, batch: Batch, noise: Tensor, with_actor: bool) -> tuple[Tensor, Any]:
+        settings, learner = self.settings, self.learner
+        loss, priority, features, q = self.critic_loss(batch, noise)
         learner.critic_optimizer.minimize(loss)
-        if self.actor_is_due():
+        if with_actor:
             learner.actor_optimizer.minimize(self.actor_loss(features))
             learner.target.update(settings.tau)
             self.target_body.update(settings.tau)
-        return {"critic_loss": loss.detach(), "q": q}
+        return priority, {"critic_loss": loss.detach(), "q": q}
 
     def _critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, ...]:
         learner, target, limit = self.learner, self.learner.target.module, self.settings.target_noise_clip

@@ -23,19 +23,16 @@ class Actor:
 
     def __init__(self, policy: Any, device: Any, num_envs: int) -> None:
         self.policy, self.num_envs = policy, num_envs
+        check_policy(policy)
         stateful = isinstance(policy, Policy)
-        if not stateful and not callable(policy):
-            raise TypeError(
-                f"A policy is None, a function, a torch.nn.Module or a briskrl.Policy, not {policy!r}. "
-                "A Policy needs both `initial_state` and `act`."
-            )
-        self._call: Callable[..., Any] = policy.act if stateful else policy
+        self.call: Callable[..., Any] = policy.act if stateful else policy
         self.function: Callable[[Tree], Tree] | None = None if stateful else policy
         is_module = "torch" in sys.modules and isinstance(policy, sys.modules["torch"].nn.Module)
-        if is_module or (stateful and device is not None):
+        self.takes_tensors = is_module or (stateful and device is not None)
+        if self.takes_tensors:
             from briskrl import devices
 
-            self._call = call = devices.on_device(self._call, policy, device)
+            self.call = call = devices.on_device(self.call, policy, device)
             self.function = None if stateful else lambda obs: devices.to_numpy(call(obs))
         self.extras: list[Tree] = []
         self.clear_state()
@@ -44,11 +41,19 @@ class Actor:
         self.state = None if self.function else self.policy.initial_state(self.num_envs)
 
     def act(self, obs: Tree, first: np.ndarray, deterministic: bool, rng: np.random.Generator) -> Tree:
-        action, extras, self.state = self._call(
+        action, extras, self.state = self.call(
             obs, self.state, first=first, deterministic=deterministic, rng=rng
         )
         self.extras.append(snapshot(extras, self.num_envs) if extras else {})
         return as_numpy(action)
+
+
+def check_policy(policy: Any) -> None:
+    if not callable(policy) and not isinstance(policy, Policy):
+        raise TypeError(
+            f"A policy is None, a function, a torch.nn.Module or a briskrl.Policy, not {policy!r}. "
+            "A Policy needs both `initial_state` and `act`."
+        )
 
 
 def as_numpy(data: Tree) -> Tree:
@@ -73,6 +78,9 @@ class RandomActions:
 
     def fill(self, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
         for (space, batched), array in zip(self.spaces, arrays, strict=True):
+            if batched and array.dtype.kind == "i" and space.is_bounded():  # ten times faster than `sample`
+                array[:] = rng.integers(space.low, space.high, endpoint=True)
+                continue
             space.seed(int(rng.integers(2**62)))
             if batched:
                 array[:] = space.sample()

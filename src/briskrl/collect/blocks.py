@@ -1,6 +1,7 @@
 """Which block a collector fills next, and how its observations leave it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,18 +54,20 @@ class Blocks:
 
 
 class Access:
-    """A policy's way into a block: `observe(t)` and `put_action(t, action)`."""
+    """A policy's way into some columns of a block: `observe(t)` and `put_action(t, action)`."""
 
-    def __init__(self, block: Block) -> None:
-        self.block = block
-        plan = block.plan
-        self.put_action = writer(plan.action_spec, block.action, "action", (plan.num_envs,))
-        readers = [_row_reader(rows) for rows in block.obs]
+    def __init__(self, block: Block, columns: slice = slice(None), uploads: Any = None) -> None:
+        self.block, self.uploads = block, uploads
+        plan, actions = block.plan, [array[:, columns] for array in block.action]
+        self.put_action = writer(plan.action_spec, actions, "action", block.reward[0, columns].shape)
+        readers = [_row_reader(rows[:, columns]) for rows in block.obs]
         self.observe: Callable[[int], Tree] = (
             readers[0]
             if isinstance(plan.obs_spec, specs.Leaf)
             else lambda t: tree.unflatten(plan.obs_spec, [read(t) for read in readers])
         )
+        if uploads:
+            self.observe = partial(uploads.observe, columns)
 
 
 def _row_reader(rows: np.ndarray) -> Callable[[int], np.ndarray]:

@@ -10,12 +10,13 @@ import numpy as np
 
 from briskrl import errors, specs
 from briskrl.collect import acting, recovery
+from briskrl.collect import overlap as two_groups
 from briskrl.collect.blocks import Access, Blocks
 from briskrl.collect.rollout import Rollout
 from briskrl.collect.streams import Streams
 from briskrl.envs.atari import GAME_KEY
 from briskrl.envs.block import Plan
-from briskrl.envs.foreign import wrappers_refused
+from briskrl.envs.foreign import is_vector, wrappers_refused
 from briskrl.envs.opening import open_envs
 from briskrl.envs.sources import Wrapper
 
@@ -35,6 +36,8 @@ class Collector:
         device: Where a torch policy runs. By default, where its parameters are.
         store_device: If given, rollouts hold tensors on it.
         restarts: How many times in all a crashed or hung worker is replaced, before that is an error.
+        overlap: Whether the policy decides for half of the environments while the other half steps. It is then
+            called with half a batch, and its random draws fall to other steps than without.
 
     `num_envs`, `workers`, `env_kwargs`, `wrappers` and `timeout_s` are those of `make_vec`.
 
@@ -44,6 +47,13 @@ class Collector:
         restarts, broken_episodes: The workers replaced so far, and the episodes cut short by that.
         seconds: The time spent so far in "env" and in "policy".
     """
+
+    def __new__(cls, env: Any = None, *args: Any, **options: Any) -> Any:
+        if cls is Collector and is_vector(env) and getattr(env, "metadata", {}).get("torch"):
+            from briskrl.collect.tensors import TensorCollector
+
+            return super().__new__(TensorCollector)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -62,13 +72,16 @@ class Collector:
         wrappers: Iterable[Wrapper] = (),
         timeout_s: float | None = None,
         restarts: int = 0,
+        overlap: bool = False,
     ) -> None:
         self.steps = errors.count("steps", steps)
         self._seed = None if seed is None else errors.count("seed", seed, least=0)
         self._info_keys = (
             None if info_keys is None else (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         )
-        self._copy, self._device, self._store_device = copy, device, store_device
+        self._copy, self.device, self.store_device, self._overlap = copy, device, store_device, overlap
+        if overlap:
+            workers = two_groups.choose_workers(env, num_envs, workers, restarts)
         # A key of its own: environment 0 has a generator from the bare seed.
         self._rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(1,)))
         self.deterministic = False
@@ -105,7 +118,7 @@ class Collector:
     @policy.setter
     def policy(self, policy: Any) -> None:
         if policy is not self.policy:
-            self._actor = None if policy is None else acting.Actor(policy, self._device, self.num_envs)
+            self._actor = None if policy is None else acting.Actor(policy, self.device, self.num_envs)
 
     def _set_up(self) -> None:
         source, keys = self._source, self._info_keys
@@ -139,7 +152,7 @@ class Collector:
         if self._interrupted:  # the steps of the rollout that raised are lost, so no stream can go on
             self.reset()
         blocks = self._open_blocks()
-        access = blocks.free()
+        access = self._to_device(blocks.free())
         block = access.block
         self._interrupted = True
         self._streams.enter(block)
@@ -161,7 +174,20 @@ class Collector:
             }
         self._interrupted = False
         self.seconds["env"] += perf_counter() - started - (self.seconds["policy"] - policy_s)
-        return rollout if self._store_device is None else rollout.to(self._store_device)
+        if access.uploads:
+            return access.uploads.complete(rollout)
+        return rollout if self.store_device is None else rollout.to(self.store_device)
+
+    def _to_device(self, access: Access) -> Access:
+        if (
+            self.device is None
+            or self.store_device is None
+            or not (self._actor and self._actor.takes_tensors)
+        ):
+            return access
+        from briskrl.collect.uploads import uploads_for
+
+        return Access(access.block, uploads=uploads_for(access.block, self.device, self.store_device))
 
     def _fill(self, access: Access) -> None:
         block, step, actor = access.block, self._source.step, self._actor
@@ -175,6 +201,11 @@ class Collector:
             if not self._source.restarts_left:  # nothing to wait for: each process runs through on its own
                 step(block, 0, self.steps)
                 return
+        if actor and self._overlap:
+            options: Any = {"deterministic": self.deterministic, "rng": self._rng}
+            pool: Any = self._source
+            self.seconds["policy"] += two_groups.fill(pool, access, actor, self._streams.first_at, **options)
+            return
         function = actor and actor.function
         observe, put_action, policy_s = access.observe, access.put_action, 0.0
         for t in range(self.steps):

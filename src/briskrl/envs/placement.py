@@ -40,6 +40,18 @@ def even_ranges(total: int, parts: int) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
 
 
+def one_each(values: Any, num_envs: int) -> list[Any]:
+    """The values of a `set_attr`: a list or tuple has one for each environment, and anything else is everyone's."""
+    if not isinstance(values, list | tuple):
+        return [values] * num_envs
+    if len(values) != num_envs:
+        raise ValueError(
+            f"set_attr got {len(values)} values for {num_envs} environments. A list or tuple must have one "
+            f"for each; to give them all the same list, pass [value] * {num_envs}."
+        )
+    return list(values)
+
+
 def _can_travel(factories: Sequence[Callable[[], Any]], optional: bool) -> bool:
     try:
         transport.pack(factories)

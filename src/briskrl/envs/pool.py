@@ -63,7 +63,7 @@ class Pool:
     def wrap(self, wrapper: Callable[[Any], Any]) -> None:
         """Puts one more wrapper around each running environment. Blocks made before no longer fit."""
         self._adopt(self._ask(self.members, "wrap", lambda _: [wrapper]))
-        self.factories = [partial(_wrapped, factory, wrapper) for factory in self.factories]
+        self.factories = [partial(wrapped, factory, wrapper) for factory in self.factories]
 
     def _spawn(self, ids: range) -> Worker:
         return Worker(
@@ -255,14 +255,7 @@ class Pool:
     def set_attr(self, name: str, values: Any, ids: Sequence[int] | None = None) -> None:
         """Sets an attribute of each environment (or of `ids`). A list or tuple has one value for each."""
         ids = range(self.num_envs) if ids is None else ids
-        if not isinstance(values, list | tuple):
-            values = [values] * len(ids)
-        if len(values) != len(ids):
-            raise ValueError(
-                f"set_attr got {len(values)} values for {len(ids)} environments. A list or tuple must have one "
-                f"for each; to give them all the same list, pass [value] * {len(ids)}."
-            )
-        by_id = dict(zip(ids, values, strict=True))
+        by_id = dict(zip(ids, placement.one_each(values, len(ids)), strict=True))
         self._set(name, by_id, self.members)
         self.attributes.setdefault(name, {}).update(by_id)
 
@@ -286,5 +279,5 @@ class Pool:
         )
 
 
-def _wrapped(factory: Callable[[], Any], wrapper: Callable[[Any], Any]) -> Any:
+def wrapped(factory: Callable[[], Any], wrapper: Callable[[Any], Any]) -> Any:
     return wrapper(factory())

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from briskrl import devices
+from briskrl.nn.device_noise import DeviceNoise
+from briskrl.nn.graphs import Graphed
 from briskrl.nn.heads import masked
 from briskrl.nn.modes import EvalMode
 from briskrl.nn.trunk import Trunk
@@ -47,10 +49,11 @@ class ActorPolicy:
     """Runs `module` with its live weights: in NumPy where it has a twin, else in torch on its own device.
 
     A recurrent policy's extras hold "state", as it was before each step and before `first` cleared it.
+    With `cuda_graphs`, a module on CUDA is replayed from a graph.
     """
 
-    def __init__(self, module: Actor) -> None:
-        self.module = module
+    def __init__(self, module: Actor, cuda_graphs: bool = False) -> None:
+        self.module, self.cuda_graphs = module, cuda_graphs
         self._weights = list(module.parameters())
         self._addresses: list[int] = []
         self._twin: Actor | None = None
@@ -58,7 +61,7 @@ class ActorPolicy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the twin would no longer be a view of the copied weights.
-        return type(self), (self.module,)
+        return type(self), (self.module, self.cuda_graphs)
 
     def initial_state(self, n: int) -> Tree:
         core = self.module.trunk.core
@@ -71,11 +74,15 @@ class ActorPolicy:
         if self._addresses != (addresses := [weight.data_ptr() for weight in self._weights]):
             self._addresses = addresses
             self._twin = twin(self.module) if has_twin(self.module) else None
-        noise = None if deterministic else rng
+            self._noise = DeviceNoise(self._weights[0].device) if self._weights[0].is_cuda else None
+            self._act: Any = self.module.act
+            if self._noise and self.cuda_graphs:
+                self._act = Graphed(self._act, [self._noise.generator])
+        noise: Any = None if deterministic else self._noise.following(rng) if self._noise else rng
         in_numpy = isinstance(first, np.ndarray)
         if in_numpy and self._twin is not None:
             return self._twin.act(obs, state, first, noise)
         obs, state, first = devices.to_torch((obs, state, first), self._weights[0].device)
         with self._eval_mode, torch.no_grad():
-            result = self.module.act(obs, state, first, noise)
+            result = self._act(obs, state, first, noise)
         return devices.to_numpy(result) if in_numpy else result

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from briskrl import wrappers as built_in
 from briskrl.collect.collector import Collector
+from briskrl.collect.parallel import ParallelCollector
 from briskrl.envs.sources import Wrapper, exists, is_atari, wrapper_list
 from briskrl.spaces import observes_mask
 
@@ -32,7 +33,8 @@ def open_collector(
     """A collector with no policy yet, with Atari preprocessing and `action_mask` where they apply."""
     if is_atari(env):
         wrappers = [built_in.atari, *wrapper_list(wrappers)]
-    collector = Collector(env, None, wrappers=wrappers, info_keys=(*info_keys, "action_mask"), **options)
+    kind: Any = ParallelCollector if "actors" in options else Collector
+    collector = kind(env, None, wrappers=wrappers, info_keys=(*info_keys, "action_mask"), **options)
     if "action_mask" not in collector.reset_info or observes_mask(collector.observation_space):
         return collector
     if can_wrap(env) and isinstance(collector.action_space, spaces.Discrete):

@@ -18,6 +18,7 @@ from briskrl.nn import Randomness
 from briskrl.nn.placement import is_small
 from briskrl.nn.trunk import Network
 from briskrl.training import presets
+from briskrl.training.acting import Acting, collector_options
 from briskrl.training.agent import Agent
 from briskrl.training.environments import can_copy, open_collector
 from briskrl.training.evaluation import Evaluation
@@ -51,30 +52,31 @@ class Run:
         self.feed = FEEDS[settings.learns_from](settings)
         self.envs = open_collector(
             env,
-            steps=self.feed.rollout_steps,
-            workers=settings.workers,
             seed=env_seed,
             copy=False,
             info_keys=settings.info_keys,
+            **collector_options(settings, self.feed.rollout_steps),
             **collecting,
         )
         try:
             spaces = self.envs.observation_space, self.envs.action_space
             chosen = presets.for_spaces(algo, *spaces) | chosen | {"num_envs": self.envs.num_envs}
+            if settings.device == "auto" and hasattr(self.envs, "env_device"):
+                chosen["device"] = str(self.envs.env_device)
             self.settings = settings_class.of(**chosen)
             # Users' code may draw from torch's global generators: these stand in for them.
             self._random: Any = nn.ModuleList([Randomness(torch_seeds[0])])
             self.threads = 1  # while weights are drawn, so that they do not depend on the machine
             with self._own_torch():
                 self.algo: algos.Algo = algos.algorithm_class(algo)(*spaces, self.settings, network=network)
+            self.device = torch.device(getattr(self.algo, "device", "cpu"))
+            self._acting = Acting(self.envs, self.algo.policy, self.device, self.settings)
         except BaseException:
             self.close()
             raise
-        self.device = torch.device(getattr(self.algo, "device", "cpu"))
         if self.device.type == "cuda":
             self._random.append(Randomness(torch_seeds[1], self.device))
         self.threads = self._choose_threads()
-        self.envs.policy = self.algo.policy
         self.agent = Agent(self.algo.policy, *spaces, atari=is_atari(env), seed=settings.seed)
         self.recent_returns: deque[float] = deque(maxlen=100)
         self.episodes = 0
@@ -120,7 +122,7 @@ class Run:
 
     def collect(self) -> Rollout:
         """The next rollout, checked and counted. It is valid until the one after."""
-        rollout = next(self.envs)
+        rollout = self._acting.collect(self.agent.updates)
         check_finite(rollout)
         self.agent.steps += int(rollout.valid.sum())
         self.episodes += len(rollout.episodes)

@@ -1,0 +1,136 @@
+"""Actors as processes of this machine. A pipe carries the orders, and shared memory everything else."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Sequence
+from multiprocessing import connection
+from typing import Any
+
+from briskrl.collect.remote import Order, Remote, put_rows
+from briskrl.envs import ipc, transport
+from briskrl.envs.block import Block, Plan
+from briskrl.envs.process import Link, Process
+
+_CHECK_EVERY_S = 0.1
+CLOSE_TIMEOUT_S = 30.0
+
+
+class Processes:
+    """The back end. `Blocks` allocates from it."""
+
+    def __init__(self) -> None:
+        self.actors: list[ProcessActor] = []
+        self.memories: dict[Block, ipc.Memory] = {}
+
+    def start(self) -> "ProcessActor":
+        self.actors.append(ProcessActor(self.memories))
+        return self.actors[-1]
+
+    def share(self, data: bytes) -> ipc.Memory:
+        return _shared(data)
+
+    def allocate(self, plan: Plan) -> Block:
+        memory = ipc.Memory(plan.nbytes)
+        block = Block(plan, memory.buffer)
+        self.memories[block] = memory
+        return block
+
+    def release(self, block: Block) -> None:
+        del self.memories[block]
+
+    def ready(self, actors: Sequence["ProcessActor"], wait: bool) -> list["ProcessActor"]:
+        """Those that have answered or died. With `wait`, at least one."""
+        while True:
+            pipes = connection.wait([actor.pipe for actor in actors], _CHECK_EVERY_S if wait else 0)
+            # A dead actor's pipe stays open if an environment has forked.
+            found = [actor for actor in actors if (actor.pipe in pipes if pipes else actor.process.death())]
+            if found or not wait:
+                return found
+
+    def stop(self, actors: Sequence["ProcessActor"]) -> None:
+        """Lets idle actors close their environments in their own time. Busy ones get a second."""
+        start = time.monotonic()
+        graces = {actor: actor.dismiss() for actor in actors}
+        with contextlib.ExitStack() as everyone:
+            for actor, grace_s in graces.items():
+                self.actors.remove(actor)
+                everyone.callback(actor.reap, start + grace_s)
+
+    def close(self) -> None:
+        self.memories.clear()
+        self.stop(list(self.actors))
+
+
+class ProcessActor:
+    def __init__(self, memories: dict[Block, ipc.Memory]) -> None:
+        self.process = Process(_serve)
+        self.pipe, self.memories = self.process.link.pipe, memories
+        self.mapped: set[int] = set()
+        self.busy = False
+
+    def send(self, order: Order, setup: Any, weights: ipc.Memory | None) -> None:
+        block, self.busy = order.block, True
+        key = None if block is None else id(block)
+        new = None if block is None or key in self.mapped else block
+        # Any other order may be followed by new blocks, whose ids could be those of the old.
+        self.mapped = set() if key is None else self.mapped | {key}
+        plan = new and transport.pack(new.plan)
+        with contextlib.suppress(ConnectionError):  # `receive` reports how the actor died
+            self.pipe.send((order.data, setup, weights is not None, key, order.columns, plan))
+            for memory in filter(None, [weights, self.memories[new] if new else None]):
+                memory.send(self.pipe)
+
+    def receive(self, order: Order) -> bytes:
+        """The answer. Raises ChildProcessError, saying how, if the actor has died."""
+        self.busy = False
+        with contextlib.suppress(EOFError, OSError):
+            if self.pipe.poll():
+                return ipc.Memory.receive(self.pipe).buffer[:]
+        self.process.popen.wait()
+        raise ChildProcessError(self.process.death())
+
+    def dismiss(self) -> float:
+        """Tells the actor to end, and returns the seconds that it may take."""
+        with contextlib.suppress(OSError):
+            if not self.busy or self.pipe.poll():
+                self.pipe.send(None)
+                return CLOSE_TIMEOUT_S
+        self.process.interrupt()
+        self.pipe.close()
+        return 1.0
+
+    def reap(self, deadline: float) -> None:
+        try:
+            self.process.reap(max(0, deadline - time.monotonic()))
+        finally:
+            self.process.interrupt()
+
+
+def _shared(data: bytes) -> ipc.Memory:
+    """New memory each time: nothing is overwritten under a reader, and it is gone with the last of them."""
+    memory = ipc.Memory(len(data))
+    memory.buffer[:] = data
+    return memory
+
+
+def _serve(link: Link) -> None:
+    pipe, remote, blocks = link.pipe, Remote(), dict[int, Block]()
+    try:
+        while message := pipe.recv():
+            order, setup, has_weights, key, columns, plan = message
+            weights = ipc.Memory.receive(pipe).buffer if has_weights else None
+            buffer = ipc.Memory.receive(pipe).buffer if plan else None
+            answer, rows = remote.obey(order, setup, weights)
+            if key is None:
+                blocks.clear()
+            else:
+                if plan:
+                    blocks[key] = Block(transport.unpack(plan), buffer)
+                put_rows(blocks[key], columns, rows)
+            # Held until the next answer: on Windows, memory lasts only while a process has it open.
+            memory = _shared(answer)
+            memory.send(pipe)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        remote.close()
