@@ -14,6 +14,7 @@ from briskrl.algos.schedules import scheduled
 from briskrl.algos.settings import OnPolicySettings
 from briskrl.collect.rollout import Rollout
 from briskrl.nn import ActionHead, ActorCritic, Adam, Randomness, ReturnNormalizer, Trunk, choose_device
+from briskrl.nn.direct import direct
 from briskrl.nn.graphs import graphed
 from briskrl.nn.heads import has_mask
 from briskrl.nn.modes import EvalMode, compiled
@@ -59,6 +60,7 @@ class Learner(nn.Module):
         self.optimizer = Adam(
             self.model.parameters(), settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm
         )
+        self.predict = (self.model if settings.compile else direct(self.model)).__call__
         self.loss = compiled(self._loss) if settings.compile else self._loss
         self.step = graphed(self._step, settings.cuda_graphs)
         self._eval_mode = EvalMode(self.model)
@@ -89,7 +91,7 @@ class Learner(nn.Module):
 
     def _loss(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         head = self.model.actor.head
-        outputs, value = self.model(*batch["inputs"])
+        outputs, value = self.predict(*batch["inputs"])
         if "real" in batch:
             outputs, value = outputs[batch["real"]], value[batch["real"]]
         log_prob = head.log_prob(outputs, batch["sample"])

@@ -94,6 +94,8 @@ class Categorical(nn.Module):
         return cast(action, self.dtype).reshape(self.shape)
 
     def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
+        if self.grid[1] == 1:
+            return outputs.log_softmax(1).gather(1, sample).squeeze(1)
         return self.logits(outputs).log_softmax(-1).gather(-1, sample[..., None]).sum((1, 2))
 
     def entropy(self, outputs: Tensor) -> Tensor:

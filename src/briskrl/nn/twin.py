@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from briskrl.nn.direct import rebuilt
+
 Array: TypeAlias = Any  # a tensor, or a NumPy array inside a twin
 _Module = TypeVar("_Module", bound=type[nn.Module])
 
@@ -52,22 +54,4 @@ def twin(module: Any) -> Any:
         weight = module.weight.detach().numpy().T
         bias = 0 if module.bias is None else module.bias.detach().numpy()
         return lambda x: x.dot(weight) + bias
-    if cls is nn.ModuleList:
-        return [twin(part) for part in module]
-    if cls is nn.Sequential:
-        return _chain([twin(part) for part in module])
-    copy: Any = object.__new__(type(cls.__name__, (cls,), {"__call__": cls.forward}))
-    tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-    vars(copy).update(vars(module))
-    vars(copy).update({name: tensor.detach().numpy() for name, tensor in tensors})
-    vars(copy).update({name: twin(part) for name, part in module.named_children()})
-    return copy
-
-
-def _chain(layers: list[Callable[[Array], Array]]) -> Callable[[Array], Array]:
-    def forward(x: Array) -> Array:
-        for layer in layers:
-            x = layer(x)
-        return x
-
-    return forward
+    return rebuilt(module, twin, lambda tensor: tensor.detach().numpy())
