@@ -10,6 +10,7 @@ It fails if a row that it ran misses its target.
 import argparse
 import json
 import math
+import runpy
 import statistics
 import sys
 import time
@@ -41,6 +42,7 @@ class Row:
     note: str = ""
     seeds: tuple[int, ...] = (0, 1, 2)
     on_request: bool = False
+    beats: "Row | None" = None  # a baseline whose kept result the score must also exceed
 
     @property
     def labels(self):
@@ -55,6 +57,15 @@ class Row:
         return RESULTS / f"{self.name}.json"
 
 
+def recorded(seed, **settings):
+    """200 episodes of Pendulum, half of them random and half by a controller that scores about -150."""
+    return {
+        "dataset": runpy.run_path(ROOT / "examples/offline.py")["record"](200, 1000 * (seed + 1)),
+        **settings,
+    }
+
+
+CLONING = Row("iql", "Pendulum-v1", 6_000, None, partial(recorded, beta=0), "behaviour cloning")
 ROWS = [
     Row("ppo", "CartPole-v1", 100_000, 475),
     Row("a2c", "CartPole-v1", 500_000, 475),
@@ -66,7 +77,19 @@ ROWS = [
     Row("ppo", "HalfCheetah-v5", 1_000_000, 4000),
     Row("ppo", CUE, 200_000, 0.95, {"recurrent": "lstm", "epochs": 4}, "recurrent"),
     Row("ppo", CUE, 200_000, None, {"epochs": 4}, "plain"),
-    Row("ppo", "Taxi-v4", 500_000, 7, note="masked"),
+    Row("ppo", "Taxi-v4", 300_000, 7, note="masked"),
+    Row("dqn", "CartPole-v1", 100_000, 475),
+    Row("rainbow", "CartPole-v1", 50_000, 475),
+    Row("discrete_sac", "CartPole-v1", 75_000, 475),
+    Row("dqn", "Acrobot-v1", 100_000, -100),
+    Row("sac", "Pendulum-v1", 20_000, -200),
+    Row("td3", "Pendulum-v1", 20_000, -200),
+    Row("ddpg", "Pendulum-v1", 20_000, -200),
+    Row("redq", "Pendulum-v1", 5_000, -200),
+    CLONING,
+    Row("cql", "Pendulum-v1", 6_000, -300, recorded, "offline", beats=CLONING),
+    Row("iql", "Pendulum-v1", 6_000, -300, recorded, "offline", beats=CLONING),
+    Row("dqn", "Taxi-v4", 100_000, 7, note="masked"),
     Row("ppo", "PongNoFrameskip-v4", 10_000_000, 19, seeds=(0,), on_request=True),
 ]
 
@@ -111,6 +134,11 @@ def median(runs, key):
 
 
 def meets(row, runs):
+    baseline = (
+        json.loads(row.beats.file.read_text())["runs"] if row.beats and row.beats.file.exists() else None
+    )
+    if baseline and median(runs, "score") <= median(baseline, "score"):
+        return False
     return row.target is None or median(runs, "score") >= row.target
 
 
@@ -169,6 +197,8 @@ def report():
 A score is the mean return of the final policy, acting deterministically, over 100 fresh episodes. The median of
 the seeds must reach the target. Settings are the presets, apart from those in the script's `ROWS`. `Cue` shows a
 bit at step 0 and pays 1 for naming it at step 10, so its score is the share of right answers.
+The offline rows count updates as steps. Their data is 100 random episodes and 100 of the controller in
+`examples/offline.py`, and they must also beat behaviour cloning.
 
 {table(header, [table_line(row, runs) for row, runs in results])}
 

@@ -5,6 +5,8 @@ python benchmarks/training.py P --flatness STEPS
 """
 
 import argparse
+import os
+import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -26,6 +28,19 @@ class Workload:
     round_steps: int  # how many steps the peer takes between looks at the clock
     warmup_steps: int
 
+
+# One update a step after 100 steps, which is the peer's own warm-up.
+_EVERY_STEP = {
+    "num_envs": 1,
+    "warmup_steps": 100,
+    "update_every_steps": 1,
+    "updates_per_round": 1,
+    "n_step": 1,
+    "gamma": 0.99,
+    "activation": "relu",
+    "prioritized": False,
+    "normalize_obs": False,
+}
 
 # Every setting that changes the work is spelled out, so that a change of presets cannot change a workload.
 WORKLOADS = {
@@ -50,6 +65,55 @@ WORKLOADS = {
         round_steps=1024,
         warmup_steps=4096,
     ),
+    "D": Workload(
+        "dqn",
+        "CartPole-v1",
+        ours=_EVERY_STEP
+        | {
+            "hidden": (64, 64),
+            "batch_size": 64,
+            "lr": 1e-4,
+            "max_grad_norm": 10,
+            "double": False,
+            "dueling": False,
+            "target_every_updates": 250,
+            "epsilon_share": 0,
+        },
+        theirs={
+            "batch_size": 64,
+            "train_freq": 1,
+            "target_update_interval": 250,
+            "exploration_fraction": 1e-9,
+        },
+        round_steps=200,
+        warmup_steps=400,
+    ),
+    "S": Workload(
+        "sac",
+        "Pendulum-v1",
+        ours=_EVERY_STEP | {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "critics": 2, "tau": 0.005},
+        theirs={"batch_size": 256},
+        round_steps=25,
+        warmup_steps=125,
+    ),
+    # For --flatness alone, so they have no peer. 10,000 steps fill the buffer and go round it twice more.
+    **{
+        f"{algo}-atari": Workload(
+            algo,
+            "PongNoFrameskip-v4",
+            ours={
+                "buffer_size": 3500,
+                "batch_size": 16,
+                "warmup_steps": 100,
+                "update_every_steps": 40,
+                "threads": 1,
+            },
+            theirs={},
+            round_steps=0,
+            warmup_steps=400,
+        )
+        for algo in ("dqn", "rainbow", "discrete_sac")
+    },
 }
 
 
@@ -98,6 +162,8 @@ def do(work, steps):
 
 def compare(workload, seconds, repeats, compiled):
     with ExitStack() as stack:
+        # An empty cache, so that the time to compile is that of a first run.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
         peers = {f"Stable-Baselines3, threads={n}": theirs(workload, n) for n in sorted({1, usable_cores()})}
         contenders = peers | {
             "briskrl": ours(workload, stack),
@@ -144,6 +210,8 @@ def main():
     args = parser.parse_args()
     for name in args.workloads:
         print(f"\nWorkload {name}\n")
+        if not args.flatness and not WORKLOADS[name].theirs:
+            parser.error(f"{name} has no peer to compare with. Add --flatness 10000.")
         if args.flatness:
             flatness(WORKLOADS[name], args.flatness)
         else:

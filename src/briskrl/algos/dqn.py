@@ -76,7 +76,9 @@ class QLearning(nn.Module):
         noise = (
             gaussian(self.random, self.device, 3, model.body.noise_size) if settings.noisy else (None,) * 3
         )
-        loss, self.priority = self.step(batch, noise)
+        loss, priority = self.step(batch, noise)
+        if settings.prioritized:
+            self.priority = priority
         if self.target_is_due():
             self.target.update(settings.tau)
         return {"critic_loss": loss, "epsilon": self.epsilon}

@@ -1,6 +1,7 @@
 """Learning from a fixed dataset: CQL and IQL."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from briskrl import losses
 from briskrl.algos.offpolicy import CONTINUOUS, Learner, Temperature, check_actions, compiled, critic_loss
-from briskrl.algos.offpolicy_settings import CQLSettings, IQLSettings
+from briskrl.algos.offpolicy_settings import CQLSettings, IQLSettings, OfflineSettings
 from briskrl.nn import ActionHead, ActorPolicy, SquashedGaussian, mlp
 from briskrl.nn.graphs import graphed
 from briskrl.nn.trunk import Network
@@ -41,7 +42,9 @@ class CQL(nn.Module):
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, learner, n = self.settings, self.learner, len(batch.reward)
         learner.begin(batch, self.progress)
-        return self.step(batch, learner.noise(3, settings.penalty_actions, n), learner.noise(n))
+        return self.step(
+            _scaled(batch, settings), learner.noise(3, settings.penalty_actions, n), learner.noise(n)
+        )
 
     def _step(self, batch: Batch, critic_noise: Tensor, actor_noise: Tensor) -> dict[str, Tensor]:
         settings, learner = self.settings, self.learner
@@ -99,7 +102,7 @@ class IQL(nn.Module):
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         self.learner.begin(batch, self.progress, self.value_optimizer)
-        return self.step(batch)
+        return self.step(_scaled(batch, self.settings))
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         learner = self.learner
@@ -133,3 +136,7 @@ class IQL(nn.Module):
         actor = self.learner.actor
         log_prob = actor.head.log_prob(actor.body(features), (self.learner.unit(batch.action),))
         return losses.advantage_weighted(log_prob, advantage, self.settings.beta).mean()
+
+
+def _scaled(batch: Batch, settings: OfflineSettings) -> Batch:
+    return replace(batch, reward=batch.reward * settings.reward_scale)

@@ -144,6 +144,9 @@ class OfflineSettings(BatchSettings):
 
     steps: int = setting(100_000, "updates to train for")
     normalize_obs: bool = True
+    reward_scale: float = setting(
+        1.0, "multiplies rewards; critics fit best where returns are about 10 or less"
+    )
     dataset: Any = setting(None, "a Minari id, a saved ReplayBuffer, or a D4RL-style .npz or HDF5 file")
 
     def __post_init__(self) -> None:

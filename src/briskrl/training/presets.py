@@ -26,6 +26,7 @@ _PENDULUM = {
     "tau": 0.02,
 }
 _PENDULUM_REPLAY = _PENDULUM | {"update_every_steps": 50, "updates_per_round": 25}
+_PENDULUM_OFFLINE = _PENDULUM | {"lr": 3e-3, "tau": 0.05, "reward_scale": 0.05}
 _CLASSIC_DQN = {
     "num_envs": 4,
     "hidden": (64, 64),
@@ -50,6 +51,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "normalize_returns": False,
         },
         "Acrobot": {"epochs": 4},
+        "Taxi": {"epochs": 4, "lr": 2e-3},
         "Pendulum": {"gamma": 0.9},
         "box2d": {
             "num_envs": 16,
@@ -87,7 +89,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         },
     },
     "dqn": {
-        "CartPole": _CLASSIC_DQN | {"n_step": 8},
+        "CartPole": _CLASSIC_DQN | {"n_step": 16, "gamma": 0.995, "epsilon_share": 0.1},
         "Acrobot": _CLASSIC_DQN | {"n_step": 5},
         "Taxi": _CLASSIC_DQN
         | {"hidden": (64,), "batch_size": 64, "gamma": 0.95, "n_step": 1, "epsilon_share": 0.5},
@@ -112,7 +114,9 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "lr": 2e-3,
             "lr_schedule": "linear",
             "num_envs": 4,
-            "n_step": 5,
+            "n_step": 16,
+            "gamma": 0.995,
+            "batch_size": 128,
             "updates_per_round": 2,
         },
         "atari": _ATARI_REPLAY,
@@ -125,8 +129,8 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         | {"batch_size": 64, "warmup_steps": 500, "updates_per_round": 3, "actor_every_updates": 3},
         "mujoco": {"warmup_steps": 5000},
     },
-    "cql": {"Pendulum": _PENDULUM | {"penalty_actions": 3, "penalty_weight": 1.0}},
-    "iql": {"Pendulum": _PENDULUM | {"expectile": 0.8}},
+    "cql": {"Pendulum": _PENDULUM_OFFLINE | {"penalty_actions": 2, "penalty_weight": 0.02, "alpha": 0.02}},
+    "iql": {"Pendulum": _PENDULUM_OFFLINE | {"batch_size": 256, "expectile": 0.8, "beta": 40}},
 }
 
 # By algorithm, then by what the spaces hold. The environments exist by then, so their number and the length

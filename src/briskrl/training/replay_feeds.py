@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Iterator
-from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -69,8 +69,9 @@ class Replay:
             yield buffer.sample(size, run.device, length, pad=True)
         while True:
             fields = vars(buffer.sample(count * size, run.device))
-            for start in range(0, count * size, size):
-                yield Batch(**tree.map(itemgetter(slice(start, start + size)), fields))
+            parts = tree.map(lambda leaf: iter(leaf.reshape(count, size, *leaf.shape[1:])), fields)
+            for _ in range(count):
+                yield Batch(**tree.map(next, parts))
 
     def _new_buffer(self, settings: Any) -> ReplayBuffer:
         options = _buffer_options(settings)
@@ -160,8 +161,12 @@ def _load(dataset: Any, options: dict[str, Any]) -> ReplayBuffer:
         return from_minari(dataset, **options)[0]
     if path.suffix.lower() not in (".npz", ".h5", ".hdf5"):
         return _load(ReplayBuffer.load(path), options)
-    with np.load(path) if path.suffix.lower() == ".npz" else require("h5py", "offline").File(path) as data:
-        return from_d4rl(data, **options)
+    reader = np.lib.npyio.NpzFile if path.suffix.lower() == ".npz" else require("h5py", "offline").File
+    try:
+        with reader(str(path)) as data:
+            return from_d4rl(data, **options)
+    except (BadZipFile, OSError) as error:
+        raise ValueError(f"{path} is cut short, damaged, or not a {path.suffix} file ({error}).") from error
 
 
 def _check_finite(batch: Batch) -> None:

@@ -1,0 +1,71 @@
+"""A new off-policy algorithm from briskrl's parts: Munchausen DQN (Vieillard et al. 2020).
+
+It also runs as `briskrl train examples/new_algorithm.py:Munchausen CartPole-v1 --bonus 0.5`.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+import briskrl
+from briskrl import losses, nn
+from briskrl.algos import OffPolicySettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class MunchausenSettings(OffPolicySettings):
+    hidden: tuple[int, ...] = (64, 64)
+    lr: float = 3e-3
+    tau: float = 0.1
+    n_step: int = 8
+    batch_size: int = 64
+    warmup_steps: int = 300
+    update_every_steps: int = 16
+    updates_per_round: int = 4
+    temperature: float = 0.03
+    bonus: float = 0.9
+
+
+def q_values(actor, obs):
+    features, _ = actor.trunk(obs)
+    return actor.body(features)
+
+
+class Munchausen(torch.nn.Module):  # which gives it state_dict and load_state_dict
+    """Soft Q-learning whose reward also holds the log-probability of the action that was taken."""
+
+    Settings = MunchausenSettings
+
+    def __init__(self, obs_space, action_space, settings, network=None):
+        super().__init__()
+        self.settings, self.progress = settings, 0.0
+        with nn.seeded(settings.seed):
+            trunk = nn.Trunk(obs_space, action_space, network)
+            head = nn.EpsilonGreedy(action_space)
+            self.actor = nn.Actor(
+                trunk, trunk.branch("q", head.size, settings.hidden, settings.activation), head
+            )
+        self.optimizer = nn.Adam(self.actor.parameters(), settings.lr)
+        self.target = nn.Target(self.actor)
+        self.policy = nn.ActorPolicy(self.actor)
+
+    def update(self, batch):
+        settings, action = self.settings, batch.action[:, None]
+        q = q_values(self.actor, batch.obs)
+        past_q = q_values(self.target.module, batch.obs)
+        next_q = q_values(self.target.module, batch.next_obs)
+        log_policy = (past_q / settings.temperature).log_softmax(1).gather(1, action)[:, 0]
+        reward = batch.reward + settings.bonus * (settings.temperature * log_policy).clamp(min=-1)
+        next_value = settings.temperature * (next_q / settings.temperature).logsumexp(1)
+        target = losses.td_target(reward, batch.discount, next_value)
+        loss = losses.huber_error(q.gather(1, action)[:, 0], target).mean()
+
+        self.optimizer.minimize(loss)
+        self.target.update(settings.tau)
+        self.actor.head.epsilon.fill_(max(1 - 3 * self.progress, 0.05))
+        return {"loss": loss.detach()}
+
+
+if __name__ == "__main__":
+    agent = briskrl.train(Munchausen, "CartPole-v1", steps=8000)
+    print("Trained:", briskrl.evaluate(agent, "CartPole-v1", episodes=10))

@@ -1,0 +1,206 @@
+import copy
+from functools import partial
+
+import gymnasium as gym
+import h5py
+import numpy as np
+import pytest
+import torch
+from toys import Counter
+
+import briskrl
+from briskrl import algos, cli
+from briskrl.interop.minari import to_minari
+from briskrl.training.run import Run
+
+QUICK = {"workers": 0, "device": "cpu", "hidden": (8,), "batch_size": 8}
+
+
+class Watcher(torch.nn.Module):
+    """Always takes action 1, and keeps the batches that it is given."""
+
+    Settings = algos.OffPolicySettings
+
+    def __init__(self, *_, network):
+        super().__init__()
+        self.policy, self.batches = lambda obs: np.ones(len(obs), int), []
+
+    def update(self, batch):
+        self.batches.append(batch)
+
+
+def finish(run):
+    with run:
+        while not run.finished:
+            run.advance()
+    return run
+
+
+@pytest.mark.parametrize(("num_envs", "every", "per_round"), [(1, 1, 1), (3, 4, 1), (4, 1, 2), (2, 7, 20)])
+def test_the_ratio_of_updates_to_steps_is_exact_after_every_round(num_envs, every, per_round):
+    ratio = {"num_envs": num_envs, "update_every_steps": every, "updates_per_round": per_round}
+    with Run(Watcher, Counter, steps=99, warmup_steps=10, **ratio, **QUICK) as run:
+        while not run.finished:
+            run.advance()
+            assert len(run.algo.batches) == max(run.agent.steps - 10, 0) // every * per_round
+    assert 99 <= run.agent.steps == len(run.feed.buffer) < 99 + every + num_envs
+    assert {len(batch.reward) for batch in run.algo.batches} == {8}
+    assert len({tuple(batch.index.tolist()) for batch in run.algo.batches}) == run.agent.updates
+
+
+def test_actions_are_random_during_the_warm_up_and_the_policys_after_it():
+    run = finish(Run(Watcher, partial(Counter, 100), steps=60, warmup_steps=40, **QUICK))
+    [episode] = run.feed.buffer.episodes()
+    assert 10 < episode.action[:40].sum() < 30
+    assert episode.action[40:].all()
+
+
+def test_batches_have_the_runs_discount_and_n_steps():
+    settings = {"steps": 20, "warmup_steps": 15, "gamma": 0.5, "n_step": 2}
+    for batch in finish(Run(Watcher, partial(Counter, 3, "truncated"), **settings, **QUICK)).algo.batches:
+        two_steps = batch.next_obs - batch.obs == 2
+        assert two_steps.any()
+        assert torch.equal(batch.reward, torch.where(two_steps, 1.5, 1))
+        assert torch.equal(batch.discount, torch.where(two_steps, 0.25, 0.5))
+
+
+def test_priorities_reach_the_buffer_and_an_algorithm_without_them_is_told():
+    class FavoursObs1(Watcher):
+        def update(self, batch):
+            super().update(batch)
+            self.priority = (batch.obs % 100 == 1).float()
+
+    settings = {"steps": 40, "warmup_steps": 0, "update_every_steps": 20, "updates_per_round": 30}
+    run = finish(Run(FavoursObs1, Counter, prioritized=True, **settings, **QUICK))
+    assert (run.algo.batches[-1].obs % 100 == 1).all()
+    assert run.feed.buffer.beta == pytest.approx(0.7)
+    with pytest.raises(ValueError, match=r"Watcher\.update to set `self\.priority`"):
+        finish(Run(Watcher, Counter, prioritized=True, **settings, **QUICK))
+
+
+def test_the_atari_preset_stores_each_frame_once(tmp_path):
+    run = finish(Run("dqn", "PongNoFrameskip-v4", steps=64, buffer_size=64, **QUICK))
+    run.feed.buffer.save(tmp_path / "buffer")
+    assert 64 < (tmp_path / "buffer").stat().st_size / 84**2 < 2 * 64
+
+
+def recorded():
+    buffer = briskrl.ReplayBuffer(30, gamma=0.1, n_step=3)
+    with briskrl.Collector("Pendulum-v1", steps=30, workers=0, seed=0) as collector:
+        buffer.add(next(collector))
+    return buffer
+
+
+def arrays():
+    [episode] = recorded().episodes()
+    names = {"observations": "obs", "next_observations": "next_obs", "actions": "action", "rewards": "reward"}
+    return {key: getattr(episode, name)[:, 0] for key, name in (names | {"terminals": "terminated"}).items()}
+
+
+def weights(dataset, algo="iql", **options):
+    return finish(Run(algo, "Pendulum-v1", steps=3, dataset=dataset, **QUICK | options)).algo.state_dict()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+def test_every_form_of_a_dataset_gives_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    buffer, env = recorded(), gym.make("Pendulum-v1")
+    buffer.save(tmp_path / "buffer")
+    np.savez(tmp_path / "data.npz", **arrays())
+    with h5py.File(tmp_path / "data.HDF5", "w") as file:
+        file.update(arrays())
+    to_minari(buffer, "swings-v0", env.observation_space, env.action_space)
+    expected = weights(buffer)
+    for dataset in (buffer, tmp_path / "buffer", tmp_path / "data.npz", f"{tmp_path}/data.HDF5", "swings-v0"):
+        torch.testing.assert_close(weights(dataset), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("algo", ["cql", "iql"])
+def test_reward_scale_equals_scaling_the_datasets_rewards(algo, tmp_path):
+    np.savez(tmp_path / "whole.npz", **arrays())
+    np.savez(tmp_path / "half.npz", **arrays() | {"rewards": arrays()["rewards"] / 2})
+    scaled = weights(tmp_path / "whole.npz", algo, reward_scale=0.5)
+    torch.testing.assert_close(scaled, weights(tmp_path / "half.npz", algo, reward_scale=1), rtol=0, atol=0)
+
+
+def test_the_command_line_trains_offline(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    np.savez("data.npz", **arrays())
+    cli.main(
+        [
+            "train",
+            "cql",
+            "Pendulum-v1",
+            "--dataset",
+            "data.npz",
+            "--steps",
+            "3",
+            "--eval-episodes",
+            "1",
+            "--workers",
+            "0",
+            "--quiet",
+        ]
+    )
+    assert "mean return" in capsys.readouterr().out
+    assert briskrl.load(next((tmp_path / "runs").iterdir())).updates == 3
+
+
+@pytest.mark.parametrize(
+    ("dataset", "message"),
+    [
+        (None, "needs dataset="),
+        ({}, "It got dict"),
+        ("nowhere.npz", "not a file, nor a Minari id"),
+        (briskrl.ReplayBuffer(3), "empty"),
+        (__file__, "not a saved ReplayBuffer"),
+    ],
+)
+def test_what_is_no_dataset_is_refused(dataset, message):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        weights(dataset)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rewards": np.r_[np.zeros(29), np.nan]}, "NaN or infinite reward"),
+        ({"actions": np.zeros((30, 2))}, r"action with shape \(2,\), but its space says \(1,\)"),
+    ],
+)
+def test_a_dataset_that_does_not_fit_is_refused(change, message, tmp_path):
+    np.savez(tmp_path / "data.npz", **arrays() | change)
+    with pytest.raises(ValueError, match=message):
+        weights(tmp_path / "data.npz")
+
+
+@pytest.mark.parametrize("name", ["data.npz", "data.h5"])
+def test_a_damaged_file_is_named(name, tmp_path):
+    (tmp_path / name).write_bytes(b"PK\x03\x04 cut short")
+    with pytest.raises(ValueError, match=f"{name} is cut short"):
+        weights(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("algo", "stop_at"),
+    [
+        ("dqn", 16),
+        ("td3", 16),
+        *[(algo, 48) for algo in ("dqn", "rainbow", "discrete_sac", "td3", "redq", "cql")],
+    ],
+)
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(algo, stop_at, tmp_path):
+    env = "CartPole-v1" if algo in ("dqn", "rainbow", "discrete_sac") else "Pendulum-v1"
+    own = {"warmup_steps": 23, "update_every_steps": 4, "updates_per_round": 1, "buffer_size": 40}
+    own |= {"recurrent": "gru", "sequence_length": 3, "target_every_updates": 4} if algo == "dqn" else {}
+    again = {"dataset": recorded()} if algo == "cql" else {}
+    train = partial(
+        briskrl.train, algo, env, steps=70, progress=False, eval_every_steps=0, **again or own, **QUICK
+    )
+    expected = copy.deepcopy(train().policy.module.state_dict())
+    stopped = train(
+        run_dir=tmp_path, callback=lambda run: run.agent.steps >= stop_at and run.stop(), log_every_steps=1
+    )
+    assert stopped.steps < 70
+    resumed = briskrl.resume(tmp_path, progress=False, callback=lambda run: None, **again)
+    torch.testing.assert_close(resumed.policy.module.state_dict(), expected, rtol=0, atol=0)
