@@ -96,7 +96,7 @@ WORKLOADS = {
         round_steps=25,
         warmup_steps=125,
     ),
-    # For --flatness alone, so they have no peer. 10,000 steps fill the buffer and go round it twice more.
+    # For --flatness alone, so they have no peer. 8,000 steps fill the buffer and go round it once more.
     **{
         f"{algo}-atari": Workload(
             algo,
@@ -211,7 +211,7 @@ def main():
     for name in args.workloads:
         print(f"\nWorkload {name}\n")
         if not args.flatness and not WORKLOADS[name].theirs:
-            parser.error(f"{name} has no peer to compare with. Add --flatness 10000.")
+            parser.error(f"{name} has no peer to compare with. Add --flatness 8000.")
         if args.flatness:
             flatness(WORKLOADS[name], args.flatness)
         else:

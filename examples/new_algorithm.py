@@ -1,6 +1,6 @@
-"""A new off-policy algorithm from briskrl's parts: Munchausen DQN (Vieillard et al. 2020).
+"""A new off-policy algorithm from briskrl's parts: soft Q-learning (Haarnoja et al. 2017).
 
-It also runs as `briskrl train examples/new_algorithm.py:Munchausen CartPole-v1 --bonus 0.5`.
+It also runs as `briskrl train examples/new_algorithm.py:SoftQ CartPole-v1 --temperature 0.1`.
 """
 
 from dataclasses import dataclass
@@ -13,17 +13,16 @@ from briskrl.algos import OffPolicySettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class MunchausenSettings(OffPolicySettings):
+class SoftQSettings(OffPolicySettings):
     hidden: tuple[int, ...] = (64, 64)
     lr: float = 3e-3
-    tau: float = 0.1
+    tau: float = 0.02
     n_step: int = 8
     batch_size: int = 64
     warmup_steps: int = 300
     update_every_steps: int = 16
     updates_per_round: int = 4
     temperature: float = 0.03
-    bonus: float = 0.9
 
 
 def q_values(actor, obs):
@@ -31,10 +30,10 @@ def q_values(actor, obs):
     return actor.body(features)
 
 
-class Munchausen(torch.nn.Module):  # which gives it state_dict and load_state_dict
-    """Soft Q-learning whose reward also holds the log-probability of the action that was taken."""
+class SoftQ(torch.nn.Module):  # which gives it state_dict and load_state_dict
+    """Q-learning whose target takes a soft maximum of the next values."""
 
-    Settings = MunchausenSettings
+    Settings = SoftQSettings
 
     def __init__(self, obs_space, action_space, settings, network=None):
         super().__init__()
@@ -50,15 +49,12 @@ class Munchausen(torch.nn.Module):  # which gives it state_dict and load_state_d
         self.policy = nn.ActorPolicy(self.actor)
 
     def update(self, batch):
-        settings, action = self.settings, batch.action[:, None]
-        q = q_values(self.actor, batch.obs)
-        past_q = q_values(self.target.module, batch.obs)
+        settings = self.settings
+        q = q_values(self.actor, batch.obs).gather(1, batch.action[:, None]).squeeze(1)
         next_q = q_values(self.target.module, batch.next_obs)
-        log_policy = (past_q / settings.temperature).log_softmax(1).gather(1, action)[:, 0]
-        reward = batch.reward + settings.bonus * (settings.temperature * log_policy).clamp(min=-1)
         next_value = settings.temperature * (next_q / settings.temperature).logsumexp(1)
-        target = losses.td_target(reward, batch.discount, next_value)
-        loss = losses.huber_error(q.gather(1, action)[:, 0], target).mean()
+        target = losses.td_target(batch.reward, batch.discount, next_value)
+        loss = losses.squared_error(q, target).mean()
 
         self.optimizer.minimize(loss)
         self.target.update(settings.tau)
@@ -67,5 +63,5 @@ class Munchausen(torch.nn.Module):  # which gives it state_dict and load_state_d
 
 
 if __name__ == "__main__":
-    agent = briskrl.train(Munchausen, "CartPole-v1", steps=8000)
+    agent = briskrl.train(SoftQ, "CartPole-v1", steps=6000)
     print("Trained:", briskrl.evaluate(agent, "CartPole-v1", episodes=10))

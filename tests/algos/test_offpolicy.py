@@ -109,12 +109,13 @@ def test_a_task_that_only_bootstrapping_time_outs_solves(algo, time_out):
         if algo in DISCRETE:
             return env
         # The action sets the odds of cashing in, since a threshold would leave the actor no slope to climb.
-        rng = np.random.default_rng(0)
+        # Small rewards let the critic find the slope before the actor is stuck where tanh is flat.
+        env, rng = gym.wrappers.TransformReward(env, lambda reward: reward / 10), np.random.default_rng(0)
         return gym.wrappers.TransformAction(
             env, lambda x: int(x[0] > rng.uniform(-1, 1)), spaces.Box(-1, 1, (1,))
         )
 
-    cashes_in = train(algo, make, 120, gamma=0.9, tau=1.0, lr=0.01).act(0) > 0
+    cashes_in = train(algo, make, 120, gamma=0.9, tau=1.0, lr=0.01 if algo in DISCRETE else 0.005).act(0) > 0
     assert cashes_in == (time_out == "terminates")
 
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import losses, tree
-from briskrl.algos.offpolicy import DISCRETE, Every, check_actions, choices, compiled, gaussian
+from briskrl.algos.offpolicy import DISCRETE, Choices, Every, check_actions, compiled, gaussian
 from briskrl.algos.offpolicy_settings import DQNSettings, RainbowSettings
 from briskrl.algos.onpolicy import _rows
 from briskrl.algos.schedules import scheduled
@@ -34,7 +34,7 @@ class QLearning(nn.Module):
     ) -> None:
         super().__init__()
         self.settings, self.progress = settings, 0.0
-        self.action_space = check_actions(self, action_space, DISCRETE)
+        self.choices = Choices(check_actions(self, action_space, DISCRETE))
         self.random = Randomness(settings.seed)
         with self.random.as_global():
             head = EpsilonGreedy(action_space, settings.epsilon_start)
@@ -112,7 +112,7 @@ class QLearning(nn.Module):
             # The value comes from the unmasked scores, since a final observation may allow no action at all.
             mask = rows.next_obs["action_mask"] if model.has_mask else None
             next_score = _pick(valuing, masked(model.body.values(choosing), mask).argmax(1, keepdim=True))
-        errors = self.errors(_pick(scores, choices(rows.action, self.action_space)), rows, next_score)
+        errors = self.errors(_pick(scores, self.choices(rows.action)), rows, next_score)
         return (errors * rows.weight if settings.prioritized or settings.recurrent else errors).mean(), errors
 
     def _transitions(self, batch: Batch, noise: Any) -> tuple[Batch, Tensor, Tensor, Tensor]:

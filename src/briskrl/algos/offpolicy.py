@@ -42,11 +42,16 @@ def check_actions(algo: object, space: spaces.Space[Any], kind: str) -> Any:
     return space
 
 
-def choices(action: Tensor, space: Any) -> Tensor:
-    """Discrete actions as numbers from 0, `[batch, 1]`."""
-    if isinstance(space, OneHot):
-        return action.argmax(1, keepdim=True)
-    return (action - int(space.start) if space.start else action).long().unsqueeze(1)
+class Choices:
+    """Reads a batch's Discrete or OneHot actions as numbers from 0, `[batch, 1]`."""
+
+    def __init__(self, space: Any) -> None:
+        self.start = None if isinstance(space, OneHot) else int(space.start)
+
+    def __call__(self, action: Tensor) -> Tensor:
+        if self.start is None:
+            return action.argmax(1, keepdim=True)
+        return (action - self.start if self.start else action).long().unsqueeze(1)
 
 
 def compiled(loss: Callable[..., Any], settings: BatchSettings) -> Callable[..., Any]:

@@ -11,11 +11,11 @@ from briskrl import losses
 from briskrl.algos.offpolicy import (
     CONTINUOUS,
     DISCRETE,
+    Choices,
     Every,
     Learner,
     Temperature,
     check_actions,
-    choices,
     compiled,
     critic_loss,
 )
@@ -109,7 +109,7 @@ class DiscreteSAC(nn.Module):
     ) -> None:
         super().__init__()
         self.settings, self.progress = settings, 0.0
-        self.action_space = check_actions(self, action_space, DISCRETE)
+        self.choices = Choices(check_actions(self, action_space, DISCRETE))
         self.learner = Learner(obs_space, action_space, settings, network, ActionHead(action_space))
         self.policy, self.device = ActorPolicy(self.learner.actor), self.learner.device
         self.temperature = Temperature(settings, self.device)
@@ -141,7 +141,7 @@ class DiscreteSAC(nn.Module):
             next_value = losses.discrete_soft_value(next_q, log_probs, self.temperature.alpha)
         features = learner.features(batch.obs)
         q = learner.critics(features)
-        taken = q.gather(2, choices(batch.action, self.action_space).expand(len(q), -1, 1)).squeeze(2)
+        taken = q.gather(2, self.choices(batch.action).expand(len(q), -1, 1)).squeeze(2)
         return *critic_loss(taken, batch, next_value), features.detach(), q.detach().amin(0)
 
     def _actor_loss(self, features: Tensor, obs: Any, q: Tensor) -> tuple[Tensor, Tensor]:
