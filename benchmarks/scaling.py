@@ -4,14 +4,19 @@ The sections `ray` and `cluster` start Ray, and so run themselves again under te
 """
 
 import argparse
+import gc
+import multiprocessing
 import subprocess
 import sys
 import time
 import warnings
+from collections import defaultdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+import psutil
 from collection import CHEETAH, PONG, Race, share
 from timing import machine, rate, table
 
@@ -24,33 +29,28 @@ from briskrl.machine import usable_cores
 
 CORES = usable_cores()
 ATARI = {"wrappers": [briskrl.wrappers.atari]}
-PENDULUMS = {
-    "steps": 3_000_000,
-    "rollout_steps": 10,
-    "minibatch_size": 2048,
-    "epochs": 1,
-    "lr": 1e-2,
-    "gamma": 0.95,
-    "hidden": (32, 32),
-}
+PENDULUMS = {"steps": 4_000_000, "rollout_steps": 10, "minibatch_size": 1024, "epochs": 1}
+PENDULUMS |= {"lr": 1e-2, "gamma": 0.95, "hidden": (32, 32)}
 
 
 def parallel(race, name, env, policy, **options):
-    """A turn starts and ends with idle actors, so none works ahead in another contender's time."""
     options = {"actors": CORES, "seed": 0, "copy": False} | options
     collector = race.own(briskrl.ParallelCollector(env, policy, **options))
 
-    def turn():
-        start, steps = time.perf_counter(), 0
-        while time.perf_counter() - start < race.args.seconds:
-            steps += sum(
-                next(collector).reward.size for _ in range(1 if collector.sync else collector.actors)
-            )
-        if not collector.sync:
-            collector.get_attr("render_mode")
-        return steps / (time.perf_counter() - start)
+    if collector.sync:
+        return race.add(name, rollouts(collector))
 
-    for _ in range(3):  # until every block has been written to
+    def turn():
+        # Each actor is timed from its first rollout, which it had made beforehand and which does not count.
+        arrivals, end = defaultdict(list), time.perf_counter() + race.args.seconds
+        while time.perf_counter() < end or min(map(len, arrivals.values())) < 2:
+            arrivals[tuple(next(collector).env_ids)].append(time.perf_counter())
+        collector.get_attr("render_mode")  # until all are idle, so that none works in another's turn
+        return sum(
+            collector.steps * len(ids) * (len(at) - 1) / (at[-1] - at[0]) for ids, at in arrivals.items()
+        )
+
+    for _ in range(2):  # until every block has been written to
         turn()
     race.contenders[name] = turn
 
@@ -68,14 +68,15 @@ def drawn(env):
 
 
 def limit(args):
-    with Race(args) as race:
-        for sync in (True, False):
-            parallel(race, f"`sync={sync}`", PONG, drawn(PONG), steps=STEPS, num_envs=4 * CORES, sync=sync)
-        race.limit("limit", PONG, 4 * CORES)
-        speeds = race.run()
-    return table(
-        ["Raw Pong, random actions", "steps/s"], [[k, share(x, speeds["limit"])] for k, x in speeds.items()]
-    )
+    rows = []
+    for env in (PONG, CHEETAH):
+        with Race(args) as race:
+            for sync in (True, False):
+                parallel(race, sync, env, drawn(env), steps=STEPS, num_envs=4 * CORES, sync=sync)
+            race.limit("limit", env, 4 * CORES)
+            *ours, best = race.run().values()
+        rows.append([env, f"{best:,.0f}", *(share(x, best) for x in ours)])
+    return table(["Random actions, steps/s", "limit", "`sync=True`", "`sync=False`"], rows)
 
 
 def small_cnn():
@@ -118,29 +119,42 @@ def torchrl(race, network, sync, workers, num_envs, steps):
         frames_per_batch=steps * num_envs * (workers if sync else 1),
         num_threads=1,
     )
-    race.callback(collector.shutdown)
-    batches = iter(collector)
+    batches, processes = iter(collector), [psutil.Process(worker.pid) for worker in collector.procs]
 
     def work():
         return sum(next(batches).numel() for _ in range(1 if sync else workers))
 
+    def signal_all(method):
+        for process in processes:
+            getattr(process, method)()
+
     def turn():
-        if sync:
-            return rate(work, race.args.seconds)
-        work()  # made while others were timed
+        """Its workers are stopped between turns, as they would go on in another contender's time."""
+        signal_all("resume")
+        if not sync:
+            work()  # what was waiting in its queue
         speed = rate(work, race.args.seconds)
-        time.sleep(1.2 * steps * num_envs * workers / speed)  # until its workers are idle again
+        signal_all("suspend")
         return speed
 
-    work()
+    race.callback(collector.shutdown)
+    race.callback(signal_all, "resume")
+    turn()
     race.contenders[f"TorchRL `{type(collector).__name__}`, {workers} x {num_envs}"] = turn
 
 
 def cnn(args):
     network, steps, n = small_cnn(), 16, args.envs_each
     with Race(args) as race:
-        for sync in (True, False):
-            torchrl(race, network, sync, CORES, n, steps)
+        multiprocessing.set_start_method("fork")  # for TorchRL, whose workers then start at once
+        torchrl_pong(1).close()  # and import nothing
+        for sync, workers, each in [
+            (True, CORES, n),
+            (False, CORES, n),
+            (False, 2 * CORES, n // 2),
+            (False, CORES, 1),
+        ]:
+            torchrl(race, network, sync, workers, each, steps * n // each)
         peers = list(race.contenders)
         for sync in (True, False):
             name = f"`ParallelCollector(sync={sync})`, {CORES} x {n}"
@@ -155,13 +169,13 @@ def cnn(args):
 
 def ray(args):
     options, rows = {"steps": STEPS, "num_envs": 4 * CORES}, []
-    for sync in (True, False):
+    for env, sync in [(CHEETAH, True), (CHEETAH, False), (PONG, False)]:
         with Race(args) as race:
             for backend in ("ray", "process"):
-                parallel(race, backend, CHEETAH, drawn(CHEETAH), sync=sync, backend=backend, **options)
-            speeds = race.run()
-        rows.append([f"`sync={sync}`", f"{speeds['process']:,.0f}", share(speeds["ray"], speeds["process"])])
-    return table(["HalfCheetah, random actions", "processes", "Ray"], rows)
+                parallel(race, backend, env, drawn(env), sync=sync, backend=backend, **options)
+            on_ray, local = race.run().values()
+        rows.append([f"{env}, `sync={sync}`", f"{local:,.0f}", share(on_ray, local)])
+    return table(["Random actions, steps/s", "processes", "Ray"], rows)
 
 
 def on_two_nodes(seed, kill, sync):
@@ -240,6 +254,44 @@ def training(race, name, algo, env, work="advance", **settings):
     ):
         one_round()
     race.add(name, one_round)
+    return run
+
+
+def model(args):
+    """The costs of a step are measured in one process, and predict the other layouts."""
+    import torch
+
+    torch.set_num_threads(1)
+    costs, rows, block = [], [], np.ones((2, 16_000_000), np.uint8)
+    for env, work, settings in [(CHEETAH, "advance", {}), (PONG, "collect", {"rollout_steps": 16})]:
+        layouts = {"workers": {"workers": "auto"}, "actors": {"actors": CORES}}
+        if work == "advance":
+            layouts["async"] = {"actors": CORES - 1, "sync": False}
+        with Race(args) as race:
+            start = partial(training, race, algo="ppo", env=env, work=work, device="cpu", **settings)
+            race.add("copy", lambda: np.copyto(*block) or block[0].nbytes)
+            for name, layout in layouts.items():
+                start(name, num_envs=8 * CORES, **layout)
+            run = start("one", num_envs=8, workers=0)
+            before = run.seconds
+            speeds = race.run()
+        spent = [max(now - before[part], 0) for part, now in run.seconds.items()]
+        sim, act, learn = (part / sum(spent) / speeds["one"] for part in spent)
+        nbytes = specs.of(run.envs.observation_space).nbytes
+        collect = sim + act + nbytes / speeds["copy"]
+        predicted = {
+            "workers": sim / CORES + act + learn,
+            "actors": collect / CORES + learn,
+            "async": max(collect / (CORES - 1), learn),
+        }
+        costs.append(
+            [env, *(f"{x * 1e6:.0f}" for x in (sim, act, learn)), nbytes, f"{speeds['copy'] / 1e9:.1f}"]
+        )
+        rows += [
+            [env, layouts[k], f"{1 / predicted[k]:,.0f}", share(speeds[k], 1 / predicted[k])] for k in layouts
+        ]
+    header = ["PPO", "simulate, us", "act, us", "learn, us", "bytes", "copying, GB/s"]
+    return table(header, costs) + "\n\n" + table(["PPO", "layout", "predicted", "measured"], rows)
 
 
 def graphs(args):
@@ -268,10 +320,10 @@ def overlap(args):
     rows = []
     for num_envs in (4 * (CORES - 1), 16 * (CORES - 1)):
         with Race(args) as race:
-            for on, turns in np.ndindex(2, 2):
+            for on, turns in product((False, True), repeat=2):
                 settings = {
-                    "cuda_graphs": bool(on),
-                    "overlap": bool(turns),
+                    "cuda_graphs": on,
+                    "overlap": turns,
                     "num_envs": num_envs,
                     "rollout_steps": 16,
                 }
@@ -280,12 +332,12 @@ def overlap(args):
     return table(["Collecting Pong on CUDA: environments", "plain", "overlap", "graphs", "both"], rows)
 
 
-SECTIONS = {section.__name__: section for section in (limit, cnn, ray, cluster, pendulums, graphs, overlap)}
+SECTIONS = {
+    section.__name__: section for section in (limit, cnn, ray, cluster, model, pendulums, graphs, overlap)
+}
 
 
 def only_loopback():
-    import psutil
-
     up = {name for name, interface in psutil.net_if_stats().items() if interface.isup}
     return up == {"lo"} and Path("~/ray_bootstrap_config.yaml").expanduser().exists()
 
@@ -305,4 +357,5 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     for section in args.sections:
         print(SECTIONS[section](args), end="\n\n", flush=True)
+        gc.collect()  # a TorchRL collector that is freed as the interpreter ends hangs it
     print(machine("torch", "gymnasium"))

@@ -110,6 +110,25 @@ def test_a_torch_environment_that_would_give_wrong_data_is_refused(env, policy, 
         next(Collector(env, policy, steps=4))
 
 
+def test_a_collector_goes_on_from_its_state_in_a_torch_environment_that_was_put_back():
+    env, twin = Counters(), Counters()
+    first, second = Collector(env, steps=4), Collector(twin, steps=3)
+    next(first)
+    twin.n = env.n.clone()
+    second.load_state_dict(first.state_dict())
+    rollout = next(second)
+    assert rollout.obs["n"].T.tolist() == [[200, 201, 300], [101, 102, 200]]
+    assert rollout.first[0].tolist() == [True, False] and rollout.episodes.lengths.tolist() == [2, 3]
+
+
+def test_a_run_on_a_torch_environment_is_evaluated_saved_and_resumed(tmp_path):
+    settings = {"rollout_steps": 4, "epochs": 1, "info_keys": ["won"], "eval_episodes": 2, "progress": False}
+    briskrl.train("ppo", Counters(), steps=16, run_dir=tmp_path, eval_env=Counters(), **settings)
+    with pytest.warns(UserWarning, match="start again"):
+        agent = briskrl.resume(tmp_path, 32, env=Counters(), eval_env=Counters(), progress=False)
+    assert agent.updates == 4 and briskrl.evaluate(agent, Counters(), 4).mean == 2.5
+
+
 class Crossings(TorchDispatchMode):
     """The dtype and size of each copy between the host and a GPU."""
 

@@ -190,8 +190,8 @@ def test_no_actor_outlives_a_signal_to_a_script_with_no_main_guard(number):
         caller.stdout.readline()
         actors = psutil.Process(caller.pid).children()
         caller.send_signal(number)
-        alive = psutil.wait_procs(actors, timeout=5)[1]
-    assert len(actors) == 2 and all(actor.status() == psutil.STATUS_ZOMBIE for actor in alive)
+        assert len(actors) == 2
+        caller.communicate(timeout=5)  # the actors share its output, which ends only when they all have
 
 
 @pytest.mark.parametrize(

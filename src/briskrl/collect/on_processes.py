@@ -66,19 +66,21 @@ class ProcessActor:
     def __init__(self, memories: dict[Block, ipc.Memory]) -> None:
         self.process = Process(_serve)
         self.pipe, self.memories = self.process.link.pipe, memories
-        self.mapped: set[int] = set()
+        self.mapped: set[Any] = set()
         self.busy = False
 
     def send(self, order: Order, setup: Any, weights: ipc.Memory | None) -> None:
-        block, self.busy = order.block, True
-        key = None if block is None else id(block)
-        new = None if block is None or key in self.mapped else block
-        # Any other order may be followed by new blocks, whose ids could be those of the old.
-        self.mapped = set() if key is None else self.mapped | {key}
-        plan = new and transport.pack(new.plan)
+        block, plan, attached = order.block, None, [weights] if weights else []
+        # A block is mapped once, since touching its pages anew costs as much as the copy into them.
+        released = [id(one) for one in self.mapped if one not in self.memories]
+        if block and block not in self.mapped:
+            plan = transport.pack(block.plan)
+            attached.append(self.memories[block])
+        self.mapped = {one for one in (*self.mapped, block) if one in self.memories}
+        self.busy = True
         with contextlib.suppress(ConnectionError):  # `receive` reports how the actor died
-            self.pipe.send((order.data, setup, weights is not None, key, order.columns, plan))
-            for memory in filter(None, [weights, self.memories[new] if new else None]):
+            self.pipe.send((order.data, setup, bool(weights), released, plan, id(block), order.columns))
+            for memory in attached:
                 memory.send(self.pipe)
 
     def receive(self, order: Order) -> bytes:
@@ -118,15 +120,13 @@ def _serve(link: Link) -> None:
     pipe, remote, blocks = link.pipe, Remote(), dict[int, Block]()
     try:
         while message := pipe.recv():
-            order, setup, has_weights, key, columns, plan = message
+            order, setup, has_weights, released, plan, key, columns = message
             weights = ipc.Memory.receive(pipe).buffer if has_weights else None
-            buffer = ipc.Memory.receive(pipe).buffer if plan else None
+            blocks = {own: block for own, block in blocks.items() if own not in released}
+            if plan:
+                blocks[key] = Block(transport.unpack(plan), ipc.Memory.receive(pipe).buffer)
             answer, rows = remote.obey(order, setup, weights)
-            if key is None:
-                blocks.clear()
-            else:
-                if plan:
-                    blocks[key] = Block(transport.unpack(plan), buffer)
+            if rows:
                 put_rows(blocks[key], columns, rows)
             # Held until the next answer: on Windows, memory lasts only while a process has it open.
             memory = _shared(answer)

@@ -17,6 +17,7 @@ from briskrl.envs.block import Block, Plan
 ray: Any = errors.require("ray", "ray")
 
 PLACEMENT_TIMEOUT_S = 60.0
+_LOSSES = ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError
 _USAGE_STATS = "RAY_USAGE_STATS_ENABLED"
 
 
@@ -105,7 +106,7 @@ class RayActor:
         pending, self.answer = self.answer, None
         try:
             answer, rows = ray.get(pending)
-        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+        except _LOSSES as error:
             raise ChildProcessError(f"was lost ({type(error).__name__})") from error
         if order.block is not None:
             put_rows(order.block, order.columns, rows)

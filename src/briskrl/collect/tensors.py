@@ -77,6 +77,13 @@ class TensorCollector(Collector):
         self.seconds["env"] += perf_counter() - started - policy_s
         return rollout if self.store_device is None else rollout.to(self.store_device)
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"obs": tree.map(torch.clone, self._obs)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._obs = self._observation(state["obs"], "obs")
+
     def _random_actions(self) -> Tree:
         spec = self._source.action_spec
         arrays = tree.map(lambda leaf: np.empty((self.steps, self.num_envs, *leaf.shape), leaf.dtype), spec)
@@ -100,13 +107,10 @@ class TensorCollector(Collector):
     def _step(self, action: Tree) -> tuple[dict[str, Tree], Tree]:
         """What the step adds to a rollout, and its final observations if it gave any."""
         obs, *outcome, info = self._source.envs.step(tree.map(torch.clone, action))
-        keys = self._info_keys
-        kept = {
-            key: value
-            for key, value in info.items()
-            if key not in ("final_obs", "_final_obs")
-            and (keys is None or {key, key.removeprefix("_")} & {*keys})
-        }
+        keys = (
+            info if self._info_keys is None else [*self._info_keys, *(f"_{key}" for key in self._info_keys)]
+        )
+        kept = {key: x for key, x in info.items() if key in keys and key not in ("final_obs", "_final_obs")}
         step = self._snapshot(dict(zip(("reward", "terminated", "truncated"), outcome, strict=True)), "step")
         step |= {name: step[name].bool() for name in ("terminated", "truncated")}
         step |= {"obs": self._obs, "action": action, "info": self._snapshot(kept, "info")}
@@ -190,8 +194,9 @@ def _stack(*rows: Tensor) -> Tensor:
 def _stack_infos(infos: list[dict[str, Any]], everywhere: Tensor) -> dict[str, Any]:
     """Each step's info as `[steps, num_envs]` tensors, with a mask that is false where a step lacks the key."""
     latest, nowhere, stacked = {key: x for info in infos for key, x in info.items()}, ~everywhere, {}
+    mask_keys = {f"_{key}" for key in latest}
     for key, example in latest.items():
-        if key.startswith("_") and key[1:] in latest:
+        if key in mask_keys:
             continue
         if isinstance(example, dict):
             stacked[key] = _stack_infos([info.get(key, {}) for info in infos], everywhere)
