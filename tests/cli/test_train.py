@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,11 @@ def network(obs_space, action_space):
     print("my network")
     return torch.nn.Unflatten(0, (-1, 1))
 """
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def test_train_takes_files_and_flags_and_prints_the_evaluation(tmp_path, capsys):
@@ -37,8 +43,8 @@ def test_train_takes_files_and_flags_and_prints_the_evaluation(tmp_path, capsys)
     flags += ["--network", f"{file}:network", "--env-kwargs", '{"length": 3}']
     assert main(["train", "ppo", f"{file}:make", *flags]) == 0
     out, err = capsys.readouterr()
-    assert out.startswith("my network\nEvaluation: mean return 3.00,")
-    assert err.startswith("100/100 steps")
+    assert out.startswith(f"my network\nSaved in {Path('runs/ppo-make-1')}\nEvaluation: mean return 3.00 ")
+    assert "\n100/100 steps" in err
 
 
 @pytest.mark.parametrize(
@@ -58,10 +64,12 @@ def test_a_mistake_is_one_line_and_a_failure(arguments, message, capsys):
     err = capsys.readouterr().err
     assert message in err
     assert err.count("\n") == 1
+    assert not Path("runs").exists()
 
 
 @pytest.mark.parametrize(
-    ("arguments", "shown"), [("--help", "train"), ("train ppo --help", "--minibatch-size")]
+    ("arguments", "shown"),
+    [("--help", "train"), ("train ppo --help", "--minibatch-size"), ("resume --help", "--steps")],
 )
 def test_help_imports_nothing_heavy(arguments, shown):
     command = [sys.executable, "-X", "importtime", "-m", "briskrl", *arguments.split()]

@@ -78,18 +78,19 @@ def conclude(agent: Any, args: dict[str, Any]) -> float:
     from briskrl import evaluate
 
     print(f"Saved in {args['run_dir']}", flush=True)
-    env, options = _environment(args, args.get("eval_env"))
+    env, options = _environment(args, prefer_eval_env=True)
     result = evaluate(agent, env, **options)
     print(f"Evaluation: {result}")
     return result.mean
 
 
-def _environment(args: dict[str, Any], eval_env: Any = None) -> tuple[Any, dict[str, Any]]:
+def _environment(args: dict[str, Any], prefer_eval_env: bool = False) -> tuple[Any, dict[str, Any]]:
     """The run's environment, or the one that `args` names, and the options of `evaluate` that go with it."""
     from briskrl.training.names import load_object
     from briskrl.training.record import Record
 
     record = Record.read(Path(args["run_dir"]).expanduser())
+    eval_env = record.recall(["eval_env"], args).get("eval_env") if prefer_eval_env else None
     names = ["wrappers", "workers", "timeout_s"] + ["env", "env_kwargs"] * (eval_env is None)
     options = record.recall(names, args | {"workers": None})
     options["wrappers"] = [load_object(wrapper) for wrapper in options.get("wrappers", ())]

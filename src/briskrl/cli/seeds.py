@@ -12,37 +12,49 @@ from briskrl.cli import reported
 from briskrl.cli.train import train_and_evaluate
 from briskrl.envs.process import Link, Process
 from briskrl.machine import usable_cores
-from briskrl.training import signals
+from briskrl.training import record, signals
 
 _POLL_S = 0.1
 _EXIT_S = 10.0
+_STOPPING = "stopping the seeds that have started."
 
 
 def train_seeds(seeds: list[int], folder: Path, options: dict[str, Any]) -> int:
     if len(set(seeds)) < len(seeds):
         raise ValueError("--seeds names a seed twice, which would give the same run again.")
-    if (folder / "run.json").exists():
+    if (folder / record.FILE).exists():
         raise FileExistsError(f"{folder} holds a run already. Choose another folder.")
-    # The seeds fill the cores, so each keeps to one process, unless it must survive its environments.
-    share = max(usable_cores() // len(seeds), 1)
-    isolated = options.get("timeout_s") or options.get("restarts")
     if options.get("workers", "auto") == "auto":
-        options = options | {"workers": share if isolated else share - 1 and share}
-    waiting, means = list(seeds), {}
+        # Each seed keeps to its share of the cores. A time limit or a restart needs a worker even so.
+        share = max(usable_cores() // len(seeds), 1)
+        alone = share == 1 and not (options.get("timeout_s") or options.get("restarts"))
+        options = options | {"workers": 0 if alone else share}
+    means = _run({seed: options | {"seed": seed, "run_dir": folder / f"seed-{seed}"} for seed in seeds})
+    if scores := list(means.values()):
+        print(
+            f"Over {len(scores)} of {len(seeds)} seeds: mean return {statistics.mean(scores):,.2f}, median "
+            f"{statistics.median(scores):,.2f}, from {min(scores):,.2f} to {max(scores):,.2f}"
+        )
+    if failed := [str(seed) for seed in seeds if seed not in means]:
+        print(f"briskrl: these seeds failed: {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
+
+
+def _run(waiting: dict[int, dict[str, Any]]) -> dict[int, float]:
+    """The mean return of each seed that finishes."""
     running: dict[Any, tuple[int, Process]] = {}
-    with signals.deferred(
-        "\nbriskrl: each seed saves a checkpoint. Ctrl-C stops at once, without them.\n"
-    ) as caught:
+    means, stopping = {}, False
+    with signals.deferred(_STOPPING) as caught:
         try:
             while running or waiting:
-                if caught:
-                    waiting.clear()
+                if caught and not stopping:
+                    waiting, stopping = {}, True
                     for _, process in running.values():
                         process.popen.terminate()
-                while waiting and len(running) < usable_cores():
-                    seed, process = waiting.pop(0), Process(_serve)
+                for seed in list(waiting)[: usable_cores() - len(running)]:
+                    process = Process(_serve)
                     running[process.link.pipe] = seed, process
-                    process.link.pipe.send(options | {"seed": seed, "run_dir": folder / f"seed-{seed}"})
+                    process.link.pipe.send(waiting.pop(seed))
                 for pipe in wait(running, _POLL_S):
                     seed, process = running[pipe]
                     with suppress(EOFError, ConnectionError):
@@ -52,14 +64,7 @@ def train_seeds(seeds: list[int], folder: Path, options: dict[str, Any]) -> int:
         finally:
             for _, process in running.values():
                 process.reap(0)
-    if scores := list(means.values()):
-        print(
-            f"Over {len(scores)} of {len(seeds)} seeds: mean return {statistics.mean(scores):,.2f}, median "
-            f"{statistics.median(scores):,.2f}, from {min(scores):,.2f} to {max(scores):,.2f}"
-        )
-    if failed := [str(seed) for seed in seeds if seed not in means]:
-        print(f"briskrl: these seeds failed: {', '.join(failed)}", file=sys.stderr)
-    return int(bool(failed))
+    return means
 
 
 def _serve(link: Link) -> None:

@@ -1,11 +1,13 @@
 """What surrounds each round of a run: evaluation, the callback, metrics, checkpoints and the display."""
 
+import os
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ from briskrl.training.record import Record
 from briskrl.training.run import Run
 from briskrl.training.tester import Tester
 
-_STOPPING = "\nbriskrl: saving a checkpoint when this round ends. Ctrl-C stops at once, without it.\n"
+_STOPPING = "saving when this round ends. Ctrl-C again stops at once."
 
 
 class Experiment:
@@ -32,41 +34,38 @@ class Experiment:
     """
 
     def __init__(self, stack: ExitStack, arguments: dict[str, Any], recorded: bool) -> None:
-        options = dict(arguments)
-        algo, env, eval_env = (
-            load_algo(options.pop("algo")),
-            options.pop("env"),
-            options.pop("eval_env", None),
-        )
+        self._stack, options = stack, dict(arguments)
+        algo, env = load_algo(options.pop("algo")), options.pop("env")
+        eval_env, wrappers = options.pop("eval_env", None), options.pop("wrappers", ())
         network, self._callback = (load_object(options.pop(name, None)) for name in ("network", "callback"))
         if self._callback is not None and not callable(self._callback):
             raise TypeError(f"callback must be a function that takes the run, not {self._callback!r}.")
-        wrappers = options.pop("wrappers", ())
-        wrappers = wrapper_list(
-            map(load_object, wrappers) if isinstance(wrappers, list | tuple) else wrappers
-        )
+        wrappers = wrapper_list(map(load_object, wrappers) if type(wrappers) in (list, tuple) else wrappers)
+        sheltered = [partial(signals.shelter, os.getpid())] * recorded
         # An instance is never stepped behind its owner's back, so its episodes are not replayed.
-        recorder = [restoring.record] * (recorded and not exists(env))
+        added = [*sheltered, restoring.record] if recorded and not exists(env) else []
         self.run = run = stack.enter_context(
-            Run(algo, env, network=network, wrappers=wrappers + recorder, **options)
+            Run(algo, env, network=network, wrappers=wrappers + added, **options)
         )
         shared = {name: options[name] for name in ("env_kwargs", "timeout_s", "restarts") if name in options}
-        self._tester = Tester(run, env, eval_env, shared | {"wrappers": wrappers})
+        self._tester = Tester(run, env, eval_env, shared | {"wrappers": wrappers + sheltered})
         stack.callback(self._tester.close)
+        self._environments = restoring.Environments(
+            run, recorded and can_wrap(env) and not run.settings.actors
+        )
         settings = {field.name: getattr(run.settings, field.name) for field in fields(run.settings)}
         self._arguments = {name: x for name, x in arguments.items() if x is not None} | settings
-        self._reachable = can_wrap(env)  # whether functions can be run on its environments
         self._kept: tuple[Folder, Log] | None = None
         self._open = False
         self._closed_at = self._logged_at = 0  # the steps of the last whole round, and of the last row
         self._saved: tuple[int, bool] | None = None
-        self._seconds = 0.0
+        self._seconds, self._clock = 0.0, time.perf_counter()
 
     def record(self) -> Record:
         return Record.of(self._arguments, self.run.agent)
 
     def keep_in(self, folder: Folder) -> None:
-        self._kept = folder, Log(folder.path, self._logged_at)
+        self._kept = folder, self._stack.enter_context(closing(Log(folder.path, self._logged_at)))
 
     def finish(self, progress: bool) -> None:
         with self._display(progress) as refresh:
@@ -76,7 +75,7 @@ class Experiment:
                         if self._open_round(caught):
                             self._close_round()
                             refresh()
-                    self._save()
+                    self._save(announce=bool(caught))
 
     def rounds(self, progress: bool) -> Iterator[Run]:
         """Between two rounds the caller's code runs, so there the signal handlers are the caller's."""
@@ -85,7 +84,7 @@ class Experiment:
                 with self._signals() as caught:
                     self._open_round(caught)
                     if caught:
-                        self._save()
+                        self._save(announce=True)
                         continue
                 try:
                     yield self.run
@@ -101,8 +100,10 @@ class Experiment:
 
     def _display(self, progress: bool) -> AbstractContextManager[Callable[[], None]]:
         if progress and self._kept:
-            resumed = f", from step {self.run.agent.steps:,}" * (self.run.agent.steps > 0)
+            steps = self.run.agent.steps
+            resumed = f", {'finished at' if self._over else 'from'} step {steps:,}" * (steps > 0)
             print(f"Run: {self._kept[0].path}{resumed}", file=sys.stderr)
+        self._clock = time.perf_counter()
         return display(self.run, progress)
 
     def _signals(self) -> AbstractContextManager[list[int]]:
@@ -114,7 +115,6 @@ class Experiment:
     def _open_round(self, caught: list[int]) -> bool:
         """Learns, and evaluates if that is due. False if a signal cut the evaluation short."""
         run, tester = self.run, self._tester
-        self._began = time.perf_counter()
         if not self._open:
             run.advance()
             self._open = True
@@ -136,12 +136,14 @@ class Experiment:
         run = self.run
         if self._callback:
             self._callback(run)
-        self._seconds += time.perf_counter() - self._began
+        now = time.perf_counter()
+        self._seconds, self._clock = self._seconds + now - self._clock, now
         if self._due(run.settings.log_every_steps) or run.evaluation or run.finished:
             self._log()
         every_steps = run.settings.checkpoint_every_steps
         if isinstance(every_steps, int):
-            due = self._due(every_steps)
+            # The first round's shows at once if something cannot be stored.
+            due = self._due(every_steps) or (every_steps > 0 and self._saved is None)
         else:
             due = self._kept is not None and self._kept[0].time_to_save()
         self._open, self._closed_at = False, run.agent.steps
@@ -158,39 +160,27 @@ class Experiment:
         run.infos.sums.clear()
         self._logged_at = run.agent.steps
 
-    def _save(self) -> None:
+    def _save(self, announce: bool = False) -> None:
         run = self.run
-        if not self._kept or self._saved == (run.agent.steps, self._open):
+        if not self._kept:
             return
         folder, log = self._kept
-        log.sync()
-        loop = {"open": self._open, "closed_at": self._closed_at, "logged_at": self._logged_at}
-        state = run.state_dict() | {
-            "loop": loop | {"seconds": self._seconds},
-            "collector": run.envs.state_dict(),
-            "environments": restoring.capture(run.envs) if self._reachable else None,
-        }
-        folder.save(state)
-        self._saved = run.agent.steps, self._open
+        if self._saved != (run.agent.steps, self._open):
+            log.sync()
+            loop: dict[str, Any] = {
+                "open": self._open,
+                "closed_at": self._closed_at,
+                "logged_at": self._logged_at,
+            }
+            loop["seconds"] = self._seconds
+            folder.save(run.state_dict() | self._environments.state_dict() | {"loop": loop})
+            self._saved = run.agent.steps, self._open
+        if announce:
+            print(f"Saved at step {run.agent.steps:,}. The run to resume is {folder.path}", file=sys.stderr)
 
     def restore(self, state: dict[str, Any]) -> None:
         run, loop = self.run, state["loop"]
         run.load_state_dict(state)
         self._open, self._closed_at, self._logged_at = loop["open"], loop["closed_at"], loop["logged_at"]
         self._seconds, self._saved = loop["seconds"], (run.agent.steps, self._open)
-        run.envs.load_state_dict(state["collector"])
-        exact = np.zeros(run.envs.num_envs, bool)
-        if self._reachable and state["environments"]:
-            exact = restoring.restore(run.envs, state["environments"])
-        if exact.all():
-            return
-        # Not the first seed again, which would repeat the run's first episodes.
-        seed = int(np.random.SeedSequence([run.settings.seed, run.agent.steps]).generate_state(1)[0] >> 2)
-        run.envs.reset(seed, ~exact)
-        if run.episodes or state["collector"]["streams"]["start_step"].any():
-            warnings.warn(
-                f"{(~exact).sum()} of {len(exact)} environments could not be put back as they were, so their "
-                "episodes start again and the unfinished ones count as cut. For an exact resume, give the "
-                "environment the methods state_dict() and load_state_dict(state).",
-                stacklevel=2,
-            )
+        self._environments.load_state_dict(state)

@@ -1,4 +1,4 @@
-"""A run's metrics, a row at a time: as CSV, and as TensorBoard events where that is installed."""
+"""A run's metrics, written every second: as CSV, and as TensorBoard events where that is installed."""
 
 import csv
 import importlib.util
@@ -6,24 +6,28 @@ import io
 import os
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from briskrl.training import disk
 
 FILE = "metrics.csv"
+_FLUSH_EVERY_S = 1.0
+
+Row = Mapping[str, float]
 
 
 def read(folder: Path) -> list[dict[str, str]]:
     """The whole rows. A line that a kill cut short is left out."""
     path = folder / FILE
     text = path.read_text("utf-8-sig") if path.exists() else ""
-    reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+    reader = csv.DictReader(io.StringIO(text))
     if reader.fieldnames and "steps" not in reader.fieldnames:
         raise ValueError(
             f"{path} has no column `steps`. Save it with commas, and its header on the first line."
         )
-    return list(reader)
+    return [row for row in reader if None not in row.values()]
 
 
 class Log:
@@ -34,24 +38,38 @@ class Log:
         rows = [row for row in read(folder) if row["steps"] and float(row["steps"]) <= steps]
         self.columns = list(rows[0]) if rows else ["steps"]
         self._rewrite(rows)
+        self._waiting: list[tuple[float, Row]] = []
+        self._flush_at = 0.0
         self.events = _Events(folder, steps) if importlib.util.find_spec("tensorboard") else None
 
-    def add(self, row: Mapping[str, float]) -> None:
+    def add(self, row: Row) -> None:
         # A spreadsheet would take these for formulas.
         row = {"'" * name.startswith(("=", "+", "-", "@")) + name: value for name, value in row.items()}
-        if added := [name for name in row if name not in self.columns]:
+        self._waiting.append((time.time(), row))
+        if time.monotonic() >= self._flush_at:
+            self._flush()
+
+    def sync(self) -> None:
+        """A checkpoint must not reach the disk ahead of the rows that it follows."""
+        self._flush()
+        with disk.explained(self.path), self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def close(self) -> None:
+        """Rows wait only if the run failed, which this error must not hide. A resume makes them again."""
+        with suppress(OSError):
+            self._flush()
+
+    def _flush(self) -> None:
+        waiting, self._waiting, self._flush_at = self._waiting, [], time.monotonic() + _FLUSH_EVERY_S
+        if added := dict.fromkeys(name for _, row in waiting for name in row if name not in self.columns):
             self.columns += added
             self._rewrite(read(self.path.parent))
         with disk.explained(self.path):
             with self.path.open("a", encoding="utf-8", newline="") as file:
-                csv.DictWriter(file, self.columns).writerow(row)
+                csv.DictWriter(file, self.columns).writerows(row for _, row in waiting)
             if self.events:
-                self.events.add(row)
-
-    def sync(self) -> None:
-        """A checkpoint must not reach the disk ahead of the rows that it follows."""
-        with disk.explained(self.path), self.path.open("ab") as file:
-            os.fsync(file.fileno())
+                self.events.add(waiting)
 
     def _rewrite(self, rows: Iterable[Mapping[str, str]]) -> None:
         text = io.StringIO()
@@ -70,15 +88,22 @@ class _Events:
 
         self._event, self._writer = Event, RecordWriter
         self.path = folder / f"events.out.tfevents.{time.time_ns()}"
+        # The second has TensorBoard forget what earlier files say from that step on.
+        start = [
+            {"file_version": "brain.Event:2"},
+            {"step": steps + 1, "session_log": {"status": SessionLog.START}},
+        ]
         with disk.explained(self.path):
-            self._write(file_version="brain.Event:2")
-            # This has TensorBoard forget what earlier files say from that step on.
-            self._write(step=steps + 1, session_log={"status": SessionLog.START})
+            self._write({"wall_time": time.time(), **event} for event in start)
 
-    def add(self, row: Mapping[str, float]) -> None:
-        values = [{"tag": name, "simple_value": value} for name, value in row.items() if name != "steps"]
-        self._write(step=row["steps"], summary={"value": values})
+    def add(self, rows: Iterable[tuple[float, Row]]) -> None:
+        def event(when: float, row: Row) -> dict[str, Any]:
+            values = [{"tag": name, "simple_value": value} for name, value in row.items() if name != "steps"]
+            return {"wall_time": when, "step": row["steps"], "summary": {"value": values}}
 
-    def _write(self, **fields: Any) -> None:
+        self._write(event(*row) for row in rows)
+
+    def _write(self, events: Iterable[dict[str, Any]]) -> None:
         with self.path.open("ab") as file:
-            self._writer(file).write(self._event(wall_time=time.time(), **fields).SerializeToString())
+            for event in events:
+                self._writer(file).write(self._event(**event).SerializeToString())

@@ -71,10 +71,11 @@ def _label(key: tuple[tuple[str, str], ...], keys: Any) -> str:
 
 
 def _draw(axes: Any, curves: list[np.ndarray]) -> Any:
-    """Each run counts over the span that it has, so one that stopped early does not shorten the others."""
+    """A run that has ended keeps its last value: leaving it out would make the mean jump."""
     grid = np.unique(np.concatenate([x for x, _ in curves]))
+    grid = grid[grid >= max(x[0] for x, _ in curves)]
     grid = grid[np.linspace(0, len(grid) - 1, min(len(grid), _POINTS)).round().astype(int)]
-    values = np.ma.masked_invalid([np.interp(grid, x, y, left=np.nan, right=np.nan) for x, y in curves])
+    values = np.array([np.interp(grid, x, y) for x, y in curves])
     (line,) = axes.plot(grid, values.mean(0), marker="o" if len(grid) < 20 else None, markersize=3)
     if len(curves) > 1:
         axes.fill_between(grid, values.min(0), values.max(0), color=line.get_color(), alpha=0.2, linewidth=0)

@@ -48,7 +48,8 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         if self.env.has_wrapper_attr(name) and all(name != known for _, known, _ in self._changes):
             self._changes.append((_BEFORE_RESET, name, self.env.get_wrapper_attr(name)))
-        if was_set := self.env.set_wrapper_attr(name, value, force=force):
+        was_set = self.env.set_wrapper_attr(name, value, force=force)
+        if was_set and len(self._actions) < MAX_STEPS:
             self._changes.append((len(self._actions), name, value))
         return was_set
 

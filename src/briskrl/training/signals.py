@@ -10,8 +10,10 @@ from typing import Any
 
 @contextmanager
 def deferred(notice: str) -> Iterator[list[int]]:
-    """Gives a list that gains the first signal, which is delivered on leaving. A second one is not held."""
+    """Gives a list that gains the first signal, which is delivered on leaving. A second SIGINT is not held."""
     caught: list[int] = []
+    # On a terminal, a new line would throw the live display out of step.
+    line = f"\r\x1b[Kbriskrl: {notice} " if os.isatty(2) else f"briskrl: {notice}\n"
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     # None is a handler from outside Python, which could not be put back.
     handlers: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
@@ -26,9 +28,10 @@ def deferred(notice: str) -> Iterator[list[int]]:
         # Schedulers and `timeout` may send SIGTERM twice. Only a person's second Ctrl-C means "now".
         if caught and number == signal.SIGINT:
             raise KeyboardInterrupt
-        caught.append(number)
-        with suppress(OSError):  # not `print`, which the signal may have interrupted
-            os.write(2, notice.encode())
+        if not caught:
+            caught.append(number)
+            with suppress(OSError):  # not `print`, which the signal may have interrupted
+                os.write(2, line.encode())
 
     for number in handlers:
         signal.signal(number, catch)
@@ -40,3 +43,14 @@ def deferred(notice: str) -> Iterator[list[int]]:
         raise SystemExit(128 + caught[0])  # unlike the default action, this closes what is open
     if caught:
         signal.raise_signal(caught[0])
+
+
+def shelter(owner: int, env: Any) -> Any:
+    """A wrapper that keeps a worker alive for the checkpoint when SIGTERM goes to every process of a job.
+
+    It ends with the process `owner`. An ignored signal would stay ignored in the programs that it starts.
+    """
+    in_worker = os.getpid() != owner and threading.current_thread() is threading.main_thread()
+    if in_worker and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+    return env

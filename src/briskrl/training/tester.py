@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from briskrl.envs.sources import exists
+from briskrl.training.environments import can_wrap
 from briskrl.training.evaluation import EndlessEpisode, Evaluation, open_to_evaluate, play
 from briskrl.training.run import Run
 
@@ -20,12 +21,12 @@ class Tester:
 
     def __init__(self, run: Run, env: Any, eval_env: Any, options: dict[str, Any]) -> None:
         settings = run.settings
-        self.episodes, self.every_steps = settings.eval_episodes, settings.eval_every_steps
-        if self.every_steps == "auto":
+        every_steps = settings.eval_every_steps
+        if every_steps == "auto":
             asked = eval_env is not None or settings.target_return is not None
-            self.every_steps = max(settings.steps // 10, 1 if asked else _LEAST_APART_STEPS)
-        if self.every_steps > settings.steps:
-            self.every_steps = 0
+            every_steps = max(settings.steps // 10, 1 if asked else _LEAST_APART_STEPS)
+        self.every_steps: int = every_steps if every_steps <= settings.steps else 0
+        self.episodes = settings.eval_episodes
         if exists(eval_env) and eval_env is env:
             raise ValueError("eval_env is the very environment that is trained on. Pass a second one.")
         if self.every_steps and eval_env is None and exists(env):
@@ -39,11 +40,10 @@ class Tester:
             return
         if eval_env is not None:
             env, options = eval_env, options | {"env_kwargs": None}
-        options = (
-            {"wrappers": options.get("wrappers", ())}
-            if exists(env)
-            else options | {"workers": settings.workers}
-        )
+        if exists(env):
+            options = {"wrappers": options["wrappers"]} if can_wrap(env) else {}
+        else:
+            options = options | {"workers": settings.workers}
         # No more environments than training has, and as few as end in the same number of turns.
         copies = math.ceil(self.episodes / math.ceil(self.episodes / settings.num_envs))
         self._seed = int(np.random.SeedSequence(settings.seed, spawn_key=(1,)).generate_state(1)[0] >> 2)

@@ -12,6 +12,7 @@ from briskrl import algos
 from briskrl.algos.settings import CHANGEABLE
 from briskrl.errors import unknown
 from briskrl.nn.trunk import Network
+from briskrl.training import log
 from briskrl.training.agent import Agent
 from briskrl.training.experiment import Experiment
 from briskrl.training.folder import Folder, refuse_existing
@@ -125,7 +126,11 @@ def resume(
                 )
             with fitting():
                 experiment.restore(state)
-        del state  # a replay buffer's worth, for some algorithms
+        elif len(log.read(path)) > 1 and before.arguments["checkpoint_every_steps"] != 0:
+            raise FileNotFoundError(
+                f"The checkpoints of {path} are gone, and starting over would erase its metrics. Restore them "
+                "from a copy, or train in another folder."
+            )
         record.versions = before.versions + [new for new in record.versions if new != before.versions[-1]]
         record.write(path)
         experiment.keep_in(folder)
