@@ -89,7 +89,7 @@ class _Events:
         self._event, self._writer = Event, RecordWriter
         self.path = folder / f"events.out.tfevents.{time.time_ns()}"
         # The second has TensorBoard forget what earlier files say from that step on.
-        start = [
+        start: list[dict[str, Any]] = [
             {"file_version": "brain.Event:2"},
             {"step": steps + 1, "session_log": {"status": SessionLog.START}},
         ]
