@@ -1,6 +1,6 @@
 """Actors, Ray and GPUs: `python benchmarks/scaling.py SECTION...`.
 
-The sections `ray` and `cluster` start Ray, and so run themselves again under tests/loopback.py.
+The sections `ray`, `caller` and `cluster` start Ray, and so run themselves again under tests/loopback.py.
 """
 
 import argparse
@@ -29,8 +29,8 @@ from briskrl.machine import usable_cores
 
 CORES = usable_cores()
 ATARI = {"wrappers": [briskrl.wrappers.atari]}
-PENDULUMS = {"steps": 4_000_000, "rollout_steps": 10, "minibatch_size": 1024, "epochs": 1}
-PENDULUMS |= {"lr": 1e-2, "gamma": 0.95, "hidden": (32, 32)}
+PENDULUMS = {"steps": 4_000_000, "rollout_steps": 25, "minibatch_size": 1024, "epochs": 1}
+PENDULUMS |= {"lr": 5e-3, "gamma": 0.95, "hidden": (32, 32)}
 
 
 def parallel(race, name, env, policy, **options):
@@ -176,6 +176,18 @@ def ray(args):
             on_ray, local = race.run().values()
         rows.append([f"{env}, `sync={sync}`", f"{local:,.0f}", share(on_ray, local)])
     return table(["Random actions, steps/s", "processes", "Ray"], rows)
+
+
+def caller(args):
+    rows = []
+    for backend in ("process", "ray"):
+        with briskrl.ParallelCollector("CartPole-v1", steps=1, actors=1, sync=False, backend=backend) as many:
+            next(many)
+            start = time.process_time()
+            for _ in range(300):
+                next(many)
+            rows.append([backend, f"{(time.process_time() - start) / 300 * 1e3:.2f}"])
+    return table(["Back end", "the caller's CPU time for each rollout, ms"], rows)
 
 
 def on_two_nodes(seed, kill, sync):
@@ -333,7 +345,8 @@ def overlap(args):
 
 
 SECTIONS = {
-    section.__name__: section for section in (limit, cnn, ray, cluster, model, pendulums, graphs, overlap)
+    section.__name__: section
+    for section in (limit, cnn, ray, caller, cluster, model, pendulums, graphs, overlap)
 }
 
 
@@ -351,7 +364,7 @@ if __name__ == "__main__":
     parser.add_argument("--envs-each", type=int, default=8, help="for `cnn`: environments of each process")
     parser.add_argument("--device", default="cpu", help="for `pendulums`")
     args = parser.parse_args()
-    if {"ray", "cluster"} & {*args.sections} and not only_loopback():
+    if {"ray", "caller", "cluster"} & {*args.sections} and not only_loopback():
         loopback = Path(__file__).parents[1] / "tests" / "loopback.py"
         sys.exit(subprocess.run([sys.executable, loopback, sys.executable, *sys.argv]).returncode)
     warnings.simplefilter("ignore")

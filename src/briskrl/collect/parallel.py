@@ -208,7 +208,9 @@ class ParallelCollector:
 
     def reset(self, seed: int | None = None, mask: Any = None) -> None:
         """Starts new episodes and streams, everywhere or by `mask`. Rollouts that were under way still come."""
-        self._take_reset_info(self._ask("reset", seed, None if mask is None else np.asarray(mask, bool)))
+        everyone = np.arange(self.num_envs)
+        chosen = everyone if mask is None else everyone[np.asarray(mask, bool)]
+        self._take_reset_info(self._ask("reset", seed, np.isin(everyone, chosen)))
 
     def call(self, name: str | Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method, or reads an attribute, of each environment. A function is called with each."""

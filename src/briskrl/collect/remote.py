@@ -107,10 +107,8 @@ class Remote:
         rollout.episodes = replace(rollout.episodes, env_ids=rollout.episodes.env_ids + self.ids.start)
         return rollout, self.collector.seconds
 
-    def reset(self, seed: int | None, mask: np.ndarray | None) -> tuple[Any, ...]:
-        self.collector.reset(
-            None if seed is None else seed + self.ids.start, None if mask is None else mask[self.ids]
-        )
+    def reset(self, seed: int | None, mask: np.ndarray) -> tuple[Any, ...]:
+        self.collector.reset(None if seed is None else seed + self.ids.start, mask[self.ids])
         return self.describe()
 
     def wrap(self, wrapper: Any) -> tuple[Any, ...]:
