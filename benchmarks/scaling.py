@@ -190,7 +190,7 @@ def caller(args):
     return table(["Back end", "the caller's CPU time for each rollout, ms"], rows)
 
 
-def on_two_nodes(seed, kill, sync):
+def on_two_nodes(seed, kill):
     import ray
     from ray.cluster_utils import Cluster
 
@@ -205,7 +205,6 @@ def on_two_nodes(seed, kill, sync):
             "actors": 2,
             "backend": "ray",
             "address": nodes.address,
-            "sync": sync,
             "eval_every_steps": 0,
         }
         used = None
@@ -223,15 +222,10 @@ def on_two_nodes(seed, kill, sync):
 
 
 def cluster(args):
-    cases = {
-        "both stay": (False, True),
-        "one is killed": (True, True),
-        "one is killed, `sync=False`": (True, False),
-    }
-    rows = []
-    for name, case in cases.items():
-        rows.append([name, *(on_two_nodes(seed, *case) for seed in args.seeds)])
-        print(rows[-1], file=sys.stderr, flush=True)
+    rows = [
+        [name, *(on_two_nodes(seed, kill) for seed in args.seeds)]
+        for name, kill in {"both stay": False, "one is killed midway": True}.items()
+    ]
     return table(["PPO, CartPole, two nodes", *(f"seed {seed}" for seed in args.seeds)], rows)
 
 
