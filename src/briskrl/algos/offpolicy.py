@@ -66,7 +66,8 @@ def gaussian(random: Randomness, device: torch.device, *shape: int) -> Tensor:
 class Every(nn.Module):
     """True at every `n`-th call. The count is in the `state_dict`."""
 
-    __setattr__ = object.__setattr__  # nn.Module's would cost more than all else here
+    # nn.Module's would cost more than all else here.
+    __setattr__ = object.__setattr__  # type: ignore[assignment]
 
     def __init__(self, n: int) -> None:
         super().__init__()

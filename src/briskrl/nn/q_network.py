@@ -44,7 +44,7 @@ class NoisyLayers(nn.Module):
             raise ValueError(
                 "Noisy layers need a network that returns features. Return those, or set noisy=False."
             )
-        self.activations, self.linears = nn.ModuleList([*layers[1::2], nn.Identity()]), nn.ModuleList()
+        self.activations, self.linears = nn.ModuleList([*list(layers)[1::2], nn.Identity()]), nn.ModuleList()
         self.end = start
         for linear in list(layers)[::2]:
             self.linears.append(noisy := NoisyLinear(linear, self.end))  # type: ignore[arg-type]
