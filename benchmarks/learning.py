@@ -22,7 +22,6 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from timing import machine, table
-from torch import nn
 
 import briskrl
 from briskrl.training.run import Run
@@ -43,7 +42,6 @@ class Row:
     note: str = ""
     seeds: tuple[int, ...] = (0, 1, 2)
     on_request: bool = False
-    episodes: int = 100
     beats: "Row | None" = None  # a baseline whose kept result the score must also exceed
 
     @property
@@ -70,29 +68,6 @@ def recorded(seed, **settings):
 CLONING = Row("iql", "Pendulum-v1", 6_000, None, partial(recorded, beta=0), "behaviour cloning")
 
 
-class Court(nn.Sequential):
-    """Pong's court at half size, for a tenth of the default network's arithmetic: what one core can train."""
-
-    def __init__(self, obs_space, action_space):
-        convolutions = [nn.Conv2d(4, 16, 4, 2), nn.ReLU(), nn.Conv2d(16, 16, 4, 2), nn.ReLU()]
-        super().__init__(*convolutions, nn.Flatten(), nn.Linear(16 * 6 * 9, 128), nn.ReLU())
-
-    def forward(self, frames):
-        court = frames[:, :, 14:78]
-        rows = court[:, :, ::2].maximum(court[:, :, 1::2])
-        half = rows[..., ::2].maximum(rows[..., 1::2])
-        return super().forward((half.float() - 87) / 32)  # 87 is the background's grey
-
-
-SMALL_PONG = {
-    "network": Court,
-    "lr": 1.5e-3,
-    "clip": 0.2,
-    "clip_schedule": "constant",
-    "epochs": 3,
-    "threads": 1,
-}
-
 ROWS = [
     Row("ppo", "CartPole-v1", 100_000, 475),
     Row("a2c", "CartPole-v1", 500_000, 475),
@@ -118,17 +93,6 @@ ROWS = [
     Row("iql", "Pendulum-v1", 6_000, -300, recorded, "offline", beats=CLONING),
     Row("dqn", "Taxi-v4", 100_000, 7, note="masked"),
     Row("ppo", "PongNoFrameskip-v4", 10_000_000, 19, seeds=(0,), on_request=True),
-    Row(
-        "ppo",
-        "PongNoFrameskip-v4",
-        400_000,
-        None,
-        SMALL_PONG,
-        "small (10 games)",
-        (0,),
-        on_request=True,
-        episodes=10,
-    ),
 ]
 
 
@@ -145,7 +109,7 @@ def run_seed(row, seed, workers):
                     file=sys.stderr,
                 )
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    score = briskrl.evaluate(run.agent, row.env, episodes=row.episodes, workers=workers).mean
+    score = briskrl.evaluate(run.agent, row.env, episodes=100, workers=workers).mean
     print(f"{row.name}, seed {seed}: {score:,.2f} after {wall:,.0f} s ({cpu:,.0f} s of CPU)", flush=True)
     times = {"wall_s": round(wall, 1), "cpu_s": round(cpu, 1)}
     return {"seed": seed, "score": round(score, 2), **times, "device": run.device.type, "curve": curve}

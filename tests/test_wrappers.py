@@ -111,6 +111,16 @@ def test_an_atari_step_is_four_frames_whatever_the_id_skips_itself(name):
     assert np.diff(rollout.info["episode_frame_number"][:, 0]).tolist() == [4, 4, 4]
 
 
+def test_a_game_that_an_outer_wrapper_ends_is_reported_from_a_foreign_environment_too():
+    def make():
+        return theirs.TimeLimit(atari(gym.make("ALE/Breakout-v5")), 10)
+
+    assert collect(make, [], steps=25, workers=0).episodes.lengths.tolist() == [10, 10]
+    envs = gym.vector.SyncVectorEnv([lambda: atari(gym.make("BreakoutNoFrameskip-v4"))])
+    rollout = collect(envs, [], lambda obs: [0], steps=130, workers=0)
+    assert (len(rollout.episodes), rollout.terminated.sum()) == (1, 5)
+
+
 class Screens(gym.Wrapper):
     """Keeps every raw frame and reward of the game."""
 

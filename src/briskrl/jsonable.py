@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import GraphInstance
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from briskrl import specs
@@ -47,6 +48,8 @@ def _tagged(value: Any) -> tuple[str, Any] | None:
     kind = type(value)
     if kind is tuple:
         return "tuple", list(value)
+    if kind is GraphInstance:
+        return "graph", list(value)
     if kind is dict:
         return "dict", [list(item) for item in value.items()]
     if kind is deque:
@@ -81,6 +84,8 @@ def decode(value: Any, special: Mapping[str, Callable[[Any], Any]] = {}, allow_p
     match tag, decode(content, special, allow_pickle):
         case "tuple", items:
             return tuple(items)
+        case "graph", items:
+            return GraphInstance(*items)
         case "dict", items:
             return dict(items)
         case "deque", [items, maxlen]:

@@ -401,7 +401,7 @@ def test_cuda_learns_with_updates_that_never_wait_and_loads_on_the_cpu(algo):
         torch.cuda.set_sync_debug_mode("default")
     with Run(algo, env, **tiny(algo, env, 4)) as on_cpu:
         on_cpu.algo.load_state_dict(run.algo.state_dict())
-    assert score(on_cpu.agent, env) > 0.7
+    assert score(on_cpu.agent, env) == pytest.approx(score(run.agent, env), abs=1e-3)
     pixels = partial(Anything, NESTED, OneHot(2) if algo in DISCRETE else BOX)
     recurrent = "lstm" if algo == "dqn" else None
     assert score(train(algo, pixels, 8, device="cuda", recurrent=recurrent), pixels) == 3

@@ -102,7 +102,7 @@ def test_memory_recalls_a_cue(recurrent):
 @pytest.mark.parametrize("recurrent", [None, "lstm", "gru"])
 def test_before_the_first_update_recomputed_log_probabilities_equal_the_stored_ones(recurrent):
     ppo, collector = ppo_and_collector(
-        "CartPole-v1", 37, recurrent=recurrent, sequence_length=8, normalize_obs=False
+        "CartPole-v1", 37, recurrent=recurrent, sequence_length=8, normalize_obs=bool(recurrent)
     )
     with collector, torch.no_grad():
         ppo.policy.module.body[-1].weight *= 300

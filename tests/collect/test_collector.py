@@ -253,6 +253,36 @@ def test_a_state_dict_continues_the_streams_and_a_reset_by_mask_starts_new_ones(
     assert (last.obs[0].tolist(), last.start_step.tolist()) == ([101, 200], [6, 0])
 
 
+def test_a_large_observation_that_a_policy_keeps_as_its_state_is_not_written_over():
+    class Differences:
+        def initial_state(self, n):
+            return np.zeros((n, 20_000), np.float32)
+
+        def act(self, obs, state, *, first, deterministic, rng):
+            return [0], {"change": (obs - state)[:, 0]}, obs
+
+    space = spaces.Box(0, np.inf, (20_000,))
+    wide = [lambda env: gym.wrappers.TransformObservation(env, lambda x: np.full(20_000, x), space)]
+    rollouts = collect(partial(Counter, 9), Differences(), rollouts=4, steps=1, wrappers=wide)
+    assert [rollout.extras["change"].item() for rollout in rollouts] == [0, 1, 1, 1]
+
+
+def test_an_object_action_is_recorded_as_it_was_though_the_policy_reuses_it():
+    action = np.zeros(1, np.int64)
+    make = partial(Wanderer, spaces.Discrete(2), spaces.Sequence(spaces.Discrete(9), stack=True))
+    (rollout,) = collect(make, lambda obs: [np.add(action, 1, out=action)], steps=3)
+    assert [x.item() for x in rollout.action[:, 0]] == [1, 2, 3]
+
+
+def test_a_pool_that_its_owner_has_reset_meanwhile_starts_new_streams():
+    with briskrl.make_vec(partial(Counter, 9)) as envs, Collector(envs, steps=2) as collector:
+        before = next(collector)
+        envs.reset()
+        after = next(collector)
+    assert pairs(after) == [(200, 201), (201, 202)]
+    assert after.first[0] and after.stream_id != before.stream_id
+
+
 def test_global_state_is_left_alone():
     def state():
         return (

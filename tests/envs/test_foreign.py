@@ -148,6 +148,8 @@ def test_myosuite():
     make = partial(gym.make, "myoHandReachRandom-v0")
     rollouts = collect("myoHandReachRandom-v0", rollouts=2, steps=60, num_envs=2, workers=2)
     assert any(rollout.done.any() for rollout in rollouts)
+    # The Gymnasium that MyoSuite needs closes a vector environment as soon as it is dropped.
+    assert next(Collector(briskrl.make_vec(Counter), steps=2)).reward.sum() == 2
     assert_replays(rollouts, [make] * 2, seed=0)
 
 
@@ -175,6 +177,13 @@ def test_conventions_that_cannot_be_exact_are_refused_with_the_reason():
     refused(native(), "num_envs cannot apply", num_envs=2)
     refused(native(), "timeout_s cannot apply", timeout_s=1)
     refused(gym.wrappers.vector.DictInfoToList(native()), "Leave out the DictInfoToList")
+
+    class Tenfold(gym.vector.VectorWrapper):
+        def step(self, actions):
+            obs, *rest = self.env.step(actions)
+            return 10 * obs, *rest
+
+    refused(Tenfold(SyncVectorEnv([Counter], autoreset_mode="SameStep")), "but not its final ones")
 
     class Thrifty(Counter):
         out = np.zeros((), np.float32)

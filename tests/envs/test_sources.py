@@ -100,8 +100,9 @@ def test_a_factory_may_make_an_id_that_an_import_in_the_caller_registered():
 def test_a_file_gives_a_factory_or_an_id_and_may_import_its_neighbours(tmp_path):
     (tmp_path / "neighbour_of_sim.py").write_text("LENGTH = 7")
     source = """
-        import gymnasium, neighbour_of_sim, toys
+        import gymnasium, toys
         def make(extra=0):
+            import neighbour_of_sim
             return toys.Counter(neighbour_of_sim.LENGTH + extra)
         gymnasium.register("FromFile-v0", make, disable_env_checker=True)
     """

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from functools import partial
 
@@ -28,7 +29,7 @@ FAULTS = {
     "raise": fail,
     "segfault": lambda: ctypes.string_at(0),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
-    "exit": lambda: os._exit(7),
+    "exit": lambda: (threading.Timer(1000, print).start(), sys.exit(7)),
     "hang": lambda: time.sleep(1000),
 }
 
@@ -85,7 +86,11 @@ def test_the_pool_works_again_after_an_exception_and_a_reset():
 
 @pytest.mark.parametrize(
     ("fault", "fate"),
-    [("segfault", "killed by SIGSEGV"), ("kill", "killed by SIGKILL"), ("exit", "exited with code 7")],
+    [
+        ("segfault", "killed by SIGSEGV inside environment 3"),
+        ("kill", "killed by SIGKILL inside environment 3"),
+        ("exit", "exited with code 7"),
+    ],
 )
 def test_a_dead_worker_is_named_even_while_another_is_stuck(fault, fate):
     children = psutil.Process().children()
@@ -93,7 +98,7 @@ def test_a_dead_worker_is_named_even_while_another_is_stuck(fault, fate):
     with make_vec(makers, workers=2) as envs:
         envs.reset()
         start = time.monotonic()
-        with pytest.raises(EnvError, match=f"environments 2 to 3 .*{fate} inside environment 3"):
+        with pytest.raises(EnvError, match=f"environments 2 to 3 .*{fate}"):
             envs.step([0] * 4)
         assert time.monotonic() - start < 2
     assert psutil.Process().children() == children
@@ -111,14 +116,14 @@ def test_close_returns_though_an_environment_hangs_in_its_own(no_leaks):
     play([partial(Faulty, "hang", "close")], timeout_s=0.5)
 
 
-def test_timeout_s_bounds_one_call_not_a_rollout():
+def test_timeout_s_bounds_one_call_not_a_rollout_nor_a_step_with_its_reset():
     class Slow(Counter):
-        def step(self, action):
-            time.sleep(0.05)
-            return super().step(action)
+        def observe(self):
+            time.sleep(0.5)
+            return super().observe()
 
-    with Collector(Slow, steps=12, num_envs=2, workers=1, timeout_s=0.7) as collector:
-        assert next(collector).reward.sum() == 24
+    with Collector(partial(Slow, 1), steps=2, workers=1, timeout_s=0.85) as collector:
+        assert next(collector).reward.sum() == 2
 
 
 def test_opening_and_closing_100_times_leaks_nothing(no_leaks):

@@ -273,8 +273,8 @@ def test_a_run_in_another_thread_sets_no_handler(tmp_path):
 def test_a_cuda_run_resumes_and_loads_on_either_device(tmp_path, algo):
     settings = (PPO if algo == "ppo" else QUICK | {"warmup_steps": 8}) | {"device": "cuda"}
     briskrl.train(algo, "Pendulum-v1", steps=32, run_dir=tmp_path, **settings)
-    briskrl.resume(tmp_path, 64, device="cpu", progress=False)
-    agent = briskrl.resume(tmp_path, 96, device="cuda", progress=False)
+    briskrl.resume(tmp_path, 200, device="cpu", progress=False)
+    agent = briskrl.resume(tmp_path, 400, device="cuda", progress=False)
     obs = np.array([0.6, 0.8, 1], np.float32)
     np.testing.assert_allclose(briskrl.load(tmp_path, device="cpu").act(obs), agent.act(obs), atol=1e-4)
     briskrl.export(agent, tmp_path / "policy.onnx")

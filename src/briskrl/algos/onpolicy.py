@@ -77,6 +77,9 @@ class Learner(nn.Module):
         for batch in self.minibatches(data, rollout.valid, epochs, minibatch_size):
             log_prob, policy_loss, value_loss = self.step(batch)
         with torch.no_grad():
+            # Only now, since the stored memory came from observations under the old statistics.
+            if self.settings.recurrent:
+                self.model.actor.trunk.normalizer.update(rollout.obs, rollout.valid)
             return {
                 "policy_loss": policy_loss,
                 "value_loss": value_loss,
@@ -110,7 +113,8 @@ class Learner(nn.Module):
                 "An on-policy algorithm learns only from rollouts collected with its own `.policy`."
             )
         settings, actor = self.settings, self.model.actor
-        actor.trunk.normalizer.update(rollout.obs, rollout.valid)
+        if not settings.recurrent:
+            actor.trunk.normalizer.update(rollout.obs, rollout.valid)
         reward = rollout.reward.float() if self.returns is None else self.returns(rollout)
         data = _rows({"obs": rollout.obs, "first": rollout.first}) | _rows(rollout.extras)
         data["log_prob"] = actor.head.log_prob(data.pop("outputs"), data["sample"])

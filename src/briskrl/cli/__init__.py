@@ -5,6 +5,8 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from traceback import extract_tb
 
 from briskrl.errors import EnvError, unknown
 
@@ -58,6 +60,12 @@ def reported(command: Callable[[], int | None], traceback: bool = False) -> int:
         if traceback:
             raise
         print(f"briskrl: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        place = extract_tb(error.__traceback__)[-1]
+        if not place.filename.startswith(str(Path(__file__).parents[1])):
+            print(
+                f"Raised in {place.filename}, line {place.lineno}. `briskrl --traceback ...` shows more.",
+                file=sys.stderr,
+            )
         return 1
     except KeyboardInterrupt:
         print("briskrl: interrupted", file=sys.stderr)

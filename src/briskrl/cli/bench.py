@@ -2,13 +2,11 @@
 
 import argparse
 import json
-import os
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from briskrl.cli.environment import add_environment
+from briskrl.cli.output import only_our_output
 
 
 def main(argv: Sequence[str]) -> None:
@@ -27,25 +25,12 @@ def main(argv: Sequence[str]) -> None:
     from briskrl.diagnostics.speed import compare
     from briskrl.envs.sources import factories
 
-    with _only_our_output():
+    with only_our_output():
         result = {"env": args.env} | compare(
             factories(args.env, args.num_envs, args.env_kwargs), args.seconds, repeats=5
         )
     result["summary"] = _summary(result)
     print(json.dumps(result, indent=2) if args.json else _table(result))
-
-
-@contextmanager
-def _only_our_output() -> Iterator[None]:
-    """What simulators print, from any process or language, goes to stderr: stdout may be parsed."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
 
 
 def _table(result: dict[str, Any]) -> str:

@@ -2,14 +2,14 @@
 
 import json
 import math
-import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from briskrl.cli.environment import json_object
 from briskrl.cli.options import Parser
+from briskrl.cli.output import only_our_output
 
 
 def main(argv: Sequence[str]) -> None:
@@ -33,8 +33,7 @@ def main(argv: Sequence[str]) -> None:
 
     from briskrl import evaluate
 
-    # What users' code prints must not end up in the JSON.
-    with redirect_stdout(sys.stderr if args["json"] else sys.stdout):
+    with only_our_output() if args["json"] else nullcontext():
         agent = stored_agent(args)
         env, options = _environment(args)
         playing = {"seed": args["seed"], "deterministic": not args["stochastic"]}

@@ -1,6 +1,7 @@
 """The flags that several commands share: settings, and the names of users' code."""
 
 import argparse
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from typing import Any
@@ -29,6 +30,7 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             **options,
         )
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e3 is a value, not a flag
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         args, extra = self.parse_known_args([_spelled(arg) for arg in argv])

@@ -44,6 +44,8 @@ class Actor:
         action, extras, self.state = self.call(
             obs, self.state, first=first, deterministic=deterministic, rng=rng
         )
+        if self.state is not None and not all(map(_is_own, tree.leaves(self.state))):
+            self.state = copy.deepcopy(self.state)
         self.extras.append(snapshot(extras, self.num_envs) if extras else {})
         return as_numpy(action)
 
@@ -54,6 +56,11 @@ def check_policy(policy: Any) -> None:
             f"A policy is None, a function, a torch.nn.Module or a briskrl.Policy, not {policy!r}. "
             "A Policy needs both `initial_state` and `act`."
         )
+
+
+def _is_own(leaf: Any) -> bool:
+    """False for a large observation, which is a read-only view of a block that later steps write over."""
+    return not isinstance(leaf, np.ndarray) or leaf.flags.writeable
 
 
 def as_numpy(data: Tree) -> Tree:

@@ -139,6 +139,7 @@ class Collector:
         self._source.reset(block, 0, {i: None if seed is None else seed + i for i in columns.tolist()})
         self.reset_info = self._source.reset_infos(block)
         self._streams.start(block, columns)
+        self._resets = self._source.resets
         if mask is None:
             self._interrupted = False
 
@@ -149,7 +150,8 @@ class Collector:
 
     def __next__(self) -> Rollout:
         started, policy_s = perf_counter(), self.seconds["policy"]
-        if self._interrupted:  # the steps of the rollout that raised are lost, so no stream can go on
+        # No stream can go on after a rollout that raised, or after someone else has used the pool.
+        if self._interrupted or self._resets != self._source.resets:
             self.reset()
         blocks = self._open_blocks()
         access = self._to_device(blocks.free())
@@ -172,7 +174,7 @@ class Collector:
             rollout.info = {
                 key: x for key, x in rollout.info.items() if key not in (GAME_KEY, f"_{GAME_KEY}")
             }
-        self._interrupted = False
+        self._interrupted, self._resets = False, self._source.resets
         self.seconds["env"] += perf_counter() - started - (self.seconds["policy"] - policy_s)
         if access.uploads:
             return access.uploads.complete(rollout)

@@ -20,12 +20,10 @@ class Episodes:
 _NONE = Episodes(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
-def reported_episodes(report: dict[str, np.ndarray] | None) -> Episodes:
-    """The episodes in a batched info entry with a return "r" and a length "l"."""
-    if report is None:
-        return _NONE
-    ended = report["_r"]
-    return Episodes(report["r"][ended], report["l"][ended], ended.nonzero()[1])
+def reported_games(game: dict[str, np.ndarray], done: np.ndarray) -> Episodes:
+    """The Atari games that ended, from the batched info that their preprocessing gives."""
+    ended = done & ~game["life_lost"]
+    return Episodes(game["r"][ended], game["l"][ended], ended.nonzero()[1])
 
 
 class EpisodeTracker:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from briskrl import tree
-from briskrl.collect.episodes import EpisodeTracker, reported_episodes
+from briskrl.collect.episodes import EpisodeTracker, reported_games
 from briskrl.collect.rollout import Rollout, new_stream_ids
 from briskrl.envs.atari import GAME_KEY
 from briskrl.envs.block import Block, Plan
@@ -56,8 +56,8 @@ class Streams:
             env_ids=np.arange(plan.num_envs),
             stream_id=self.stream_id.copy(),
             start_step=self.start_step.copy(),
-            episodes=reported_episodes(data["info"].get(GAME_KEY))
-            if reported
+            episodes=reported_games(data["info"][GAME_KEY], done)
+            if reported and GAME_KEY in data["info"]
             else self.episodes.update(block.reward, done, valid),
             **data,
         )

@@ -69,8 +69,8 @@ class _Atari(gym.Wrapper[Any, Any, Any, Any]):
             more, terminated, truncated, info = self._serve()
             reward += more
         self.lives, self.between_lives = self.ale.lives(), life_lost and self.training
-        if terminated or truncated:
-            info = {**info, GAME_KEY: {"r": self.score, "l": self.length}}
+        # At every step, since a wrapper outside this one may end the game.
+        info = {**info, GAME_KEY: {"r": self.score, "l": self.length, "life_lost": self.between_lives}}
         reward = float(np.sign(reward)) if self.training else reward
         return self._observe(), reward, terminated or self.between_lives, truncated, info
 

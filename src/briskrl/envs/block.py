@@ -1,5 +1,6 @@
 """The arrays that environments write their steps into: one allocation, in the shape of a rollout."""
 
+import copy
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -139,6 +140,8 @@ def writer(spec: Tree, targets: Sequence[Any], root: str, batch: tuple[int, ...]
 def _leaf_writer(leaf: Leaf, target: Any, root: str, batch: tuple[int, ...]) -> Writer:
     if not leaf.numeric and not batch:
         return target.__setitem__
+    if not leaf.numeric:
+        return lambda index, value: target.__setitem__(index, copy.deepcopy(leaf.conform(value, root, batch)))
     shape, dtype, ndarray = batch + leaf.shape, leaf.dtype, np.ndarray
 
     def write(index: Any, value: Any) -> None:

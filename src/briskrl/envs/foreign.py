@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from briskrl import specs, tree
@@ -22,8 +23,7 @@ def is_vector(env: Any) -> bool:
 class Foreign:
     """Offers a collector what `Pool` does. The environment stays its owner's to close."""
 
-    reports_episodes = False
-    restarts_left = 0
+    restarts_left = resets = 0
 
     def __init__(self, envs: Any) -> None:
         self.envs, self.num_envs = envs, envs.num_envs
@@ -36,7 +36,9 @@ class Foreign:
                 legacy.convert, (self.observation_space, self.action_space)
             )
         self.obs_spec, self.action_spec = specs.of(self.observation_space), specs.of(self.action_space)
-        self.object_leaves = [k for k, leaf in enumerate(tree.leaves(self.obs_spec)) if not leaf.numeric]
+        self.reports_episodes = isinstance(envs.unwrapped, SyncVectorEnv | AsyncVectorEnv) and all(
+            envs.unwrapped.call("has_wrapper_attr", "reports_episodes")
+        )
         self.attributes: dict[str, dict[int, Any]] = {}
         self.writers: dict[Block, Any] = {}
         self.readers: dict[Block, Any] = {}
@@ -89,6 +91,7 @@ class Foreign:
             block.terminated[t], block.truncated[t] = terminated, truncated
             done = block.terminated[t] | block.truncated[t]
             if self.convention is AutoresetMode.SAME_STEP:
+                self._check_unwrapped(obs)
                 self._take_finals(block, t, done, info)
             else:
                 self.history.add(t, info, real)
@@ -104,8 +107,6 @@ class Foreign:
             self.writers[block](row, obs)
         except specs.SpaceMismatch as error:
             raise EnvError(f"{self.envs} returned {error}.", range(self.num_envs)) from None
-        for leaf in self.object_leaves:
-            block.obs[leaf][row] = copy.deepcopy(block.obs[leaf][row])
 
     def _reset_by_mask(self, block: Block, row: int, done: np.ndarray) -> None:
         before = [rows[row].copy() for rows in block.obs]
@@ -120,6 +121,12 @@ class Foreign:
                     "too, so its data cannot be exact. Make it honour reset_mask, or turn autoreset on."
                 )
             rows[row][~done] = old[~done]
+
+    def _check_unwrapped(self, obs: Any) -> None:
+        inner = self.envs.unwrapped
+        own = getattr(inner, "_observations", getattr(inner, "observations", None))
+        if self.envs is not inner and own is not None and not data_equivalence(obs, own, exact=True):
+            raise _finals_unwrapped(self.envs)
 
     def _take_finals(self, block: Block, t: int, done: np.ndarray, info: dict[str, Any]) -> None:
         finals = info.get("final_obs", info.get("final_observation"))
@@ -172,6 +179,13 @@ def wrappers_refused(envs: Any) -> ValueError:
     )
 
 
+def _finals_unwrapped(envs: Any) -> ValueError:
+    return ValueError(
+        f"{envs} changes the observations of a same-step environment, but not its final ones. "
+        "Use next-step autoreset, or wrap the single environments."
+    )
+
+
 def _convention(envs: Any, envpool: bool) -> AutoresetMode:
     """How to handle this environment's episode ends. `DISABLED` stands for a reset by mask after each."""
     if legacy.is_vector(envs):
@@ -198,10 +212,7 @@ def _convention(envs: Any, envpool: bool) -> AutoresetMode:
         )
     mode = AutoresetMode(declared)
     if mode is AutoresetMode.SAME_STEP and envs.single_observation_space != inner.single_observation_space:
-        raise ValueError(
-            f"{envs} changes the observations of a same-step environment, but not its final ones. "
-            "Use next-step autoreset, or wrap the single environments."
-        )
+        raise _finals_unwrapped(envs)
     # A reset by mask spares the filler step. Vector wrappers may take it for a full one, and without shared
     # memory AsyncVectorEnv resets again after it.
     maskable = type(envs) is SyncVectorEnv or (type(envs) is AsyncVectorEnv and envs.shared_memory)

@@ -41,6 +41,7 @@ class Pool:
         self.members: list[Member] = [Local(ids, self.num_envs) for ids in self.groups[:local]]
         self.tables = [table for ids in self.groups for table in [dict[int, Any]()] * len(ids)]
         self.blocks: dict[int, tuple[Block, Any]] = {}
+        self.resets = 0  # tells one user of the pool that another has moved it
         self.attributes: dict[str, dict[int, Any]] = {}
         self._close = weakref.finalize(self, shut_down, self.members, os.getpid())
         try:
@@ -104,6 +105,7 @@ class Pool:
         """Resets the environments that have an entry in `seeds`, into `block.obs[row]`."""
         members = [member for member in self.members if any(i in seeds for i in member.ids)] or self.members
         block.layouts[-1] = 0
+        self.resets += 1
         self._ask(members, "reset", lambda _: [id(block), row, seeds, options], block=block)
 
     def step(self, block: Block, start: int, stop: int, members: Sequence[Member] = ()) -> list[Member]:

@@ -111,9 +111,14 @@ def _main() -> None:
             os.set_inheritable(descriptor, False)
         pipes = [Connection(descriptor) for descriptor in pipes]
     link = Link(pipes[0], ipc.adopt(go), ipc.adopt(done), ipc.Memory(256, handle))
-    with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError):
+    try:
         threading.Thread(target=_watch, args=(pipes[1], link), daemon=True).start()
         serve(link)
+    except (KeyboardInterrupt, EOFError, ConnectionError):
+        pass
+    except SystemExit as stop:  # at once: a simulator's thread would keep us alive, and the parent waiting
+        print(f"sys.exit({stop.code!r}) in a worker", file=sys.stderr, flush=True)
+        os._exit(stop.code if isinstance(stop.code, int) else 1)
 
 
 def _watch(lifeline: Any, link: Link) -> None:

@@ -133,6 +133,7 @@ class Shard:
             # Before the reset: some environments return the same array every time.
             view.put_final(view.ends[i] * self.num_envs + i, obs)
             view.ends[i] += 1
+            self.running[0] += plan.steps * self.num_envs  # a call of its own, to `timeout_s`
             obs, info = self.envs[index].reset()
             if plan.for_gymnasium:
                 view.put_info(plan.steps * self.num_envs + i, info)

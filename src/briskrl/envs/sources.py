@@ -142,11 +142,10 @@ def load_module(place: str) -> Any:
         with contextlib.ExitStack() as on_failure:
             sys.modules[name] = module = importlib.util.module_from_spec(spec)
             on_failure.callback(sys.modules.pop, name)
-            sys.path.insert(0, str(path.parent))
-            try:
-                spec.loader.exec_module(module)
-            finally:
-                sys.path.remove(str(path.parent))
+            # For good, as `python file.py` does it: the file's functions may import their neighbours later.
+            if str(path.parent) not in sys.path:
+                sys.path.append(str(path.parent))
+            spec.loader.exec_module(module)
             on_failure.pop_all()
     return sys.modules[name]
 

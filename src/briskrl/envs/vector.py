@@ -252,6 +252,9 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             vars(self).pop(name, None)
         self.pool.close()
 
+    def __del__(self) -> None:
+        """Gymnasium 1.2 would close here. The pool may be in other hands, and closes itself when it is dropped."""
+
     def __enter__(self) -> "VectorEnv":
         return self
 

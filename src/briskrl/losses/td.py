@@ -9,14 +9,14 @@ from briskrl.losses.shapes import same_shape
 def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
     """`reward + discount * next_value`, for a replay batch's `discount`, which is 0 after termination."""
     same_shape(reward=reward, discount=discount, next_value=next_value)
-    return torch.addcmul(reward, discount, next_value)
+    return torch.addcmul(reward, discount, next_value).where(discount != 0, reward)
 
 
 def huber_error(value: Tensor, target: Tensor) -> Tensor:
     """DQN's loss (Mnih et al. 2015): half the squared error up to 1, and linear beyond."""
     same_shape(value=value, target=target)
     # The kernel of functional.huber_loss(reduction="none"), whose Python costs twice as much as it does.
-    return torch._C._nn.huber_loss(value, target, 0)  # type: ignore[attr-defined]
+    return torch._C._nn.huber_loss(value, target, 0)  # type: ignore[arg-type]
 
 
 def categorical_target(reward: Tensor, discount: Tensor, next_probs: Tensor, support: Tensor) -> Tensor:

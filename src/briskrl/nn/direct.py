@@ -11,13 +11,17 @@ from torch.nn import functional
 _FUNCTIONS = {nn.ReLU: torch.relu, nn.Tanh: torch.tanh}
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
+
+
 def direct(module: Any) -> Any:
     """An object with the methods of `module`, on the same tensors. Make it after moving those to their device.
 
     A part that has hooks by then, or whose class is a user's, is left as it is.
     """
     cls = type(module)
-    if module._forward_pre_hooks or module._forward_hooks or module._backward_hooks:
+    if has_hooks(module):
         return module
     if cls is nn.Linear:
         return partial(functional.linear, weight=module.weight, bias=module.bias)

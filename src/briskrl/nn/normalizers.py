@@ -77,7 +77,9 @@ class ObsNormalizer(nn.Module):
 
         def update(index: int, leaf: Tensor) -> None:
             if isinstance(part := self.parts[index], Standardize):
-                part.update(leaf[rows])
+                part.update(
+                    (leaf if leaf.is_floating_point() else leaf.double())[rows]
+                )  # CUDA cannot index uint16
 
         tree.map(update, self.layout, obs)
 

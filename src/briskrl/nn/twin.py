@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from briskrl.nn.direct import rebuilt
+from briskrl.nn.direct import has_hooks, rebuilt
 
 Array: TypeAlias = Any  # a tensor, or a NumPy array inside a twin
 _Module = TypeVar("_Module", bound=type[nn.Module])
@@ -40,7 +40,7 @@ def cast(x: Array, dtype: str) -> Array:
 def has_twin(module: nn.Module) -> bool:
     # By exact type, since a subclass may have a forward of its own.
     known = {*_PORTABLE, *_ELEMENTWISE, nn.Linear, nn.Sequential, nn.ModuleList}
-    return all(type(part) in known for part in module.modules()) and all(
+    return all(type(part) in known and not has_hooks(part) for part in module.modules()) and all(
         weight.is_cpu for weight in module.parameters()
     )
 

@@ -16,6 +16,7 @@ from briskrl.envs.sources import exists, wrapper_list
 from briskrl.training import restoring, signals
 from briskrl.training.display import display
 from briskrl.training.environments import can_wrap
+from briskrl.training.finite import check_weights
 from briskrl.training.folder import Folder
 from briskrl.training.log import Log
 from briskrl.training.names import load_algo, load_object
@@ -138,12 +139,14 @@ class Experiment:
             self._callback(run)
         now = time.perf_counter()
         self._seconds, self._clock = self._seconds + now - self._clock, now
+        if run.evaluation or run.finished:
+            check_weights(run.algo.state_dict(), run.agent.steps)
         if self._due(run.settings.log_every_steps) or run.evaluation or run.finished:
             self._log()
         every_steps = run.settings.checkpoint_every_steps
         if isinstance(every_steps, int):
             # The first round's shows at once if something cannot be stored.
-            due = self._due(every_steps) or (every_steps > 0 and self._saved is None)
+            due = self._due(every_steps) or self._saved is None
         else:
             due = self._kept is not None and self._kept[0].time_to_save()
         self._open, self._closed_at = False, run.agent.steps

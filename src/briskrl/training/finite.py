@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from briskrl import tree
 from briskrl.collect.rollout import Rollout
@@ -28,6 +29,15 @@ def check_finite(rollout: Rollout) -> None:
             f"Environment {env_id} returned a NaN or infinite {name} at its step {step:,}, so training "
             "stopped before learning from it. `briskrl check ENV` looks for the cause.",
             [env_id],
+        )
+
+
+def check_weights(state: Any, steps: int) -> None:
+    """A discrete policy goes on acting with NaN weights, so no rollout would show them."""
+    if any(isinstance(x, torch.Tensor) and x.isnan().any() for x in tree.leaves(state)):
+        raise FloatingPointError(
+            f"The weights are NaN at step {steps:,}: training has diverged, and the last good checkpoint, if "
+            "there is one, stays. Try a lower lr, or normalize_obs=True."
         )
 
 

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import torch
 
-from briskrl import tree
 from briskrl.training import log, record
 from briskrl.training.checkpoints import Checkpoints
+from briskrl.training.finite import check_weights
 from briskrl.training.run import Run
 
 LATEST, BEST = "checkpoints", "best"
@@ -53,11 +52,7 @@ class Folder:
         return time.monotonic() >= self._next_s
 
     def save(self, state: dict[str, Any]) -> None:
-        if any(isinstance(x, torch.Tensor) and x.isnan().any() for x in tree.leaves(state["algo"])):
-            raise FloatingPointError(
-                f"The weights are NaN at step {state['steps']:,}: training has diverged, and the last good "
-                "checkpoint stays. Try a lower lr, or normalize_obs=True."
-            )
+        check_weights(state["algo"], state["steps"])
         start = time.monotonic()
         self.latest.write(state)
         end = time.monotonic()

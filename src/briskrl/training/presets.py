@@ -175,7 +175,9 @@ def for_env(algo: str | type, env: Any) -> dict[str, Any]:
     """The preset of the environment's family, under its own."""
     if not isinstance(algo, str) or not isinstance(env, str):
         return {}
-    name = env.rpartition(":")[2].partition("-v")[0]
+    name, versioned, _ = env.rpartition(":")[2].partition("-v")
+    if ":" in env and not versioned:  # a factory, whatever its name
+        return {}
     family = (
         "atari" if is_atari(env) else next((key for key, names in _FAMILIES.items() if name in names), "")
     )

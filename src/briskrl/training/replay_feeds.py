@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,6 +47,12 @@ class Replay:
         settings: Any = run.settings
         if self.buffer is None:
             self.buffer = self._new_buffer(settings)
+            if settings.steps <= settings.warmup_steps:
+                warnings.warn(
+                    f"This run will learn nothing: its {settings.steps:,} steps all fall within warmup_steps="
+                    f"{settings.warmup_steps:,}. Raise steps, or lower warmup_steps.",
+                    stacklevel=2,
+                )
         if settings.prioritized:
             self.buffer.beta = scheduled("linear", run.algo.progress, settings.priority_beta, 1.0)
         turns = math.ceil(_ROUND / max(settings.update_every_steps, settings.updates_per_round))
@@ -161,7 +168,7 @@ def _load(dataset: Any, options: dict[str, Any]) -> ReplayBuffer:
         return from_minari(dataset, **options)[0]
     if path.suffix.lower() not in (".npz", ".h5", ".hdf5"):
         return _load(ReplayBuffer.load(path), options)
-    reader = np.lib.npyio.NpzFile if path.suffix.lower() == ".npz" else require("h5py", "offline").File
+    reader: Any = np.lib.npyio.NpzFile if path.suffix.lower() == ".npz" else require("h5py", "offline").File
     try:
         with reader(str(path)) as data:
             return from_d4rl(data, **options)
