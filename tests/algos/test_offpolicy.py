@@ -96,7 +96,9 @@ def test_it_learns_and_with_the_sign_of_its_loss_flipped_it_does_not(algo, flipp
     assert score(train(algo, env, updates), env) > 0.7
     right = getattr(losses, flipped)
     monkeypatch.setattr(losses, flipped, lambda *args: -right(*args))
-    assert score(train(algo, env, updates), env) < 0.5
+    # Rainbow's priorities are its losses, and the buffer refuses negative ones.
+    uniform = {"prioritized": False} if algo == "rainbow" else {}
+    assert score(train(algo, env, updates, **uniform), env) < 0.5
 
 
 @pytest.mark.parametrize("algo", ONLINE)

@@ -79,7 +79,7 @@ def test_priorities_reach_the_buffer_and_an_algorithm_without_them_is_told():
 
 
 def test_the_atari_preset_stores_each_frame_once(tmp_path):
-    run = finish(Run("dqn", "PongNoFrameskip-v4", steps=64, buffer_size=64, **QUICK))
+    run = finish(Run("dqn", "PongNoFrameskip-v4", steps=64, warmup_steps=60, buffer_size=64, **QUICK))
     run.feed.buffer.save(tmp_path / "buffer")
     assert 64 < (tmp_path / "buffer").stat().st_size / 84**2 < 2 * 64
 
