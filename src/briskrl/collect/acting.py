@@ -75,7 +75,7 @@ class RandomActions:
     """Draws a whole rollout's actions at once, each as its space's `sample` would."""
 
     def __init__(self, spec: Tree, steps: int, num_envs: int) -> None:
-        self.spaces = []
+        self.spaces: list[tuple[Any, bool]] = []
         for leaf in tree.leaves(spec):
             space = copy.deepcopy(leaf.space)  # the original's generator is the user's
             batched = type(space) in specs.NUMERIC  # a subclass may sample in a way of its own

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import gymnasium as gym
@@ -138,7 +139,7 @@ class Foreign:
         put_final = writer(self.obs_spec, block.final, "final_obs")
         latest = getattr(self.envs.unwrapped, "_env_obs", None)
         for i in np.flatnonzero(done):
-            final = finals[i] if isinstance(finals, np.ndarray) else tree.map(lambda x, i=i: x[i], finals)
+            final = finals[i] if isinstance(finals, np.ndarray) else tree.map(itemgetter(i), finals)
             if latest and _share_memory(final, latest[i]):
                 raise ValueError(
                     f"Environment {i} returns the same array every time, and {self.envs} overwrote its final "

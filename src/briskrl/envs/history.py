@@ -41,7 +41,8 @@ class InfoHistory:
         self.add(t, repeated, np.arange(n) == i)
 
     def _snapshot(self, info: dict[Any, Any], path: Path) -> dict[Any, Any]:
-        copied, n = {}, self.num_envs
+        copied: dict[Any, Any] = {}
+        n = self.num_envs
         for key, values in info.items():
             if type(values) is np.ndarray and values.ndim and len(values) == n:
                 copied[key] = copy.deepcopy(values) if values.dtype.hasobject else values.copy()
