@@ -13,6 +13,7 @@ import gymnasium as gym
 from briskrl import specs, tree
 from briskrl.collect.collector import Collector
 from briskrl.diagnostics.limit import STEPS, Limit, random_actions
+from briskrl.envs import transport
 from briskrl.envs.sources import Factory
 from briskrl.envs.vector import make_vec
 from briskrl.tree import Tree
@@ -84,6 +85,24 @@ def rollouts(collector: Collector) -> Work:
     return work
 
 
+class _Portable:
+    """A factory that also works where Gymnasium spawns its processes, and a file's module is unknown to them."""
+
+    def __init__(self, factory: Factory, surroundings: bytes) -> None:
+        self.factory, self.surroundings = factory, surroundings
+
+    def __call__(self) -> gym.Env[Any, Any]:
+        return self.factory()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self.surroundings, transport.pack(self.factory))
+
+
+def _arrive(surroundings: bytes, factory: bytes) -> Factory:
+    transport.unpack(surroundings).install()
+    return transport.unpack(factory)
+
+
 def compare(factories: Sequence[Factory], seconds: float, repeats: int) -> dict[str, Any]:
     """The limit, Gymnasium and briskrl on these environments."""
     with ExitStack() as stack:
@@ -91,10 +110,12 @@ def compare(factories: Sequence[Factory], seconds: float, repeats: int) -> dict[
         collector = stack.enter_context(Collector(factories, steps=STEPS, seed=0, copy=False))
         works, failures = {"briskrl Collector": collecting(collector)}, {}
         works["briskrl make_vec"] = stepping(stack.enter_context(make_vec(factories)))
+        surroundings = transport.pack(transport.Surroundings())
+        portable = [_Portable(factory, surroundings) for factory in factories]
         for peer in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv):
             name = f"Gymnasium {peer.__name__}"
             try:
-                work = stepping(stack.enter_context(closing(peer(factories))))
+                work = stepping(stack.enter_context(closing(peer(portable))))
                 work()
                 works[name] = work
             except Exception as error:

@@ -138,7 +138,7 @@ class Foreign:
             )
         put_final = writer(self.obs_spec, block.final, "final_obs")
         latest = getattr(self.envs.unwrapped, "_env_obs", None)
-        for i in np.flatnonzero(done):
+        for i in np.flatnonzero(done).tolist():
             final = finals[i] if isinstance(finals, np.ndarray) else tree.map(itemgetter(i), finals)
             if latest and _share_memory(final, latest[i]):
                 raise ValueError(
@@ -153,7 +153,7 @@ class Foreign:
         if isinstance(final_info, dict):
             self.history.add(t, final_info, done)
         elif final_info is not None:
-            for i in np.flatnonzero(done):
+            for i in np.flatnonzero(done).tolist():
                 self.history.add_own(t, i, final_info[i])
 
     def call(self, name: Any, args: Any = (), kwargs: Any = None) -> tuple[Any, ...]:
