@@ -68,6 +68,8 @@ def recorded(seed, **settings):
 CLONING = Row("iql", "Pendulum-v1", 6_000, None, partial(recorded, beta=0), "behaviour cloning")
 
 
+WIDE_PONG = {"num_envs": 32, "minibatch_size": 512, "lr": 5e-4, "cuda_graphs": True}
+
 ROWS = [
     Row("ppo", "CartPole-v1", 100_000, 475),
     Row("a2c", "CartPole-v1", 500_000, 475),
@@ -93,6 +95,7 @@ ROWS = [
     Row("iql", "Pendulum-v1", 6_000, -300, recorded, "offline", beats=CLONING),
     Row("dqn", "Taxi-v4", 100_000, 7, note="masked"),
     Row("ppo", "PongNoFrameskip-v4", 10_000_000, 19, seeds=(0,), on_request=True),
+    Row("ppo", "PongNoFrameskip-v4", 3_000_000, None, WIDE_PONG, "short", seeds=(0,), on_request=True),
 ]
 
 
@@ -160,7 +163,7 @@ def table_line(row, runs):
         f"**{score}**",
         seeds,
         f"{median(runs, 'wall_s'):,.0f}{device}",
-        f"{median(runs, 'cpu_s'):,.0f}",
+        "" if device else f"{median(runs, 'cpu_s'):,.0f}",
     ]
 
 
@@ -213,7 +216,8 @@ The curves are of the training episodes, in which the policy explores and which 
 they can end below the score.
 
 `python benchmarks/learning.py` runs every row but Pong and writes this page. Words choose rows, as in
-`python benchmarks/learning.py ppo Pong --workers auto`.
+`python benchmarks/learning.py Pong short --workers 15`, whose result here came from `briskrl train` with that
+row's settings.
 """
     (ROOT / "docs/learning.md").write_text(page)
 

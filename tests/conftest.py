@@ -20,7 +20,7 @@ def no_leaks():
     assert resources() == before
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def interruptible():
     """Ctrl-C as in a terminal. A job that a shell starts in the background ignores it."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

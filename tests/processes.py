@@ -8,5 +8,5 @@ import psutil
 
 def resources():
     gc.collect()
-    maps = Path("/proc/self/maps").read_text().count("briskrl")
+    maps = Path("/proc/self/maps").read_text().count("memfd:briskrl")
     return {p.pid for p in psutil.Process().children(recursive=True)}, psutil.Process().num_fds(), maps

@@ -220,7 +220,7 @@ def test_seeds_give_the_runs_that_each_seed_gives_alone(clean, tmp_path, capfd):
 
 
 @posix
-def test_ctrl_c_saves_the_running_seeds_and_leaves_no_process(tmp_path, interruptible):
+def test_ctrl_c_saves_the_running_seeds_and_leaves_no_process(tmp_path):
     command = [sys.executable, "-m", "briskrl", "train", "ppo", "CartPole-v1", *PPO, "--workers", "1"]
     command += ["--steps", "1e9", "--eval-every-steps", "0", "--run-dir", "many", "--seeds", "0", "1"]
     with subprocess.Popen(command, start_new_session=True) as parent:

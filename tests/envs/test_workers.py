@@ -188,7 +188,7 @@ def test_ctrl_c_or_sigkill_of_the_caller_leaves_nothing(number, state):
         files = [
             m.path
             for m in psutil.Process(caller.pid).memory_maps()
-            if "briskrl" in m.path or "/dev/shm" in m.path
+            if "memfd:briskrl" in m.path or "/dev/shm" in m.path
         ]
         caller.send_signal(number)
         stderr = caller.communicate(timeout=5)[1]  # ends when the workers, which share the pipes, have gone

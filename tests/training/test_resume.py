@@ -205,9 +205,7 @@ def test_a_new_total_is_remembered_and_other_changes_are_refused(tmp_path):
 @posix
 @pytest.mark.parametrize(("number", "ending"), [("SIGINT", KeyboardInterrupt), ("SIGTERM", SystemExit)])
 @pytest.mark.parametrize("place", ["env", "eval_env"])
-def test_a_signal_leaves_a_checkpoint_and_the_handlers_as_they_were(
-    tmp_path, interruptible, number, ending, place
-):
+def test_a_signal_leaves_a_checkpoint_and_the_handlers_as_they_were(tmp_path, number, ending, place):
     class Signalling(gym.Wrapper):
         left = 20
 
