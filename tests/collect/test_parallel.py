@@ -24,7 +24,7 @@ from parallel_checks import (
     assert_lost_actor_is_replaced,
     jam,
 )
-from processes import resources
+from processes import children, resources
 from reference import assert_same
 from toys import Counter
 
@@ -160,7 +160,7 @@ die = partial(Faulty, lambda: os.kill(os.getpid(), signal.SIGKILL))
 def test_a_failure_is_named_and_leaves_nothing_behind(envs, options, error, message, no_leaks):
     with pytest.raises(error, match=message) as caught:
         next(ParallelCollector(envs, steps=2, actors=2, **options))
-    assert not psutil.Process().children()
+    assert not children()
     del caught
 
 
@@ -172,7 +172,7 @@ def test_an_abandoned_iterator_closes_its_environments_and_leaves_nothing_behind
 
     for _ in ParallelCollector(Tidy, steps=2, num_envs=2, actors=2, sync=False):
         break
-    assert not psutil.Process().children()
+    assert not children()
     assert len(list(tmp_path.iterdir())) == 2
 
 
