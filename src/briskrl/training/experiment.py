@@ -140,7 +140,7 @@ class Experiment:
         now = time.perf_counter()
         self._seconds, self._clock = self._seconds + now - self._clock, now
         if run.evaluation or run.finished:
-            check_weights(run.algo.state_dict(), run.agent.steps)
+            check_weights(getattr(run.algo, "state_dict", dict)(), run.agent.steps)
         if self._due(run.settings.log_every_steps) or run.evaluation or run.finished:
             self._log()
         every_steps = run.settings.checkpoint_every_steps
