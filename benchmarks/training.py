@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import psutil
 import torch
@@ -173,7 +174,7 @@ def compare(workload, seconds, repeats, compiled):
             contenders["briskrl, compile=True"] = ours(workload, stack, compile=True)
         warmups = {name: do(work, workload.warmup_steps) for name, work in contenders.items()}
         speeds = interleave(
-            {name: lambda w=work: rate(w, seconds) for name, work in contenders.items()}, repeats
+            {name: partial(rate, work, seconds) for name, work in contenders.items()}, repeats, "briskrl"
         )
     best = max(speeds[name] for name in peers)
     rows = [[name, f"{speed:,.0f}", f"{speed / best:.2f}x"] for name, speed in speeds.items()]
@@ -186,14 +187,24 @@ def compare(workload, seconds, repeats, compiled):
 
 
 def flatness(workload, steps):
+    """A run's last tenth takes turns with the first tenth of its twin, so that the machine's drift hits both."""
     with ExitStack() as stack:
-        work = ours(workload, stack, steps=steps + workload.warmup_steps)
-        do(work, workload.warmup_steps)
-        rows = []
-        for tenth in range(1, 11):
-            speed = steps / 10 / do(work, steps / 10)
-            rows.append([tenth, f"{speed:,.0f}", f"{psutil.Process().memory_info().rss / 1e6:,.1f}"])
-    print(table(["tenth", "steps/s", "memory, MB"], rows))
+        old, young = (ours(workload, stack, steps=steps + workload.warmup_steps) for _ in range(2))
+        for work in (old, young):
+            do(work, workload.warmup_steps)
+        memory = []
+        for _ in range(9):
+            do(old, steps / 10)
+            memory.append(f"{psutil.Process().memory_info().rss / 1e6:,.1f}")
+        turns = {"first": partial(rate, young, 0), "last": partial(rate, old, 0)}
+        first, last = interleave(turns, max(int(steps / 10 / young()), 1), against="first").values()
+    print(
+        table(
+            ["steps/s, first tenth", "last tenth", "ratio"],
+            [[f"{first:,.0f}", f"{last:,.0f}", f"{last / first:.2f}"]],
+        )
+    )
+    print("\nMB after each of the first nine tenths:", ", ".join(memory))
 
 
 def main():
