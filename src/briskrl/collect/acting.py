@@ -113,7 +113,7 @@ def snapshot(extras: Tree, num_envs: int) -> Tree:
 
 def stack(steps: list[Tree]) -> dict[str, Tree]:
     """The snapshots of a rollout as `[steps, num_envs, ...]` arrays."""
-    if not steps:
+    if not any(steps):
         return {}
     if not all(map(steps[0].keys().__eq__, map(dict.keys, steps))):
         raise ValueError(

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from briskrl import tree
 from briskrl.collect.episodes import EpisodeTracker, reported_games
@@ -42,8 +43,10 @@ class Streams:
     ) -> Rollout:
         """The rollout of a full block. `keep` copies an array, or not. `reported` takes episodes from the info."""
         plan = block.plan
-        terminated, truncated, filler = keep(block.flags)
-        done, valid, began = terminated | truncated, ~filler, block.began(slice(None))
+        terminated, truncated = keep(block.terminated), keep(block.truncated)
+        done, valid = terminated | truncated, ~block.filler
+        has_fillers = plan.mode is AutoresetMode.NEXT_STEP
+        began = ~valid if has_fillers else done
         rollout = Rollout(
             obs_rows=tree.unflatten(plan.obs_spec, obs_rows),
             final_obs=tree.unflatten(plan.obs_spec, block.finals(done)),
@@ -51,7 +54,7 @@ class Streams:
             reward=keep(block.reward),
             terminated=terminated,
             truncated=truncated,
-            first=np.concatenate([self.first[None], began[:-1]]),
+            first=np.concatenate([self.first[None], began[:-1]]) if plan.steps > 1 else self.first[None],
             valid=valid,
             env_ids=np.arange(plan.num_envs),
             stream_id=self.stream_id.copy(),
@@ -64,7 +67,7 @@ class Streams:
         for obs, rows in zip(self.obs, block.obs, strict=True):
             obs[:] = rows[-1]
         self.first = began[-1]
-        self.start_step += valid.sum(axis=0)
+        self.start_step += valid.sum(axis=0) if has_fillers else plan.steps
         return rollout
 
     def _arrays(self) -> dict[str, Any]:

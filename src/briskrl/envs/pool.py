@@ -232,7 +232,7 @@ class Pool:
 
     def infos(self, block: Block) -> dict[str, Any]:
         """The infos of a full block, `[steps, num_envs]`."""
-        if not np.count_nonzero(block.layouts[:-1]):
+        if block.plan.info_keys == () or not np.count_nonzero(block.layouts[:-1]):
             return {}
         column = Column()
         self.read_infos(block, slice(-1), range(self.num_envs), column)

@@ -112,6 +112,7 @@ class Shard:
                     if info and put_info:
                         put_info(cell, info)
                     if terminated or truncated:
+                        view.dirty = True
                         view.terminated[cell], view.truncated[cell] = terminated, truncated
                         obs = self._end(view, cell % n, obs)
                     if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:

@@ -185,24 +185,20 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         )
 
     def _result(self, part: "_Part") -> Step:
-        terminated, truncated = part.flags.copy()
+        terminated, truncated = part.terminated.copy(), part.truncated.copy()
         ended = []
         if self.autoreset_mode is not AutoresetMode.NEXT_STEP:
             ended = np.flatnonzero(terminated | truncated).tolist()
         if self.autoreset_mode is AutoresetMode.DISABLED:
             self._unready.update(part.ids[i] for i in ended)
-        column = Column()
+        column, info = Column(), {}
         if ended and self.autoreset_mode is AutoresetMode.SAME_STEP:
             self._read_ends(part, ended, terminated | truncated, column)
-        elif np.count_nonzero(part.layouts):
+        elif any(part.layouts):
             self.pool.read_infos(self._block, _STEP_ROW, part.ids, column)
-        return (
-            self._observation(part),
-            part.reward.copy(),
-            terminated,
-            truncated,
-            column.build((len(part.ids),)),
-        )
+        if column.members:
+            info = column.build((len(part.ids),))
+        return self._observation(part), part.reward.copy(), terminated, truncated, info
 
     def _read_ends(self, part: "_Part", ended: list[int], done: np.ndarray, column: Column) -> None:
         """Where an episode ended, the step's outcome goes under `final_*`, and the reset's info in its place."""
@@ -269,8 +265,8 @@ class _Part:
         block, columns = envs._block, slice(ids.start, ids.stop)
         self.ids = ids
         self.obs = [array[1, columns] for array in block.obs]
-        self.reward, self.layouts = block.reward[0, columns], block.layouts[0, columns]
-        self.flags = block.flags[:2, 0, columns]
+        self.reward, self.layouts = block.reward[0, columns], block.layouts[0, columns].data
+        self.terminated, self.truncated = block.flags[:2, 0, columns]
         targets = [array[:, columns] for array in block.action]
         self.put_action = writer(block.plan.action_spec, targets, "actions", (len(ids),))
 

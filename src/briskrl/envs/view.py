@@ -34,12 +34,16 @@ class View:
             *((None, None, None) if rows is None else (rows, np.dtype(rows.dtype.str), rows.shape[1:])),
         )
         self.waiting: list[tuple[int, dict[Any, Any]]] = []
+        self.dirty = True
         self.sparse = [array[..., ids.start : ids.stop] for array in (block.flags, block.layouts, block.ends)]
 
     def clear(self) -> None:
         """Zeroes what a step writes only when there is something to say."""
-        for array in self.sparse:
-            array.fill(0)
+        if self.dirty:
+            for array in self.sparse:
+                array.fill(0)
+        # A collector's block has other writers too: a restart, and whoever holds a rollout made with copy=False.
+        self.dirty = not self.plan.for_gymnasium
         self.waiting.clear()
 
     def put_info(self, cell: int, info: dict[Any, Any]) -> None:
@@ -61,6 +65,7 @@ class View:
 
     def _encode(self, cell: int, info: dict[Any, Any]) -> None:
         if info:
+            self.dirty = True
             self.layouts[cell] = self.encoder.write(
                 info, self.records, cell * RECORD_BYTES, self.plan.for_gymnasium
             )

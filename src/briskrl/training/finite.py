@@ -12,7 +12,7 @@ from briskrl.errors import EnvError
 
 
 def check_finite(rollout: Rollout) -> None:
-    everything = tree.leaves((rollout.obs_rows, rollout.final_obs, rollout.action, rollout.reward))
+    everything = (rollout.obs_rows, rollout.final_obs, rollout.action, rollout.reward)
     if all(_finite(leaf) for leaf in everything):
         return
     rollout = rollout.to(None)
@@ -43,7 +43,9 @@ def check_weights(state: Any, steps: int) -> None:
 
 def _finite(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
-        return leaf.dtype.kind != "f" or bool(np.isfinite(leaf).all())
+        return leaf.dtype.kind != "f" or not leaf.size or np.count_nonzero(np.isfinite(leaf)) == leaf.size
+    if isinstance(leaf, dict | tuple):
+        return all(map(_finite, tree.leaves(leaf)))
     return bool(leaf.isfinite().all())
 
 
