@@ -11,7 +11,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from briskrl import specs, tree
-from briskrl.envs import legacy
+from briskrl.envs import legacy, placement
 from briskrl.envs.block import Block, Plan, writer
 from briskrl.envs.history import InfoHistory
 from briskrl.errors import EnvError
@@ -163,9 +163,7 @@ class Foreign:
 
     def set_attr(self, name: str, values: Any) -> None:
         self._method("set_attr")(name, values)
-        self.attributes[name] = dict(
-            enumerate(values if isinstance(values, list | tuple) else [values] * self.num_envs)
-        )
+        self.attributes[name] = dict(enumerate(placement.one_each(values, self.num_envs)))
 
     def _method(self, name: str) -> Any:
         if not hasattr(self.envs.unwrapped, name):
