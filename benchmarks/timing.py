@@ -7,7 +7,7 @@ from pathlib import Path
 from briskrl.diagnostics.speed import interleave, rate
 from briskrl.machine import usable_cores
 
-__all__ = ["interleave", "machine", "rate", "table"]
+__all__ = ["hardware", "interleave", "machine", "rate", "table", "versions"]
 
 
 def table(header, rows):
@@ -16,12 +16,19 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def machine(*packages):
-    """One line on the hardware, and the versions of `packages`."""
+def hardware():
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next(
         (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
     )
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    return f"{usable_cores()} cores of {cpu}, {platform.system()}, Python {platform.python_version()}, {versions}"
+    return f"{usable_cores()} cores of {cpu}, {platform.system()}, Python {platform.python_version()}"
+
+
+def versions(*packages):
+    return [f"{name} {importlib.metadata.version(name)}" for name in packages]
+
+
+def machine(*packages):
+    """One line on the hardware, and the versions of `packages`."""
+    return ", ".join([hardware(), *versions(*packages)])

@@ -1,6 +1,7 @@
 """Speeds of the same work, measured in turns so that a busy moment hurts every contender alike."""
 
 import itertools
+import operator
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -29,6 +30,15 @@ def rate(work: Work, seconds: float) -> float:
     return units / elapsed
 
 
+def rounds(contenders: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
+    """The figures of each contender. Every other round runs backwards, so that no place in the order is the best."""
+    figures: dict[str, list[float]] = {name: [] for name in contenders}
+    for repeat in range(repeats):
+        for name in list(contenders)[:: -1 if repeat % 2 else 1]:
+            figures[name].append(contenders[name]())
+    return figures
+
+
 def interleave(
     contenders: Mapping[str, Callable[[], float]], repeats: int, against: str | None = None
 ) -> dict[str, float]:
@@ -37,11 +47,11 @@ def interleave(
     With `against`, each is the median of its ratio to that contender in the same round, times that one's median.
     This cancels the drift of a shared machine.
     """
-    rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(repeats)]
-    scale = statistics.median(one[against] for one in rounds) if against else 1
+    figures = rounds(contenders, repeats)
+    base = figures[against] if against else [1.0] * repeats
     return {
-        name: scale * statistics.median(one[name] / (one[against] if against else 1) for one in rounds)
-        for name in contenders
+        name: statistics.median(base) * statistics.median(map(operator.truediv, own, base))
+        for name, own in figures.items()
     }
 
 

@@ -1,0 +1,1 @@
+"""briskrl against its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,93 @@
+"""Results as Markdown."""
+
+import math
+
+from benchmarks import timing
+from benchmarks.figures import Standing, quartiles
+
+
+def number(x):
+    """Three digits, or all of those before the point."""
+    return f"{x:,.{max(2 - math.floor(math.log10(abs(x))), 0)}f}" if x and math.isfinite(x) else f"{x:g}"
+
+
+def times(ratio):
+    return f"{number(ratio.median)}x ({number(ratio.low)}-{number(ratio.high)})"
+
+
+def share(ratio):
+    return f"{ratio.median:.0%} ({100 * ratio.low:.0f}-{100 * ratio.high:.0f})"
+
+
+def figure(x):
+    if isinstance(x, list):
+        low, median, high = quartiles(x)
+        return f"{number(median)} ({number(low)} to {number(high)})"
+    return x if isinstance(x, str) else number(x).removesuffix(".0").removesuffix(".00")
+
+
+def cell_text(standing, cell, note):
+    if cell.not_run:
+        return note(cell.not_run)
+    asides = [cell.variant] if cell.variant else []
+    if cell.side == "peer" and standing.ours and len(standing.ran("peer")) > 1:
+        asides.insert(0, f"{number(standing.ratio(standing.ours, cell).median)}x")
+    elif cell.side == "ours" and cell is not standing.ours:
+        if standing.bound:
+            asides.insert(0, f"{standing.ratio(cell, standing.bound).median:.0%}")
+        elif standing.best_peer:
+            asides.insert(0, f"{number(standing.ratio(cell, standing.best_peer).median)}x")
+    return number(standing.figure(cell)) + (f" ({', '.join(asides)})" if asides else "")
+
+
+def columns(table, row, result, note):
+    """`{column: text}` of what was measured, and the same of what follows from it."""
+    if "not_run" in result:
+        return {}, {}
+    if "figures" in result:
+        return {column: figure(x) for column, x in result["figures"].items()}, {}
+    standing, follows = Standing(result["cells"], table.unit), {}
+    if standing.ours and standing.bound:
+        follows[f"Share of {standing.bound.name}"] = share(standing.ratio(standing.ours, standing.bound))
+    if standing.best_peer:
+        follows["To the best peer"] = times(standing.ratio(standing.ours, standing.best_peer))
+    if row.derive:
+        ran = {name: cell for name, cell in standing.cells.items() if cell.samples}
+        medians = {name: standing.figure(cell) for name, cell in ran.items()}
+        try:
+            derived = row.derive(medians, {name: cell.startup_s for name, cell in ran.items()})
+        except KeyError:  # it needs a contender that did not run
+            derived = {}
+        follows |= {column: figure(x) for column, x in derived.items()}
+    return {name: cell_text(standing, cell, note) for name, cell in standing.cells.items()}, follows
+
+
+def grid(table, results):
+    """The rows that have results, and under them the reasons for what did not run."""
+    notes, lines, measured_columns, following_columns = {}, {}, {}, {}
+
+    def note(reason):
+        return f"not run ({notes.setdefault(reason, len(notes) + 1)})"
+
+    for row in table.rows:
+        if result := results.get(row.name):
+            label = row.name + (" (quick run)" if result["quick"] else "")
+            if "not_run" in result:
+                label += f": {note(result['not_run'])}"
+            measured, follows = columns(table, row, result, note)
+            lines[label] = measured | follows
+            measured_columns |= measured
+            following_columns |= follows
+            for cell in result.get("cells", ()):  # a variant that failed may be hidden by one that ran
+                if "not_run" in cell and not measured[cell["name"]].startswith("not run"):
+                    lines[label][cell["name"]] += f"; {cell['variant']} {note(cell['not_run'])}"
+    header = [*measured_columns, *following_columns]
+    body = [[label, *(line.get(column, "") for column in header)] for label, line in lines.items()]
+    unit = table.unit if any(row.contenders for row in table.rows) else ""
+    footnotes = [f"({n}) {plain(reason.rstrip('.'))}." for reason, n in notes.items()]
+    return "\n\n".join([timing.table([unit, *header], body), *footnotes])
+
+
+def plain(text):
+    """A peer's error message stays text."""
+    return "".join("\\" + c if c in "\\*_[]<>|" else c for c in text)
