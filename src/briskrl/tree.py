@@ -1,6 +1,8 @@
 """Map and flatten over nested dicts and tuples. Anything else, a list too, is a leaf."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 Tree: TypeAlias = Any
@@ -41,6 +43,11 @@ def unflatten(like: Tree, values: Iterable[Any]) -> Tree:
     if not isinstance(like, dict | tuple):
         return next(remaining)
     return map(lambda _: next(remaining), like)
+
+
+def builder(like: Tree) -> Callable[[Sequence[Any]], Tree]:
+    """`unflatten` for one structure, to call at every step."""
+    return partial(unflatten, like) if isinstance(like, dict | tuple) else itemgetter(0)
 
 
 def name(root: str, path: Path) -> str:

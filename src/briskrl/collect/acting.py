@@ -47,7 +47,7 @@ class Actor:
         if self.state is not None and not all(map(_is_own, tree.leaves(self.state))):
             self.state = copy.deepcopy(self.state)
         self.extras.append(snapshot(extras, self.num_envs) if extras else {})
-        return as_numpy(action)
+        return action if type(action) is np.ndarray else as_numpy(action)
 
 
 def check_policy(policy: Any) -> None:
@@ -100,6 +100,8 @@ def snapshot(extras: Tree, num_envs: int) -> Tree:
     """A copy of one step's extras, as arrays over the environments. A lone value is everyone's."""
 
     def batch(leaf: Any) -> np.ndarray:
+        if type(leaf) is np.ndarray and leaf.shape[:1] == (num_envs,) and leaf.dtype.kind in "biufc":
+            return leaf.copy()
         array = columns.batch(as_numpy(leaf), num_envs)
         if len(array) != num_envs:
             raise ValueError(
@@ -113,8 +115,6 @@ def snapshot(extras: Tree, num_envs: int) -> Tree:
 
 def stack(steps: list[Tree]) -> dict[str, Tree]:
     """The snapshots of a rollout as `[steps, num_envs, ...]` arrays."""
-    if not any(steps):
-        return {}
     if not all(map(steps[0].keys().__eq__, map(dict.keys, steps))):
         raise ValueError(
             "The policy's extras changed their keys within a rollout. Return the same keys each step."

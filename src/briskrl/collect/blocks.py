@@ -32,11 +32,12 @@ class Blocks:
             nbytes * (2 if copy else 1),
             "Use fewer steps or environments, or smaller observations.",
         )
+        self.lends = copy and plan.obs_bytes >= _LEND_FROM_BYTES
         self.all: list[Access] = []
 
     def free(self) -> "Access":
         for access in self.all:
-            if not access.block.lent:
+            if not (self.lends and access.block.lent):
                 return access
         self.all.append(Access(self.source.allocate(self.plan)))
         return self.all[-1]
@@ -44,7 +45,7 @@ class Blocks:
     def take_obs(self, block: Block) -> list[np.ndarray]:
         if not self.copy:
             return block.obs
-        if self.plan.obs_bytes >= _LEND_FROM_BYTES and sum(one.block.lent for one in self.all) < _MAX_LENT:
+        if self.lends and sum(one.block.lent for one in self.all) < _MAX_LENT:
             return block.lend()
         return [rows.copy() for rows in block.obs]
 

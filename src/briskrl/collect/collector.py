@@ -12,6 +12,7 @@ from briskrl import errors, specs
 from briskrl.collect import acting, recovery
 from briskrl.collect import overlap as two_groups
 from briskrl.collect.blocks import Access, Blocks
+from briskrl.collect.episodes import reported_games
 from briskrl.collect.rollout import Rollout
 from briskrl.collect.streams import Streams
 from briskrl.envs.atari import GAME_KEY
@@ -149,49 +150,44 @@ class Collector:
         return self._blocks
 
     def __next__(self) -> Rollout:
-        started, policy_s = perf_counter(), self.seconds["policy"]
+        started, source, actor = perf_counter(), self._source, self._actor
         # No stream can go on after a rollout that raised, or after someone else has used the pool.
-        if self._interrupted or self._resets != self._source.resets:
+        if self._interrupted or self._resets != source.resets:
             self.reset()
         blocks = self._open_blocks()
-        access = self._to_device(blocks.free())
+        access = blocks.free() if self.store_device is None else self._to_device(blocks.free())
         block = access.block
         self._interrupted = True
         self._streams.enter(block)
         try:
-            self._fill(access)
+            policy_s = self._fill(access)
         except specs.SpaceMismatch as error:
             raise ValueError(f"The policy returned {error}.") from None
-        rollout = self._streams.leave(
-            block,
-            blocks.take_obs(block),
-            np.array if self._copy else np.asarray,
-            self._source.reports_episodes,
-            info=self._source.infos(block),
-            extras=acting.stack(self._actor.extras) if self._actor else {},
-        )
-        if self._source.reports_episodes and self._info_keys is not None and GAME_KEY not in self._info_keys:
-            rollout.info = {
-                key: x for key, x in rollout.info.items() if key not in (GAME_KEY, f"_{GAME_KEY}")
-            }
-        self._interrupted, self._resets = False, self._source.resets
-        self.seconds["env"] += perf_counter() - started - (self.seconds["policy"] - policy_s)
-        if access.uploads:
-            return access.uploads.complete(rollout)
-        return rollout if self.store_device is None else rollout.to(self.store_device)
+        extras = acting.stack(actor.extras) if actor and any(actor.extras) else {}
+        rollout = self._streams.leave(block, blocks.take_obs(block), source.infos(block), extras)
+        if source.reports_episodes and GAME_KEY in rollout.info:
+            self._report_games(rollout)
+        self._interrupted, self._resets = False, source.resets
+        self.seconds["policy"] += policy_s
+        self.seconds["env"] += perf_counter() - started - policy_s
+        if self.store_device is None:
+            return rollout
+        return access.uploads.complete(rollout) if access.uploads else rollout.to(self.store_device)
+
+    def _report_games(self, rollout: Rollout) -> None:
+        rollout.episodes = reported_games(rollout.info[GAME_KEY], rollout.done)
+        if self._info_keys is not None and GAME_KEY not in self._info_keys:
+            del rollout.info[GAME_KEY], rollout.info[f"_{GAME_KEY}"]
 
     def _to_device(self, access: Access) -> Access:
-        if (
-            self.device is None
-            or self.store_device is None
-            or not (self._actor and self._actor.takes_tensors)
-        ):
+        if self.device is None or not (self._actor and self._actor.takes_tensors):
             return access
         from briskrl.collect.uploads import uploads_for
 
         return Access(access.block, uploads=uploads_for(access.block, self.device, self.store_device))
 
-    def _fill(self, access: Access) -> None:
+    def _fill(self, access: Access) -> float:
+        """Takes every step of a rollout, and returns the seconds spent in the policy."""
         block, step, actor = access.block, self._source.step, self._actor
         if actor:
             actor.extras = []
@@ -202,12 +198,11 @@ class Collector:
             self._random.fill(block.action, self._rng)
             if not self._source.restarts_left:  # nothing to wait for: each process runs through on its own
                 step(block, 0, self.steps)
-                return
+                return 0.0
         if actor and self._overlap:
             options: Any = {"deterministic": self.deterministic, "rng": self._rng}
             pool: Any = self._source
-            self.seconds["policy"] += two_groups.fill(pool, access, actor, self._streams.first_at, **options)
-            return
+            return two_groups.fill(pool, access, actor, self._streams.first_at, **options)
         function = actor and actor.function
         observe, put_action, policy_s = access.observe, access.put_action, 0.0
         for t in range(self.steps):
@@ -223,7 +218,7 @@ class Collector:
                 self.restarts += len(replaced)
                 self._recover(access, t, np.concatenate([member.ids for member in replaced]))
                 replaced = step(block, t, t + 1, replaced)
-        self.seconds["policy"] += policy_s
+        return policy_s
 
     def _recover(self, access: Access, t: int, columns: np.ndarray) -> None:
         """Gets the environments of a replaced worker ready to take row `t`."""

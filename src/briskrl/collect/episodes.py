@@ -33,13 +33,15 @@ class EpisodeTracker:
         self.returns = np.zeros(num_envs)
         self.lengths = np.zeros(num_envs, np.int64)
 
+    def go_on(self, reward: np.ndarray, steps: np.ndarray) -> Episodes:
+        """`update` for a rollout in which nothing ends, as in most rounds of off-policy training."""
+        self.returns += reward[0] if len(reward) == 1 else reward.cumsum(axis=0)[-1]
+        self.lengths += steps
+        return _NONE
+
     def update(self, reward: np.ndarray, done: np.ndarray, valid: np.ndarray) -> Episodes:
         """Takes one rollout's `[steps, num_envs]` arrays."""
         num_envs = done.shape[1]
-        if len(done) == 1 and not np.count_nonzero(done):  # most rounds of off-policy training
-            np.add(self.returns, reward[0], out=self.returns, where=valid[0])
-            self.lengths += valid[0]
-            return _NONE
         # The k-th episode of column i in this rollout sums into bin [k, i]. Bins, unlike differences of a
         # running total, keep one episode's NaN or huge reward out of the next.
         ends = done.cumsum(axis=0)

@@ -7,10 +7,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from briskrl import tree
-from briskrl.collect.episodes import EpisodeTracker, reported_games
+from briskrl.collect.episodes import EpisodeTracker
 from briskrl.collect.rollout import Rollout, new_stream_ids
-from briskrl.envs.atari import GAME_KEY
 from briskrl.envs.block import Block, Plan
+from briskrl.tree import Tree
 
 
 class Streams:
@@ -22,6 +22,12 @@ class Streams:
         self.first = np.ones(n, bool)
         self.stream_id, self.start_step = np.zeros(n, np.int64), np.zeros(n, np.int64)
         self.episodes = EpisodeTracker(n)
+        self.has_fillers = plan.mode is AutoresetMode.NEXT_STEP
+        self.as_obs, self.as_action = tree.builder(plan.obs_spec), tree.builder(plan.action_spec)
+        # Copying one of these costs a fraction of computing it, which counts when a rollout is one step.
+        self.env_ids, self.all_valid = np.arange(n), np.ones((plan.steps, n), bool)
+        self.all_steps = np.full(n, plan.steps)
+        self.no_finals = [obs[:0].copy() for obs in self.obs]
 
     def start(self, block: Block, columns: np.ndarray) -> None:
         """Begins new streams in these columns, which were just reset into row 0."""
@@ -32,43 +38,50 @@ class Streams:
         self.episodes.returns[columns] = self.episodes.lengths[columns] = 0
 
     def enter(self, block: Block) -> None:
-        for rows, obs in zip(block.obs, self.obs, strict=True):
-            rows[0] = obs
+        for leaf, obs in enumerate(self.obs):
+            block.obs[leaf][0] = obs
 
     def first_at(self, block: Block, t: int) -> np.ndarray:
         return block.began(t - 1) if t else self.first.copy()
 
     def leave(
-        self, block: Block, obs_rows: list[np.ndarray], keep: Any, reported: bool, **data: Any
+        self, block: Block, obs_rows: list[np.ndarray], info: dict[str, Tree], extras: dict[str, Tree]
     ) -> Rollout:
-        """The rollout of a full block. `keep` copies an array, or not. `reported` takes episodes from the info."""
-        plan = block.plan
-        terminated, truncated = keep(block.terminated), keep(block.truncated)
-        done, valid = terminated | truncated, ~block.filler
-        has_fillers = plan.mode is AutoresetMode.NEXT_STEP
-        began = ~valid if has_fillers else done
-        rollout = Rollout(
-            obs_rows=tree.unflatten(plan.obs_spec, obs_rows),
-            final_obs=tree.unflatten(plan.obs_spec, block.finals(done)),
-            action=tree.unflatten(plan.action_spec, map(keep, block.action)),
-            reward=keep(block.reward),
+        """The rollout of a full block."""
+        reward, terminated, truncated = block.reward.copy(), block.terminated.copy(), block.truncated.copy()
+        valid, steps = self.all_valid.copy(), self.all_steps
+        if self.has_fillers or any(block.ends.data):
+            began = done = terminated | truncated
+            if self.has_fillers:
+                began, valid = block.filler, ~block.filler
+                steps = valid.sum(axis=0)
+            finals, episodes = block.finals(done), self.episodes.update(reward, done, valid)
+            first = np.concatenate([self.first[None], began[:-1]])
+            self.first = began[-1].copy()
+        else:
+            finals, episodes = self.no_finals, self.episodes.go_on(reward, steps)
+            first = terminated.copy()
+            first[0] = self.first
+            self.first.fill(False)
+        for leaf, obs in enumerate(self.obs):
+            obs[...] = block.obs[leaf][-1]
+        start_step, self.start_step = self.start_step, self.start_step + steps
+        return Rollout(
+            obs_rows=self.as_obs(obs_rows),
+            final_obs=self.as_obs(finals),
+            action=self.as_action([action.copy() for action in block.action]),
+            reward=reward,
             terminated=terminated,
             truncated=truncated,
-            first=np.concatenate([self.first[None], began[:-1]]) if plan.steps > 1 else self.first[None],
+            first=first,
             valid=valid,
-            env_ids=np.arange(plan.num_envs),
+            info=info,
+            extras=extras,
+            env_ids=self.env_ids.copy(),
             stream_id=self.stream_id.copy(),
-            start_step=self.start_step.copy(),
-            episodes=reported_games(data["info"][GAME_KEY], done)
-            if reported and GAME_KEY in data["info"]
-            else self.episodes.update(block.reward, done, valid),
-            **data,
+            start_step=start_step,
+            episodes=episodes,
         )
-        for obs, rows in zip(self.obs, block.obs, strict=True):
-            obs[:] = rows[-1]
-        self.first = began[-1]
-        self.start_step += valid.sum(axis=0) if has_fillers else plan.steps
-        return rollout
 
     def _arrays(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("first", "stream_id", "start_step")}

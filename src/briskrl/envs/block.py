@@ -84,8 +84,6 @@ class Block:
     def finals(self, done: np.ndarray) -> list[np.ndarray]:
         """Copies of the final observations, in the order of `x[done]`."""
         rows, columns = done.nonzero()
-        if not len(rows):
-            return [final[0, :0].copy() for final in self.final]
         slots = done.cumsum(axis=0)[rows, columns] - 1
         return [final[slots, columns] for final in self.final]
 

@@ -39,9 +39,8 @@ class Column:
                 mask[cells] = True
             for cells, _ in member.pieces:
                 mask[cells] = True
-            info[key] = member._array(shape) if member.pieces else member.build(shape)
-            # If the environment has a key of that name itself, its values win over the mask.
-            info.setdefault(f"_{key}", mask.reshape(shape))
+            values = member._array(shape) if member.pieces else member.build(shape)
+            put_masked(info, key, values, mask.reshape(shape))
         return info
 
     def _array(self, shape: tuple[int, ...]) -> np.ndarray:
@@ -59,6 +58,12 @@ class Column:
         for cells in self.dict_cells:
             array[cells] = specs.objects([row(dicts, cell) for cell in np.arange(size)[cells]])
         return array.reshape(shape)
+
+
+def put_masked(info: dict[Any, Any], key: Any, values: Any, mask: np.ndarray) -> None:
+    info[key] = values
+    # If the environment has a key of that name itself, its values win over the mask.
+    info.setdefault(f"_{key}", mask)
 
 
 def common_dtype(arrays: list[np.ndarray]) -> np.dtype[Any] | None:

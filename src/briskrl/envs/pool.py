@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from briskrl import errors, machine, specs
 from briskrl.envs import ipc, placement, records, transport
 from briskrl.envs.block import Block, Plan
-from briskrl.envs.columns import Column
 from briskrl.envs.shard import check_same
 from briskrl.envs.worker import Local, Member, Worker, WorkerLost, shut_down
 from briskrl.errors import EnvError
@@ -40,7 +38,7 @@ class Pool:
         self.spin = len(self.groups) - local < machine.usable_cores()
         self.members: list[Member] = [Local(ids, self.num_envs) for ids in self.groups[:local]]
         self.tables = [table for ids in self.groups for table in [dict[int, Any]()] * len(ids)]
-        self.blocks: dict[int, tuple[Block, Any]] = {}
+        self.blocks: dict[int, tuple[Block, Any, records.Reader]] = {}
         self.resets = 0  # tells one user of the pool that another has moved it
         self.attributes: dict[str, dict[int, Any]] = {}
         self._close = weakref.finalize(self, shut_down, self.members, os.getpid())
@@ -89,7 +87,11 @@ class Pool:
         shared = isinstance(self.members[-1], Worker) if self.members else False
         memory = ipc.Memory(plan.nbytes) if shared else None
         block = Block(plan, memory.buffer if memory else None)
-        self.blocks[id(block)] = block, memory or block.buffer
+        self.blocks[id(block)] = (
+            block,
+            memory or block.buffer,
+            self.reader(block, slice(-1), range(self.num_envs)),
+        )
         self._attach(self.members, block)
         return block
 
@@ -213,7 +215,7 @@ class Pool:
             self.members.insert(index, worker := self._spawn(lost.ids))
             self.restarts_left -= 1
             self._create([worker])
-            for block, _ in self.blocks.values():
+            for block, *_ in self.blocks.values():
                 self._attach([worker], block)
             for name, values in self.attributes.items():
                 self._set(name, values, [worker])
@@ -222,26 +224,18 @@ class Pool:
             raise
         return worker
 
-    def read_infos(self, block: Block, rows: slice, ids: range, into: Column, where: Any = True) -> None:
-        """Adds the infos of those rows and environments, as far as `where` allows, to `into`."""
-        layouts = block.layouts[rows, ids.start : ids.stop].reshape(-1)
-        cells = block.records[rows, ids.start : ids.stop].reshape(len(layouts), -1)
-        records.decode(
-            into, layouts if where is True else layouts * where, cells, self.tables[ids.start : ids.stop]
-        )
+    def reader(self, block: Block, rows: int | slice, ids: range) -> records.Reader:
+        """For one row of some environments, or for several rows of all."""
+        cells = rows, slice(ids.start, ids.stop)
+        own = block.records[cells].reshape(-1, records.RECORD_BYTES)
+        return records.Reader(block.layouts[cells], own, self.tables[ids.start : ids.stop])
 
     def infos(self, block: Block) -> dict[str, Any]:
         """The infos of a full block, `[steps, num_envs]`."""
-        if block.plan.info_keys == () or not np.count_nonzero(block.layouts[:-1]):
-            return {}
-        column = Column()
-        self.read_infos(block, slice(-1), range(self.num_envs), column)
-        return column.build(block.reward.shape)
+        return self.blocks[id(block)][2].read()
 
     def reset_infos(self, block: Block) -> dict[str, Any]:
-        column = Column()
-        self.read_infos(block, slice(-1, None), range(self.num_envs), column)
-        return column.build((self.num_envs,))
+        return self.reader(block, -1, range(self.num_envs)).read()
 
     def call(
         self, name: Any, args: Any = (), kwargs: Any = None, ids: Sequence[int] | None = None

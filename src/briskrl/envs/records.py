@@ -18,7 +18,7 @@ import numpy as np
 
 from briskrl import specs, tree
 from briskrl.envs import transport
-from briskrl.envs.columns import Cells, Column
+from briskrl.envs.columns import Cells, Column, put_masked
 from briskrl.tree import Path
 
 RECORD_BYTES = 256  # a longer record goes into the table, and leaves its reference here
@@ -79,6 +79,10 @@ class Layout:
         # From the content, so that the records of all workers with this layout decode in one pass.
         digest = hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()
         self.reference = -1 - int.from_bytes(digest) // 2
+
+    def rows(self, records: np.ndarray) -> np.ndarray:
+        """`[cells, RECORD_BYTES]` bytes, seen as `[cells]` of `dtype`."""
+        return np.ndarray(len(records), self.dtype, records, strides=RECORD_BYTES)
 
 
 class Encoder:
@@ -192,7 +196,53 @@ def _pickle_code(value: Any, name: str) -> Pickled:
         ) from None
 
 
-def decode(into: Column, layouts: np.ndarray, records: np.ndarray, tables: list[dict[int, Any]]) -> None:
+class Reader:
+    """Gives the batched info of some cells of a block, whatever they hold at the time.
+
+    While the cells keep one layout of numbers, the info is a copy of views into their records.
+    """
+
+    def __init__(self, layouts: np.ndarray, records: np.ndarray, tables: list[dict[int, Any]]) -> None:
+        self.layouts, self.records, self.tables = layouts, records, tables
+        self.known = bytes(layouts.nbytes)
+        self.views: dict[Any, Any] = {}
+
+    def read(self) -> dict[Any, Any]:
+        if (layouts := self.layouts.tobytes()) != self.known:
+            if (views := self._views()) is None:
+                column = Column()
+                self.add_to(column, True)
+                return column.build(self.layouts.shape)
+            self.known, self.views = layouts, views
+        return _copied(self.views) if self.views else {}
+
+    def add_to(self, column: Column, where: Any) -> None:
+        """Adds the infos to `column`, as far as the flat mask `where` allows."""
+        _decode(column, self.layouts.reshape(-1) * where, self.records, self.tables)
+
+    def _views(self) -> dict[Any, Any] | None:
+        reference = int(self.layouts.flat[0])
+        if (self.layouts != reference).any():
+            return None
+        if not reference:
+            return {}
+        layout = self.tables[0][reference]
+        if layout.dtype.itemsize > RECORD_BYTES or any(kind is object for _, kind in layout.keys):
+            return None
+        rows = layout.rows(self.records).reshape(self.layouts.shape)
+        fields, everywhere = iter(layout.dtype.names), np.ones(rows.shape, bool)
+        dicts: dict[Path, dict[Any, Any]] = {(): {}}
+        for path, kind in layout.keys:
+            values = dicts.setdefault(path, {}) if kind is dict else rows[next(fields)]
+            put_masked(dicts[path[:-1]], path[-1], values, everywhere)
+        return dicts[()]
+
+
+def _copied(views: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: _copied(x) if type(x) is dict else x.copy() for key, x in views.items()}
+
+
+def _decode(into: Column, layouts: np.ndarray, records: np.ndarray, tables: list[dict[int, Any]]) -> None:
     """Adds records to `into`. `layouts` is `[cells]`, with 0 for none; `tables` has each environment's table."""
     distinct = dict.fromkeys(layouts.tolist())
     everywhere = np.arange(len(layouts))
@@ -204,7 +254,7 @@ def decode(into: Column, layouts: np.ndarray, records: np.ndarray, tables: list[
             references = records[cells, : _REFERENCE.size].view(np.int64)[:, 0]
             rows = np.frombuffer(b"".join(_look_up(references, positions, tables)), layout.dtype)
         else:
-            rows = np.ndarray(len(records), layout.dtype, records, strides=RECORD_BYTES)[cells]
+            rows = layout.rows(records)[cells]
         fields = iter(layout.dtype.names)
         for path, kind in layout.keys:
             values = None if kind is dict else rows[next(fields)]

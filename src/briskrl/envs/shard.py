@@ -96,7 +96,8 @@ class Shard:
         if only is not None:
             steppers = [step if i in only else None for i, step in zip(self.ids, steppers, strict=True)]
         if start == 0:
-            view.clear()
+            if view.dirty:
+                view.clear()
             self.encoder.trim()
         try:
             while start < stop:

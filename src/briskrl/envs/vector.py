@@ -1,5 +1,6 @@
 """The pool as a Gymnasium vector environment."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,6 @@ from briskrl.envs.worker import WorkerLost
 from briskrl.tree import Tree
 
 Step = tuple[Tree, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
-_STEP_ROW, _RESET_ROW = slice(0, 1), slice(1, 2)
 _POLL_S = 200e-6
 
 
@@ -69,7 +69,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         self.single_observation_space, self.single_action_space = pool.observation_space, pool.action_space
         self.observation_space = batch_space(pool.observation_space, n)
         self.action_space = batch_space(pool.action_space, n)
-        self._block = pool.allocate(plan)
+        self._block, self._as_obs = pool.allocate(plan), tree.builder(pool.obs_spec)
         self._all, self._parts = _Part(self, range(n)), [_Part(self, ids) for ids in pool.groups]
         self._sent: list[int] = []
         self._unready = set(range(n))  # the environments that must be reset before they can step
@@ -97,7 +97,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             self._block, 1, {i: None if seeds[i] is None else int(seeds[i]) for i in ids}, options
         )
         self._unready.difference_update(ids)
-        return self._observation(self._all), self.pool.reset_infos(self._block)
+        return self._observation(self._all), self._all.reset_infos.read()
 
     def step(self, actions: Tree) -> Step:
         self._check_idle()
@@ -177,41 +177,34 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             raise ValueError(f"The step got {error}.") from None
 
     def _observation(self, part: "_Part") -> Tree:
-        leaves = [tuple(x) if x.dtype.hasobject else x.copy() if self.copy else x for x in part.obs]
-        return (
-            leaves[0]
-            if isinstance(self.pool.obs_spec, specs.Leaf)
-            else tree.unflatten(self.pool.obs_spec, leaves)
+        return self._as_obs(
+            [tuple(x) if x.dtype.hasobject else x.copy() if self.copy else x for x in part.obs]
         )
 
     def _result(self, part: "_Part") -> Step:
         terminated, truncated = part.terminated.copy(), part.truncated.copy()
-        ended = []
-        if self.autoreset_mode is not AutoresetMode.NEXT_STEP:
-            ended = np.flatnonzero(terminated | truncated).tolist()
-        if self.autoreset_mode is AutoresetMode.DISABLED:
-            self._unready.update(part.ids[i] for i in ended)
-        column, info = Column(), {}
+        ended = self.autoreset_mode is not AutoresetMode.NEXT_STEP and (
+            1 in terminated.data or 1 in truncated.data
+        )
         if ended and self.autoreset_mode is AutoresetMode.SAME_STEP:
-            self._read_ends(part, ended, terminated | truncated, column)
-        elif any(part.layouts):
-            self.pool.read_infos(self._block, _STEP_ROW, part.ids, column)
-        if column.members:
-            info = column.build((len(part.ids),))
+            info = self._read_ends(part, terminated | truncated)
+        else:
+            info = part.infos.read()
+            if ended:
+                self._unready.update(itertools.compress(part.ids, terminated | truncated))
         return self._observation(part), part.reward.copy(), terminated, truncated, info
 
-    def _read_ends(self, part: "_Part", ended: list[int], done: np.ndarray, column: Column) -> None:
+    def _read_ends(self, part: "_Part", done: np.ndarray) -> dict[str, Any]:
         """Where an episode ended, the step's outcome goes under `final_*`, and the reset's info in its place."""
-        finals = [
-            tree.unflatten(self.pool.obs_spec, [_member(array, part.ids[i]) for array in self._block.final])
-            for i in ended
-        ]
-        cells = np.array(ended)
+        column, cells = Column(), np.flatnonzero(done)
+        finals = [self._as_obs([_member(array, part.ids[i]) for array in self._block.final]) for i in cells]
         column.add(("final_obs",), cells, specs.objects(finals))
-        self.pool.read_infos(self._block, _STEP_ROW, part.ids, column.add(("final_info",), cells, None), done)
+        final_info = column.add(("final_info",), cells, None)
         if np.count_nonzero(self._block.layouts):
-            self.pool.read_infos(self._block, _STEP_ROW, part.ids, column, ~done)
-            self.pool.read_infos(self._block, _RESET_ROW, part.ids, column, done)
+            part.infos.add_to(final_info, done)
+            part.infos.add_to(column, ~done)
+            part.reset_infos.add_to(column, done)
+        return column.build(done.shape)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method, or reads an attribute, of each environment."""
@@ -265,7 +258,8 @@ class _Part:
         block, columns = envs._block, slice(ids.start, ids.stop)
         self.ids = ids
         self.obs = [array[1, columns] for array in block.obs]
-        self.reward, self.layouts = block.reward[0, columns], block.layouts[0, columns].data
+        self.reward = block.reward[0, columns]
+        self.infos, self.reset_infos = (envs.pool.reader(block, row, ids) for row in (0, 1))
         self.terminated, self.truncated = block.flags[:2, 0, columns]
         targets = [array[:, columns] for array in block.action]
         self.put_action = writer(block.plan.action_spec, targets, "actions", (len(ids),))

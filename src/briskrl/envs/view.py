@@ -39,16 +39,17 @@ class View:
 
     def clear(self) -> None:
         """Zeroes what a step writes only when there is something to say."""
-        if self.dirty:
-            for array in self.sparse:
-                array.fill(0)
-        # A collector's block has other writers too: a restart, and whoever holds a rollout made with copy=False.
-        self.dirty = not self.plan.for_gymnasium
+        for array in self.sparse:
+            array.fill(0)
+        self.dirty = False
         self.waiting.clear()
 
     def put_info(self, cell: int, info: dict[Any, Any]) -> None:
         if (keys := self.plan.info_keys) is not None:
             info = {key: info[key] for key in keys if key in info}
+            if not info:
+                return
+        self.dirty = True
         for value in info.values():
             if type(value) not in UNCHANGING:
                 self._encode(cell, info)
@@ -65,7 +66,6 @@ class View:
 
     def _encode(self, cell: int, info: dict[Any, Any]) -> None:
         if info:
-            self.dirty = True
             self.layouts[cell] = self.encoder.write(
                 info, self.records, cell * RECORD_BYTES, self.plan.for_gymnasium
             )
