@@ -1,0 +1,1 @@
+"""The same estimators, losses and buffers in each library."""

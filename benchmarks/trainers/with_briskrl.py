@@ -1,0 +1,27 @@
+"""briskrl, through the loop that `train` runs."""
+
+from contextlib import closing
+
+import briskrl
+
+
+def training(stack, workload, device="cpu", **settings):
+    rounds = briskrl.train_iter(
+        workload.algo, workload.env, device=device, progress=False, **workload.options | settings
+    )
+    run = next(stack.enter_context(closing(rounds)))
+
+    def work():
+        before = run.agent.steps
+        goal = (before // workload.turn_steps + 1) * workload.turn_steps
+        while run.agent.steps < goal:
+            next(rounds)
+        return run.agent.steps - before
+
+    return work
+
+
+def to_target(workload, seed, score):
+    """The steps until an evaluation reaches `score`, or the whole run's."""
+    options = {"seed": seed, "device": "cpu", "progress": False, "target_return": score}
+    return briskrl.train(workload.algo, workload.env, **workload.options | options).steps
