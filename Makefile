@@ -3,7 +3,12 @@ BIN := .venv/bin
 # The pin comes first, so that no other package chooses a torch of its own.
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-myosuite
+# To use interpreters that have everything already, give these two on the command line. Nothing is then installed.
+BENCH_PYTHON := $(BIN)/python
+MYOSUITE_PYTHON := .venv-myosuite/bin/python
+unless-given = $(if $(filter file,$(origin $1)),$2)
+
+.PHONY: demo test test-myosuite bench bench-quick compare
 
 demo: .venv/base
 	$(BIN)/briskrl train ppo CartPole-v1 --steps 100_000
@@ -19,10 +24,22 @@ test: .venv/dev
 test-myosuite: .venv-myosuite/ready
 	.venv-myosuite/bin/pytest tests/envs/test_foreign.py -k myosuite
 
+# Where MyoSuite cannot be installed, its rows say so and the rest go on.
+bench bench-quick: $(call unless-given,BENCH_PYTHON,.venv/bench)
+	-$(call unless-given,MYOSUITE_PYTHON,$(MAKE) .venv-myosuite/ready)
+	$(BENCH_PYTHON) -m benchmarks --myosuite-python $(MYOSUITE_PYTHON) $(if $(filter bench-quick,$@),--quick) $(ONLY)
+
+compare: $(call unless-given,BENCH_PYTHON,.venv/base)
+	$(BENCH_PYTHON) -m benchmarks.compare $(or $(BASE),HEAD) $(NEW)
+
 .venv/base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) torch
 	$(INSTALL) --editable .
+	touch $@
+
+.venv/bench: .venv/base
+	$(INSTALL) --editable ".[bench]"
 	touch $@
 
 .venv/dev: .venv/base

@@ -1,6 +1,7 @@
 """Measures briskrl against its peers, stores the results, and rewrites the tables and plots of the docs."""
 
 import argparse
+import os
 import signal
 import sys
 import time
@@ -28,7 +29,12 @@ def parse(suites):
     add("--dry", action="store_true", help="print the results, and write nothing")
     add("--seconds", type=float, help="of each turn, instead of the table's own")
     add("--repeats", type=int, help="instead of the table's own")
-    add("--myosuite-python", default=runner.ROOT / ".venv-myosuite/bin/python", metavar="PATH")
+    add(
+        "--myosuite-python",
+        type=os.path.abspath,
+        default=runner.ROOT / ".venv-myosuite/bin/python",
+        metavar="PATH",
+    )
     args = parser.parse_args()
     known = {*suites, *(table.name for members in suites.values() for table in members)}
     if unknown := [name for name in args.names if name not in known]:
@@ -55,6 +61,7 @@ def chosen(suites, args):
 def measure(suites, args):
     options = {"quick": args.quick, "seconds": args.seconds, "repeats": args.repeats}
     hurried = bool(args.quick or args.seconds or args.repeats)
+    print(f"The workers' output goes to {runner.LOG}.", file=sys.stderr)
     for suite, table, rows in chosen(suites, args):
         start, results = time.monotonic(), {}
         for name, result in runner.run(suite, table, rows, args.myosuite_python, **options):

@@ -1,5 +1,6 @@
 """From a row's samples to what is said of it: medians, spreads, paired ratios, and the cells that a peer wins."""
 
+from collections import Counter
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -83,3 +84,8 @@ def losses(table, results):
                 )
                 tie = "A tie: the quartiles lie on both sides of 1." if ratio.high >= 1 else None
                 yield Loss(table.name, row.name, peer.name, ratio, next(reasons, tie))
+
+
+def commonest(groups):
+    """The names in all `groups`, those that occur most often first."""
+    return [name for name, _ in Counter(name for group in groups for name in group).most_common()]

@@ -15,6 +15,10 @@ def times(ratio):
     return f"{number(ratio.median)}x ({number(ratio.low)}-{number(ratio.high)})"
 
 
+def multiple(ratio):
+    return f"{ratio:.{1 if ratio < 10 else 0}f}x" if ratio > 1.5 else f"{ratio:.2f}x"
+
+
 def share(ratio):
     return f"{ratio.median:.0%} ({100 * ratio.low:.0f}-{100 * ratio.high:.0f})"
 

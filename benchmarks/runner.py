@@ -3,19 +3,21 @@
 import json
 import subprocess
 import sys
+import sysconfig
 import tempfile
-import time
 from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 
 ROOT = Path(__file__).parents[1]
+POLL_S, START_S = 0.5, 120
+LOG = ROOT / "build" / "benchmarks.log"  # the simulators' and peers' own output, and tracebacks
 
 
 def run(suite, table, rows, myosuite_python, **options):
     """Yields `(row's name, result)`. The `options` are `quick`, `seconds` and `repeats`."""
-    order = {"suite": suite, "table": table.name, **options}
+    order = {"suite": suite, "table": table.name, "packages": sysconfig.get_path("purelib"), **options}
     for python, myosuite in (sys.executable, False), (myosuite_python, True):
         todo = {row.name: {} for row in rows if row.myosuite == myosuite}
         if not Path(python).exists():
@@ -48,24 +50,26 @@ def until_it_ends(command, order, todo, patience_s):
 
 
 def events(command, order, patience_s):
-    with tempfile.TemporaryDirectory() as folder:
+    LOG.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder, LOG.open("ab") as log:
         path = Path(folder, "events")
         path.touch()
-        worker = subprocess.Popen([*command, json.dumps(order | {"events": str(path)})], cwd=ROOT)
-        family, seen, heard = set(), 0, time.monotonic()
+        command = [*command, json.dumps(order | {"events": str(path)})]
+        worker = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)
+        family, seen, silent_s = set(), 0, 0
         try:
             while True:
                 with suppress(subprocess.TimeoutExpired):
-                    worker.wait(0.5)
+                    worker.wait(POLL_S)
                 lines = path.read_text(encoding="utf-8").split("\n")[seen:-1]
                 yield from map(json.loads, lines)
-                seen, heard = seen + len(lines), time.monotonic() if lines else heard
+                seen, silent_s = seen + len(lines), 0 if lines else silent_s + POLL_S
                 if worker.returncode is not None:
                     yield {"ended": f"its process ended with status {worker.returncode}"}
                     return
                 family.update(psutil.Process(worker.pid).children(recursive=True))  # a crash orphans them
-                if time.monotonic() - heard > patience_s:
-                    yield {"ended": f"no answer in {patience_s:g} s"}
+                if silent_s > (patience_s if seen else START_S):
+                    yield {"ended": f"no answer in {silent_s - POLL_S:g} s"}
                     return
         finally:
             for process in family:

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -42,6 +43,15 @@ class NotRun(Exception):
     """Raised by a `build` or `measure`, with the reason to show."""
 
 
+def reason(error):
+    if isinstance(error, NotRun):
+        return str(error)
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error.name} is not installed"
+    traceback.print_exception(error)
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
+
+
 @dataclass(frozen=True)
 class Row:
     """Contenders that take turns, or `measure(quick)`, which returns `{column: number, numbers or text}`."""
@@ -56,7 +66,7 @@ class Row:
     headline: str = ""  # its label in the README's chart and ratios
     seconds: float | None = None  # instead of the table's
     repeats: int | None = None
-    myosuite: bool = False  # runs in MyoSuite's own interpreter, which has no torch
+    myosuite: bool = False  # runs in MyoSuite's own interpreter
 
 
 @dataclass(frozen=True)

@@ -4,28 +4,18 @@ import gc
 import json
 import os
 import sys
-import traceback
 import warnings
 from contextlib import ExitStack
 from functools import partial
 from time import perf_counter
 
-from benchmarks.tables import NotRun, Turn, suite
+from benchmarks.tables import Turn, reason, suite
 from benchmarks.timing import hardware, rate, versions
 from briskrl.diagnostics.speed import rounds
 
 PER_SECOND = {"s": 1, "ms": 1e3, "µs": 1e6}
 PACKAGES = ["numpy", "numba", "torch", "gymnasium", "gym", "ale-py", "mujoco", "myosuite", "ray"]
 PACKAGES += ["cpprb", "envpool", "stable-baselines3", "tianshou", "torchrl"]
-
-
-def reason(error):
-    if isinstance(error, NotRun):
-        return str(error)
-    if isinstance(error, ModuleNotFoundError):
-        return f"{error.name} is not installed"
-    traceback.print_exception(error)
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
 
 
 def warmed_up(built, unit):
@@ -87,6 +77,9 @@ def setting():
 
 def main(order):
     warnings.simplefilter("ignore")
+    sys.path.append(
+        order["packages"]
+    )  # last, so MyoSuite's interpreter finds the peers but keeps its Gymnasium
     table = next(table for table in suite(order["suite"]) if table.name == order["table"])
     with open(order["events"], "a", buffering=1, encoding="utf-8") as events:
 

@@ -63,10 +63,10 @@ def drawn_actions(space: gym.Space[Any], num_envs: int) -> Iterator[Tree]:
     return itertools.cycle([tree.unflatten(spec, row) for row in rows])
 
 
-def stepping(envs: Any) -> Work:
+def stepping(envs: Any, action_space: gym.Space[Any] | None = None) -> Work:
     """The bare stepping of a vector environment. Filler steps count, to its advantage."""
     envs.reset()
-    actions, step = drawn_actions(envs.single_action_space, envs.num_envs), envs.step
+    actions, step = drawn_actions(action_space or envs.single_action_space, envs.num_envs), envs.step
 
     def work() -> float:
         for action in itertools.islice(actions, 16):

@@ -1,0 +1,120 @@
+"""The workloads of `benchmarks.compare`, served by whichever briskrl is first on the path.
+
+They use only the public interface, so that every commit can run them.
+"""
+
+import itertools
+import json
+import os
+import sys
+from contextlib import ExitStack
+from functools import partial
+from time import perf_counter
+
+import numpy as np
+
+import briskrl
+from benchmarks.trainers import with_briskrl, workloads
+
+ENVS, STEPS = 8, 128
+
+
+def version(env=None):
+    import briskrl
+
+    return os.path.dirname(briskrl.__file__)
+
+
+def actions():
+    return itertools.cycle(list(np.random.default_rng(0).integers(2, size=(STEPS, ENVS))))
+
+
+def open_collector(stack, steps=STEPS, num_envs=ENVS, **options):
+    collector = stack.enter_context(
+        briskrl.Collector("CartPole-v1", steps=steps, num_envs=num_envs, seed=0, **options)
+    )
+    if set(collector.call(version)) != {version()}:
+        raise RuntimeError(f"The workers loaded {set(collector.call(version))}, and not {version()}.")
+    return collector
+
+
+def collecting(stack, **options):
+    drawn = actions()
+    return partial(next, open_collector(stack, policy=lambda obs: next(drawn), copy=False, **options))
+
+
+def stepping(stack):
+    envs, drawn = stack.enter_context(briskrl.make_vec("CartPole-v1", ENVS)), actions()
+    envs.reset(seed=0)
+    return lambda: envs.step(next(drawn))
+
+
+def adding(stack):
+    buffer, rollout = briskrl.ReplayBuffer(10_000), next(open_collector(stack, steps=1, workers=0))
+
+    def add():
+        buffer.add(rollout)
+        rollout.start_step += 1
+
+    return add
+
+
+def sampling(stack, sampler):
+    buffer = briskrl.ReplayBuffer(20_000, sampler=sampler, seed=0)
+    buffer.add(next(open_collector(stack, steps=2500, workers=0)))
+    if sampler == "uniform":
+        return partial(buffer.sample, 256)
+    priority = np.random.default_rng(0).random(256) + 0.01
+    return lambda: buffer.update_priorities(buffer.sample(256).index, priority)
+
+
+def gae(stack):
+    rng = np.random.default_rng(0)
+    arrays = *rng.random((3, 512, 32), np.float32), *(rng.random((2, 512, 32)) < 0.005)
+    return partial(briskrl.returns.gae, *arrays, gamma=0.99, lam=0.95)
+
+
+def training(workload, stack):
+    work, steps = with_briskrl.training(stack, workload), 0
+    while steps < workload.warmup_steps:
+        steps += work()
+    return work
+
+
+WORKLOADS = {
+    "Collector, in one process": partial(collecting, workers=0),
+    "Collector, pooled": partial(collecting, workers="auto"),
+    "make_vec, a step": stepping,
+    "Replay, add a step": adding,
+    "Replay, sample": partial(sampling, sampler="uniform"),
+    "Replay, prioritized": partial(sampling, sampler="prioritized"),
+    "GAE, 512 x 32": gae,
+    "Workload P": partial(training, workloads.P),
+    "Workload D": partial(training, workloads.D),
+    "Workload S": partial(training, workloads.S),
+}
+
+
+def serve():
+    """Answers each line `[workload, calls]` with the seconds of one call, or with an error."""
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    print(json.dumps({"value": version()}), file=answers)
+    current = None
+    with ExitStack() as stack:
+        for name, calls in map(json.loads, sys.stdin):
+            try:
+                if name != current:
+                    stack.close()
+                    current, work = name, WORKLOADS[name](stack)
+                start = perf_counter()
+                for _ in range(calls):
+                    work()
+                answer = {"value": (perf_counter() - start) / calls}
+            except Exception as error:
+                answer = {"error": f"{name!r} fails with {error!r}."}
+            print(json.dumps(answer), file=answers)
+
+
+if __name__ == "__main__":
+    serve()

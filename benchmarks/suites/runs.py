@@ -1,0 +1,66 @@
+"""What a run's folder costs, and how fast the command answers."""
+
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+import briskrl
+from benchmarks.tables import Row, Table
+from benchmarks.trainers.workloads import P
+from briskrl.diagnostics.speed import rounds
+
+
+def timed(function, *args, **kwargs):
+    start = perf_counter()
+    function(*args, **kwargs)
+    return perf_counter() - start
+
+
+def folder_cost(quick):
+    """Totals and not medians, as a checkpoint falls in few rounds."""
+    options = P.options | {"device": "cpu", "progress": False}
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=".")))
+        runs = {
+            name: stack.enter_context(closing(briskrl.train_iter(P.algo, P.env, run_dir=path, **options)))
+            for name, path in {"again": None, "none": None, "folder": folder}.items()
+        }
+        turns = {name: partial(timed, next, run) for name, run in runs.items()}
+        first, spent = rounds(turns, 1), rounds(turns, 200)
+        checkpoints = int(max((folder / "checkpoints").iterdir()).name.partition("-")[0])
+    more = {name: f"{sum(seconds) / sum(spent['none']) - 1:+.1%}" for name, seconds in spent.items()}
+    return {
+        "Time with `run_dir`": more["folder"],
+        "Noise: again without": more["again"],
+        "Checkpoints": checkpoints,
+        "Starting the folder, s": first["folder"][0] - first["none"][0],
+    }
+
+
+def help_time(arguments, quick):
+    command = [sys.executable, "-m", "briskrl", *arguments.split()]
+    return {"s": [timed(subprocess.run, command, capture_output=True, check=True) for _ in range(5)]}
+
+
+TABLES = [
+    Table(
+        "folder",
+        "A run's folder",
+        "Three runs of workload P with one seed take 200 rounds in turn. One writes CSV, TensorBoard events, "
+        "recorded actions and the default checkpoints.",
+        [Row("Workload P", measure=folder_cost, quick=False)],
+    ),
+    Table(
+        "help",
+        "The command",
+        "",
+        [
+            Row(f"`briskrl {words}`", measure=partial(help_time, words))
+            for words in ("--help", "train ppo --help")
+        ],
+    ),
+]
