@@ -344,7 +344,10 @@ class Recorded(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("algo", "recurrent"), [*[(algo, None) for algo in ALL], ("rainbow", "lstm")])
-def test_an_update_runs_the_same_kernels_on_any_data_in_place_and_reads_no_value(algo, recurrent):
+def test_an_update_runs_the_same_kernels_on_any_data_in_place_and_reads_no_value(
+    algo, recurrent, monkeypatch
+):
+    monkeypatch.setattr("briskrl.nn.tape.is_plain", lambda part: False)  # so that Python runs each time
     env = "Taxi-v4" if algo in DISCRETE else "Pendulum-v1"
     extra = {"recurrent": recurrent, "sequence_length": 3, "normalize_obs": True, "max_grad_norm": 1}
     extra |= {"target_every_updates": 2} if algo in ("dqn", "rainbow") else {}
@@ -371,6 +374,7 @@ def test_an_update_runs_the_same_kernels_on_any_data_in_place_and_reads_no_value
 
 @pytest.mark.parametrize("algo", ["dqn", "sac"])
 def test_a_compiled_loss_is_one_graph_with_the_same_result(algo, monkeypatch):
+    monkeypatch.setattr("briskrl.nn.tape.is_plain", lambda part: False)  # as with a network of a user's
     monkeypatch.setattr(modes, "compiled", partial(torch.compile, backend="eager", fullgraph=True))
     env = Match if algo in DISCRETE else Aim
     eager, compiled = (train(algo, env, 4, 8, compile=on).policy.module.state_dict() for on in (False, True))

@@ -217,6 +217,7 @@ def test_batch_norm_sees_only_minibatches():
 
 
 def test_a_compiled_loss_gives_the_same_weights(monkeypatch):
+    monkeypatch.setattr("briskrl.nn.tape.is_plain", lambda part: False)  # as with a network of a user's
     # Tracing is what can break here. Generating code is torch's business, and takes most of a minute.
     monkeypatch.setattr(
         torch, "compile", lambda f, options, real=torch.compile: real(f, backend="aot_eager", fullgraph=True)

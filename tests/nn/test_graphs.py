@@ -1,59 +1,26 @@
-"""Graphs must change nothing but speed. Without CUDA, a recording of the operators stands in for one."""
+"""Graphs on CUDA and tapes on the CPU must change nothing but speed."""
 
 import copy
+import shutil
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
 import briskrl
-from briskrl.nn import ActorPolicy, graphed, graphs
+from briskrl.algos.ppo import PPO
+from briskrl.nn import ActorPolicy, graphed, seeded
 from briskrl.nn.device_noise import DeviceNoise
+from briskrl.nn.tape import Tape, Taped
 from briskrl.training.run import Run
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-aten = torch.ops.aten
-
-
-class Recording(TorchDispatchMode):
-    """Like a CUDA graph, it runs the same operators on the same memory again, and no Python."""
-
-    def __init__(self):
-        super().__init__()
-        self.operators, self.replays = [], 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        needs_the_host = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.lift_fresh)
-        assert operator.overloadpacket not in needs_the_host
-        outputs = operator(*args, **kwargs or {})
-        if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
-            self.operators.append((operator, args, kwargs or {}, outputs))
-        return outputs
-
-    @torch.no_grad()
-    def replay(self):
-        self.replays += 1
-        for operator, args, kwargs, outputs in (
-            self.operators if self.replays > 1 else ()
-        ):  # recording ran them
-            for old, new in zip(tree_leaves(outputs), tree_leaves(operator(*args, **kwargs)), strict=True):
-                if old is not None:
-                    old.copy_(new.view_as(old))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=cuda)])
-def device(request, monkeypatch):
-    def capture(self, inputs, device):
-        with Recording() as recording:
-            return recording, self.function(*inputs)
-
-    if request.param == "cpu":
-        monkeypatch.setattr(graphs, "_can_capture", lambda leaves: True)
-        monkeypatch.setattr(graphs.Graphed, "_warm_up", lambda self, args, device: self.function(*args))
-        monkeypatch.setattr(graphs.Graphed, "_capture", capture)
+def device(request):
     return request.param
 
 
@@ -64,7 +31,7 @@ def test_each_call_takes_effect_once_and_python_stops_running(device):
         ran.append(negate)
         return {"total": total.add_(-x.sum() if negate else x.sum()).clone()}
 
-    step = graphed(add)
+    step = graphed(add) if device == "cuda" else Taped(add, nn.Linear(1, 1))
     calls = [(torch.full((2,), float(k), device=device), False) for k in range(8)]
     calls += [(torch.ones(3, device=device), True)] * 6
     results = [step(*call) for call in calls]
@@ -95,12 +62,14 @@ CASES = {
     "ppo": ("CartPole-v1", ON | {"epochs": 2, "minibatch_size": 8}),
     "ppo gaussian": ("Pendulum-v1", ON | {"epochs": 1}),
     "ppo recurrent": ("CartPole-v1", ON | {"epochs": 1, "recurrent": "gru", "sequence_length": 4}),
+    "ppo lstm": ("CartPole-v1", ON | {"epochs": 1, "recurrent": "lstm", "sequence_length": 4}),
     "ppo pixels": (pixels, ON | {"epochs": 1, "steps": 96}),
     "a2c masked": ("Taxi", ON),
     "dqn": ("CartPole-v1", OFF | {"target_every_updates": 3, "normalize_obs": True}),
     "dqn recurrent": ("CartPole-v1", OFF | {"recurrent": "gru", "sequence_length": 4, "n_step": 2}),
     "rainbow": ("CartPole-v1", OFF),
     "discrete_sac": ("CartPole-v1", OFF),
+    "sac": ("Pendulum-v1", OFF | {"activation": "silu", "normalize_obs": True, "prioritized": True}),
     "td3": ("Pendulum-v1", OFF),
     "redq": ("Pendulum-v1", OFF | {"critics": 3, "actor_every_updates": 2}),
     "cql": ("Pendulum-v1", {"steps": 16, "batch_size": 8}),
@@ -108,20 +77,128 @@ CASES = {
 }
 
 
+def train(case, between_rounds=lambda run: None, algo=None, **more):
+    (env, settings), name = CASES[case], case.split()[0]
+    settings = settings | {"num_envs": 2, "workers": 0, "hidden": (8,), "device": "cpu"}
+    settings |= {"dataset": dataset()} if name in ("cql", "iql") else {}
+    with Run(algo or name, env, **settings | more) as run:
+        while not run.finished:
+            run.advance()
+            between_rounds(run)
+    return run
+
+
+def step_of(run):
+    return getattr(run.algo, "step", None) or run.algo.learner.step
+
+
+def assert_same_as_plain_python(monkeypatch, run, case, *args, **more):
+    monkeypatch.setattr(Taped, "_can_capture", lambda self, tensors: False)
+    plain = train(case, *args, **more)
+    assert not step_of(plain).graphs
+    torch.testing.assert_close(run.algo.state_dict(), plain.algo.state_dict(), atol=0, rtol=0)
+    assert run.metrics == plain.metrics
+
+
+@cuda
 @pytest.mark.parametrize("case", CASES)
-def test_training_with_graphs_ends_at_the_same_weights(case, device, monkeypatch):
+def test_training_with_cuda_graphs_ends_at_the_same_weights(case, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    (env, settings), algo, weights = CASES[case], case.split()[0], []
-    settings = settings | {"num_envs": 2, "workers": 0, "hidden": (8,), "device": device}
-    settings |= {"dataset": dataset()} if algo in ("cql", "iql") else {}
-    for cuda_graphs in (False, True):
-        with Run(algo, env, cuda_graphs=cuda_graphs, **settings) as run:
-            while not run.finished:
-                run.advance()
-        weights.append(dict(run.algo.named_parameters()))
-    assert (getattr(run.algo, "step", None) or run.algo.learner.step).graphs
-    assert device == "cpu" or "dataset" in settings or run.envs.policy._act.graphs
-    torch.testing.assert_close(weights[1], weights[0], atol=1e-5, rtol=1e-4)
+    plain, run = (train(case, device="cuda", cuda_graphs=on) for on in (False, True))
+    assert step_of(run).graphs
+    assert case in ("cql", "iql") or run.envs.policy._act.graphs
+    weights = [dict(each.algo.named_parameters()) for each in (run, plain)]
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "pixels" not in case])
+def test_training_from_a_tape_ends_at_the_same_bits(case, monkeypatch):
+    run = train(case)
+    assert step_of(run).graphs and step_of(run).safe
+    assert_same_as_plain_python(monkeypatch, run, case)
+
+
+def test_a_tape_is_dropped_when_the_weights_move(monkeypatch):
+    def move(run):
+        if run.agent.steps == 64:
+            run.algo.learner.model.critic.double().float()
+
+    run = train("ppo", move)
+    assert step_of(run).graphs
+    assert_same_as_plain_python(monkeypatch, run, "ppo", move)
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("on_weight", [False, True])
+def test_a_hook_that_comes_late_sees_every_gradient_step(on_weight):
+    seen = []
+
+    def watch(run):
+        layer = run.algo.learner.model.critic[0]
+        if run.agent.steps == 64:
+            assert step_of(run).graphs
+            add = layer.weight.register_hook if on_weight else layer.register_full_backward_pre_hook
+            add(lambda *_: seen.append(1))
+
+    train("ppo", watch)
+    assert len(seen) == (192 - 64) // 8 * 2
+
+
+def test_a_users_python_runs_at_every_gradient_step():
+    seen = []
+
+    class Counting(PPO):
+        def policy_loss(self, log_prob, batch):
+            seen.append("loss")
+            return super().policy_loss(log_prob, batch)
+
+    class Encoder(nn.Linear):
+        def forward(self, x):
+            seen.extend(["network"] * torch.is_grad_enabled())
+            return super().forward(x)
+
+    train("ppo", algo=Counting)
+    train("ppo", network=lambda *spaces: Encoder(4, 3))
+    assert seen == ["loss"] * 48 + ["network"] * 48
+
+
+def test_a_tape_fills_again_what_is_changed_in_place():
+    x = torch.ones(2)
+    with Tape() as tape:
+        total = (torch.ones_like(x) * 3).add_(x)
+    x.fill_(5)
+    tape.replay()
+    assert total.tolist() == [8, 8]
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: x + torch.rand(2)]
+)
+def test_what_a_tape_cannot_repeat_runs_as_python(function):
+    step = Taped(function, nn.Linear(1, 1))
+    for k in range(-4, 4):
+        x = torch.full((2,), float(k))
+        with seeded(k + 4):
+            expected = function(x)
+        with seeded(k + 4):
+            assert torch.equal(step(x), expected)
+
+
+@pytest.mark.parametrize("case", ["ppo gaussian", "dqn", "redq"])
+def test_a_fused_step_ends_at_the_same_weights(case, monkeypatch):
+    # The traced graph runs as it is. The compiler takes too long for more than the one case below.
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, memory, options: graph)
+    plain, run = (train(case, compile=on) for on in (False, True))
+    assert step_of(run).graphs
+    torch.testing.assert_close(run.algo.state_dict(), plain.algo.state_dict())
+    assert run.metrics == pytest.approx(plain.metrics, rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_a_compiled_step_ends_at_the_same_weights():
+    plain, run = (train("dqn", compile=on) for on in (False, True))
+    assert step_of(run).graphs
+    torch.testing.assert_close(run.algo.state_dict(), plain.algo.state_dict())
 
 
 @cuda

@@ -7,7 +7,6 @@ from gymnasium import spaces
 from torch import nn
 
 from briskrl.nn import Adam, Deterministic, Ensemble, EpsilonGreedy, SquashedGaussian, Target, masked, seeded
-from briskrl.nn.direct import direct
 from briskrl.nn.q_network import NoisyLinear
 from briskrl.nn.twin import twin
 
@@ -67,18 +66,6 @@ def test_continuous_heads_explore_around_their_action_in_the_units_of_the_box():
         assert (head(inputs)[0] == 12).all()
         action = head(inputs, rng)[0]
         assert [action.mean().item(), action.std().item()] == pytest.approx([12, 0.1], abs=0.005)
-
-
-def test_a_direct_network_follows_the_live_weights_and_keeps_hooks():
-    with seeded(0):
-        module, x = (
-            nn.Sequential(nn.Linear(2, 3), nn.ReLU(), nn.Linear(3, 1), nn.Softplus()),
-            torch.randn(4, 2),
-        )
-    module[2].register_forward_hook(lambda _, __, output: output + 1)
-    plain = direct(module)
-    Adam(module.parameters(), 0.1).minimize(plain(x).sum())
-    assert torch.equal(plain(x), module(x))
 
 
 def test_a_noisy_layer_equals_factorised_noise_on_its_weights():

@@ -26,7 +26,7 @@ class PolicyGradient(nn.Module):
     ) -> None:
         super().__init__()
         self.progress = 0.0
-        self.learner = Learner(obs_space, action_space, settings, network, self.policy_loss)
+        self.learner = Learner(obs_space, action_space, settings, network, self)
         self.policy, self.device = ActorPolicy(self.learner.model.actor), self.learner.device
 
     def policy_loss(self, log_prob: Tensor, batch: Batch) -> Tensor:

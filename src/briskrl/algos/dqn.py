@@ -8,13 +8,12 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import losses, tree
-from briskrl.algos.offpolicy import DISCRETE, Choices, Every, check_actions, compiled, gaussian
+from briskrl.algos.offpolicy import DISCRETE, Choices, Every, check_actions, gaussian
 from briskrl.algos.offpolicy_settings import DQNSettings, RainbowSettings
 from briskrl.algos.onpolicy import _rows
+from briskrl.algos.parts import compiled, make_trunk, replayed
 from briskrl.algos.schedules import scheduled
-from briskrl.nn import ActorPolicy, Adam, EpsilonGreedy, Randomness, Target, Trunk, choose_device, masked
-from briskrl.nn.direct import direct
-from briskrl.nn.graphs import graphed
+from briskrl.nn import ActorPolicy, Adam, EpsilonGreedy, Randomness, Target, choose_device, masked
 from briskrl.nn.heads import has_mask
 from briskrl.nn.q_network import QActor, QLayers
 from briskrl.nn.trunk import Network
@@ -38,14 +37,7 @@ class QLearning(nn.Module):
         self.random = Randomness(settings.seed)
         with self.random.as_global():
             head = EpsilonGreedy(action_space, settings.epsilon_start)
-            trunk = Trunk(
-                obs_space,
-                action_space,
-                network,
-                normalize=settings.normalize_obs,
-                recurrent=settings.recurrent,
-                recurrent_size=settings.recurrent_size,
-            )
+            trunk = make_trunk(obs_space, action_space, settings, network)
             options: Any = {"dueling": settings.dueling, "noisy": settings.noisy, "support": self.support()}
             body = QLayers(trunk, head.size, settings.hidden, settings.activation, **options)
         self.model = QActor(trunk, body, head, has_mask(obs_space, action_space))
@@ -54,8 +46,7 @@ class QLearning(nn.Module):
         self.optimizer = Adam(self.model.parameters(), settings.lr, max_grad_norm=settings.max_grad_norm)
         self.target, self.target_is_due = Target(self.model), Every(settings.target_every_updates)
         self.policy, self.loss = ActorPolicy(self.model), compiled(self._loss, settings)
-        self.step = graphed(self._step, settings.cuda_graphs)
-        self.networks = tuple(x if settings.compile else direct(x) for x in (self.model, self.target.module))
+        self.step = replayed(self._step, self, settings)
         self.epsilon, self._scheduled_at = settings.epsilon_start, -1.0
 
     def support(self) -> Tensor | None:
@@ -70,11 +61,13 @@ class QLearning(nn.Module):
         return errors
 
     def update(self, batch: Batch) -> dict[str, Any]:
-        settings, (model, _) = self.settings, self.networks
+        settings = self.settings
         if self.progress != self._scheduled_at:
             self._follow_schedules()
         noise = (
-            gaussian(self.random, self.device, 3, model.body.noise_size) if settings.noisy else (None,) * 3
+            gaussian(self.random, self.device, 3, self.model.body.noise_size)
+            if settings.noisy
+            else (None,) * 3
         )
         loss, priority = self.step(batch, noise)
         if settings.prioritized:
@@ -102,7 +95,7 @@ class QLearning(nn.Module):
         self.optimizer.lr.fill_(scheduled(settings.lr_schedule, self.progress, settings.lr))
 
     def _loss(self, batch: Batch, noise: Any) -> tuple[Tensor, Tensor]:
-        settings, (model, _) = self.settings, self.networks
+        settings, model = self.settings, self.model
         rows, scores, choosing, valuing = (self._sequences if settings.recurrent else self._transitions)(
             batch, noise
         )
@@ -117,7 +110,7 @@ class QLearning(nn.Module):
 
     def _transitions(self, batch: Batch, noise: Any) -> tuple[Batch, Tensor, Tensor, Tensor]:
         """The batch, the scores of `obs`, and those of `next_obs` that choose its action and that value it."""
-        model, target = self.networks
+        model, target = self.model, self.target.module
         choosing = valuing = target.scores(batch.next_obs, noise[1])
         if self.settings.double:
             with torch.no_grad():
@@ -134,7 +127,7 @@ class QLearning(nn.Module):
         length, n = batch.reward.shape
         obs = _rows(tree.map(lambda a, b: library(a).concatenate([a[:1], b]), batch.obs, batch.next_obs))
         memory = batch.extras["state"][0], torch.zeros(length + 1, n, dtype=torch.bool, device=self.device)
-        model, target = self.networks
+        model, target = self.model, self.target.module
         scores = model.scores(obs, noise[0], *memory)
         reward, discount, last = _n_step(batch, self.settings.n_step)
         ahead = ((last + 1) * n + torch.arange(n, device=self.device)).flatten()

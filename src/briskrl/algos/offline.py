@@ -9,10 +9,10 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import losses
-from briskrl.algos.offpolicy import CONTINUOUS, Learner, Temperature, check_actions, compiled, critic_loss
+from briskrl.algos.offpolicy import CONTINUOUS, Learner, Temperature, check_actions, critic_loss
 from briskrl.algos.offpolicy_settings import CQLSettings, IQLSettings, OfflineSettings
+from briskrl.algos.parts import compiled, replayed
 from briskrl.nn import ActionHead, ActorPolicy, SquashedGaussian, mlp
-from briskrl.nn.graphs import graphed
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
 
@@ -37,7 +37,7 @@ class CQL(nn.Module):
         self.temperature = Temperature(settings, self.device)
         self.critic_loss = compiled(self._critic_loss, settings)
         self.actor_loss = compiled(self.learner.soft_actor_loss, settings)
-        self.step = graphed(self._step, settings.cuda_graphs)
+        self.step = replayed(self._step, self, settings)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, learner, n = self.settings, self.learner, len(batch.reward)
@@ -98,7 +98,7 @@ class IQL(nn.Module):
         self.critic_loss = compiled(self._critic_loss, settings)
         self.value_loss = compiled(self._value_loss, settings)
         self.actor_loss = compiled(self._actor_loss, settings)
-        self.step = graphed(self._step, settings.cuda_graphs)
+        self.step = replayed(self._step, self, settings)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         self.learner.begin(batch, self.progress, self.value_optimizer)

@@ -13,9 +13,10 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import losses
-from briskrl.algos.offpolicy_settings import BatchSettings, SoftSettings
+from briskrl.algos.offpolicy_settings import SoftSettings
+from briskrl.algos.parts import make_trunk
 from briskrl.algos.schedules import scheduled
-from briskrl.nn import Actor, Adam, Ensemble, Randomness, Target, Trunk, choose_device, mlp, modes
+from briskrl.nn import Actor, Adam, Ensemble, Randomness, Target, choose_device, mlp
 from briskrl.nn.heads import ToBox, has_mask
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
@@ -52,10 +53,6 @@ class Choices:
         if self.start is None:
             return action.argmax(1, keepdim=True)
         return (action - self.start if self.start else action).long().unsqueeze(1)
-
-
-def compiled(loss: Callable[..., Any], settings: BatchSettings) -> Callable[..., Any]:
-    return modes.compiled(loss) if settings.compile else loss
 
 
 def gaussian(random: Randomness, device: torch.device, *shape: int) -> Tensor:
@@ -123,7 +120,7 @@ class Learner(nn.Module):
         self.box = ToBox(action_space) if isinstance(action_space, spaces.Box) else None
         self.actions = 0 if self.box is None else len(self.box.centre)
         with self.random.as_global():
-            trunk = Trunk(obs_space, action_space, network, normalize=settings.normalize_obs)
+            trunk = make_trunk(obs_space, action_space, settings, network)
             if trunk.shapes is not None:
                 raise ValueError(
                     "This algorithm builds its actor and critics on shared features, so the network must return "

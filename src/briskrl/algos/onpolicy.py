@@ -1,7 +1,7 @@
 """What PPO, A2C and REINFORCE share: everything but the policy's loss and how often it is stepped."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -10,26 +10,24 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import losses, tree
+from briskrl.algos.parts import compiled, make_trunk, replayed
 from briskrl.algos.schedules import scheduled
 from briskrl.algos.settings import OnPolicySettings
 from briskrl.collect.rollout import Rollout
-from briskrl.nn import ActionHead, ActorCritic, Adam, Randomness, ReturnNormalizer, Trunk, choose_device
-from briskrl.nn.direct import direct
-from briskrl.nn.graphs import graphed
+from briskrl.nn import ActionHead, ActorCritic, Adam, Randomness, ReturnNormalizer, choose_device
 from briskrl.nn.heads import has_mask
-from briskrl.nn.modes import EvalMode, compiled
+from briskrl.nn.modes import EvalMode
 from briskrl.nn.trunk import Network
 from briskrl.returns import gae, vtrace
 from briskrl.tree import Tree
 
 Batch: TypeAlias = dict[str, Tree]
-PolicyLoss: TypeAlias = Callable[[Tensor, Batch], Tensor]
 
 _VALUE_ROWS = 4096  # in one forward pass, which bounds the memory that images take as floats
 
 
 class Learner(nn.Module):
-    """An actor-critic, its optimiser and its statistics. `policy_loss(log_prob, batch)` is per sample."""
+    """An actor-critic, its optimiser and its statistics. `algo.policy_loss(log_prob, batch)` is per sample."""
 
     def __init__(
         self,
@@ -37,21 +35,14 @@ class Learner(nn.Module):
         action_space: spaces.Space[Any],
         settings: OnPolicySettings,
         network: Network | None,
-        policy_loss: PolicyLoss,
+        algo: Any,
     ) -> None:
         super().__init__()
-        self.settings, self.policy_loss = settings, policy_loss
+        self.settings, self.policy_loss = settings, algo.policy_loss
         self.random = Randomness(settings.seed)
         with self.random.as_global():
             head = ActionHead(action_space, settings.log_std)
-            trunk = Trunk(
-                obs_space,
-                action_space,
-                network,
-                normalize=settings.normalize_obs,
-                recurrent=settings.recurrent,
-                recurrent_size=settings.recurrent_size,
-            )
+            trunk = make_trunk(obs_space, action_space, settings, network)
             masks = has_mask(obs_space, action_space)
             self.model = ActorCritic(trunk, head, settings.hidden, settings.activation, masks)
         self.returns = ReturnNormalizer(settings.gamma) if settings.normalize_returns else None
@@ -60,9 +51,7 @@ class Learner(nn.Module):
         self.optimizer = Adam(
             self.model.parameters(), settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm
         )
-        self.predict = (self.model if settings.compile else direct(self.model)).__call__
-        self.loss = compiled(self._loss) if settings.compile else self._loss
-        self.step = graphed(self._step, settings.cuda_graphs)
+        self.loss, self.step = compiled(self._loss, settings), replayed(self._step, algo, settings)
         self._eval_mode = EvalMode(self.model)
 
     def learn(
@@ -94,7 +83,7 @@ class Learner(nn.Module):
 
     def _loss(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         head = self.model.actor.head
-        outputs, value = self.predict(*batch["inputs"])
+        outputs, value = self.model(*batch["inputs"])
         if "real" in batch:
             outputs, value = outputs[batch["real"]], value[batch["real"]]
         log_prob = head.log_prob(outputs, batch["sample"])
@@ -169,11 +158,13 @@ class Learner(nn.Module):
         """Each valid row once an epoch, in shuffled and even batches of at most `size`."""
         targets = {name: data[name] for name in ("sample", "log_prob", "advantage", "target")}
         if not self.settings.recurrent:
-            for rows in self._shuffled(valid.flatten().nonzero()[:, 0], epochs, size):
-                yield _take({"inputs": (data["obs"],), **targets}, rows)
+            for order, count in self._shuffled(valid.flatten().nonzero()[:, 0], epochs, size):
+                parts = tree.map(partial(_parts, order, count), {"inputs": (data["obs"],), **targets})
+                yield from (tree.map(next, parts) for _ in range(count))
             return
         sequences = _sequences(valid, self.settings.sequence_length)
-        for chosen in self._shuffled(sequences, epochs, max(size / sequences.shape[1], 1)):
+        orders = self._shuffled(sequences, epochs, max(size / sequences.shape[1], 1))
+        for chosen in (part for order, count in orders for part in order.tensor_split(count)):
             # Padding and filler steps go through the network, to keep sequences in step, but not the loss.
             rows = chosen.T.flatten()
             real = ((rows >= 0) & valid.flatten()[rows]).nonzero()[:, 0]
@@ -184,10 +175,11 @@ class Learner(nn.Module):
             )
             yield {"inputs": inputs, "real": real, **_take(targets, rows[real])}
 
-    def _shuffled(self, items: Tensor, epochs: int, size: float) -> Iterator[Tensor]:
+    def _shuffled(self, items: Tensor, epochs: int, size: float) -> Iterator[tuple[Tensor, int]]:
+        """For each epoch, the items in a new order, and the number of batches to make of them."""
         for _ in range(epochs):
             order = torch.randperm(len(items), generator=self.random.generator).to(self.device)
-            yield from items[order].tensor_split(max(math.ceil(len(items) / size), 1))
+            yield items.index_select(0, order), max(math.ceil(len(items) / size), 1)
 
 
 def _sequences(valid: Tensor, length: int) -> Tensor:
@@ -200,6 +192,13 @@ def _sequences(valid: Tensor, length: int) -> Tensor:
 
 def _rows(data: Tree) -> Tree:
     return tree.map(lambda leaf: leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:]), data)
+
+
+def _parts(order: Tensor, count: int, leaf: Any) -> Iterator[Any]:
+    """The rows `order` of a leaf, in `count` parts. Vectors are gathered at once, and images as they are needed."""
+    if isinstance(leaf, Tensor) and leaf.ndim <= 2:
+        return iter(leaf.index_select(0, order).tensor_split(count))
+    return (_take(leaf, rows) for rows in order.tensor_split(count))
 
 
 def _take(data: Tree, rows: Tensor | slice) -> Tree:

@@ -29,7 +29,7 @@ class PPO(nn.Module):
     ) -> None:
         super().__init__()
         self.settings, self.progress = settings, 0.0
-        self.learner = Learner(obs_space, action_space, settings, network, self.policy_loss)
+        self.learner = Learner(obs_space, action_space, settings, network, self)
         self.policy, self.device = ActorPolicy(self.learner.model.actor), self.learner.device
         # A tensor, so that a schedule does not make a compiled loss compile again.
         self.clip = torch.tensor(settings.clip, device=self.device)

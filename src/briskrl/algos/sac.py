@@ -16,12 +16,11 @@ from briskrl.algos.offpolicy import (
     Learner,
     Temperature,
     check_actions,
-    compiled,
     critic_loss,
 )
 from briskrl.algos.offpolicy_settings import DiscreteSACSettings, REDQSettings, SACSettings
+from briskrl.algos.parts import compiled, replayed
 from briskrl.nn import ActionHead, ActorPolicy, SquashedGaussian
-from briskrl.nn.graphs import graphed
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
 
@@ -47,7 +46,7 @@ class SoftActorCritic(nn.Module):
         self.actor_is_due = Every(settings.actor_every_updates)
         self.critic_loss = compiled(self._critic_loss, settings)
         self.actor_loss = compiled(self.learner.soft_actor_loss, settings)
-        self.step = graphed(self._step, settings.cuda_graphs)
+        self.step = replayed(self._step, self, settings)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, learner = self.settings, self.learner
@@ -115,7 +114,7 @@ class DiscreteSAC(nn.Module):
         self.temperature = Temperature(settings, self.device)
         self.critic_loss = compiled(self._critic_loss, settings)
         self.actor_loss = compiled(self._actor_loss, settings)
-        self.step = graphed(self._step, settings.cuda_graphs)
+        self.step = replayed(self._step, self, settings)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         self.learner.begin(batch, self.progress)

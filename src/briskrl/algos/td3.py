@@ -7,11 +7,11 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import losses
-from briskrl.algos.offpolicy import CONTINUOUS, Every, Learner, check_actions, compiled, critic_loss
+from briskrl.algos.offpolicy import CONTINUOUS, Every, Learner, check_actions, critic_loss
 from briskrl.algos.offpolicy_settings import DDPGSettings, TD3Settings
+from briskrl.algos.parts import compiled, replayed
 from briskrl.algos.schedules import scheduled
 from briskrl.nn import ActorPolicy, Deterministic, Target
-from briskrl.nn.graphs import graphed
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
 
@@ -35,7 +35,7 @@ class DeterministicActorCritic(nn.Module):
         self.actor_is_due = Every(settings.actor_every_updates)
         self.critic_loss = compiled(self._critic_loss, settings)
         self.actor_loss = compiled(self._actor_loss, settings)
-        self.step = graphed(self._step, settings.cuda_graphs)
+        self.step = replayed(self._step, self, settings)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, learner = self.settings, self.learner

@@ -39,7 +39,8 @@ class Adam(nn.Module):
         if self._addresses != [parameter.data_ptr() for parameter in self.trained]:
             self._gather()  # they were copied or moved, and a step on `weights` would no longer reach them
         gradients = torch.autograd.grad(loss, self.trained, materialize_grads=True)
-        torch._foreach_copy_(self.gradients, gradients)
+        pairs = zip(gradients, self._orders, strict=True)
+        torch.cat([part.permute(order).reshape(-1) for part, order in pairs], out=self.gradient)
         excess = (
             (torch.linalg.vector_norm(self.gradient) / self.max_grad_norm).clamp_(min=1)
             if self.max_grad_norm
@@ -65,10 +66,11 @@ class Adam(nn.Module):
     def _gather(self) -> None:
         self.weights = self.trained[0].new_empty(sum(parameter.numel() for parameter in self.trained))
         self.gradient = torch.zeros_like(self.weights)
-        self.gradients = self._views(self.gradient)
         for parameter, view in zip(self.trained, self._views(self.weights), strict=True):
             parameter.data = view.copy_(parameter.detach())
         self._addresses = [parameter.data_ptr() for parameter in self.trained]
+        # Each parameter's axes in the order that they have in memory.
+        self._orders = [sorted(range(x.ndim), key=x.stride, reverse=True) for x in self.trained]
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         """Each parameter's part of `flat`, in the parameter's own memory layout."""

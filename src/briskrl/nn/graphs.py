@@ -13,9 +13,6 @@ from torch import Tensor
 from briskrl import tree
 from briskrl.tree import Tree
 
-_WARM_UP_CALLS = 3
-_MAX_GRAPHS = 8
-
 
 def graphed(function: Callable[..., Any], enabled: bool = True) -> Callable[..., Any]:
     """`function`, replayed from a CUDA graph once it has had the same shapes a few times.
@@ -29,10 +26,13 @@ def graphed(function: Callable[..., Any], enabled: bool = True) -> Callable[...,
 class Graphed:
     """`generators` are those that `function` draws from, besides torch's global one."""
 
+    warm_up_calls = 3
+    max_graphs = 8
+
     def __init__(self, function: Callable[..., Any], generators: Sequence[torch.Generator] = ()) -> None:
         self.function, self.generators = function, generators
         self.calls: Counter[Any] = Counter()
-        self.graphs: dict[Any, tuple[Any, list[Any], Tree]] = {}
+        self.graphs: dict[Any, tuple[Any, list[Tensor], Tree]] = {}
         self.stream: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -40,26 +40,28 @@ class Graphed:
         return type(self), (self.function, self.generators)
 
     def __call__(self, *args: Tree) -> Tree:
-        leaves = _leaves(args)
-        if not _can_capture(leaves):
+        tensors, flags = _split(args, [], [])
+        if not tensors or any(isinstance(x, np.ndarray) for x in flags) or not self._can_capture(tensors):
             return self.function(*args)
-        key = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves)
-        if key not in self.graphs:
-            if len(self.graphs) == _MAX_GRAPHS:
-                return self.function(*args)
-            device = next(x.device for x in leaves if isinstance(x, Tensor))
-            self.calls[key] += 1
-            if self.calls[key] <= _WARM_UP_CALLS:
-                return self._warm_up(args, device)
-            inputs = _map(_clone, args)
-            graph, outputs = self._capture(inputs, device)
-            self.graphs[key] = graph, _leaves(inputs), outputs
-        graph, slots, outputs = self.graphs[key]
-        for slot, leaf in zip(slots, leaves, strict=True):
-            if isinstance(slot, Tensor):
-                slot.copy_(leaf)
-        graph.replay()
-        return _map(_clone, outputs)
+        key = (*[(x.shape, x.dtype) for x in tensors], *flags)
+        if key in self.graphs:
+            graph, slots, outputs = self.graphs[key]
+            for slot, tensor in zip(slots, tensors, strict=True):
+                slot.copy_(tensor)
+            graph.replay()
+            return copied(outputs)
+        if len(self.graphs) == self.max_graphs:
+            return self.function(*args)
+        self.calls[key] += 1
+        if self.calls[key] <= self.warm_up_calls:
+            return self._warm_up(args, tensors[0].device)
+        inputs = copied(args)
+        graph, outputs = self._capture(inputs, tensors[0].device)
+        self.graphs[key] = graph, _split(inputs, [], [])[0], outputs
+        return copied(outputs)
+
+    def _can_capture(self, tensors: list[Tensor]) -> bool:
+        return all(x.is_cuda for x in tensors)
 
     def _warm_up(self, args: Tree, device: torch.device) -> Tree:
         """A real call, on the stream of the capture, where libraries set up their workspaces."""
@@ -72,6 +74,7 @@ class Graphed:
         return outputs
 
     def _capture(self, inputs: Tree, device: torch.device) -> tuple[Any, Tree]:
+        """The graph and its outputs, after it has run once."""
         graph = torch.cuda.CUDAGraph()
         for generator in self.generators:
             graph.register_generator_state(generator)
@@ -87,28 +90,28 @@ class Graphed:
                 "(.item(), `if tensor:`, a boolean index) or copy one from the host. Use cuda_graphs=False."
             )
             raise
+        graph.replay()
         return graph, outputs
 
 
-def _can_capture(leaves: list[Any]) -> bool:
-    arrays = [x for x in leaves if isinstance(x, Tensor | np.ndarray)]
-    return bool(arrays) and all(isinstance(x, Tensor) and x.is_cuda for x in arrays)
+def _split(data: Tree, tensors: list[Tensor], flags: list[Any]) -> tuple[list[Tensor], list[Any]]:
+    """Adds the leaves of a tuple, dict or dataclass, such as a `Batch`, to `tensors` and `flags`."""
+    for part in (
+        data if isinstance(data, tuple) else (data if isinstance(data, dict) else vars(data)).values()
+    ):
+        if isinstance(part, Tensor):
+            tensors.append(part)
+        elif isinstance(part, dict | tuple) or is_dataclass(type(part)):
+            _split(part, tensors, flags)
+        else:
+            flags.append(part)
+    return tensors, flags
 
 
-def _map(function: Callable[[Any], Any], data: Tree) -> Tree:
-    """`tree.map` that also goes into a dataclass, such as a `Batch`."""
-
+def copied(data: Tree) -> Tree:
     def visit(leaf: Any) -> Any:
-        return replace(leaf, **_map(function, vars(leaf))) if is_dataclass(type(leaf)) else function(leaf)
+        if isinstance(leaf, Tensor):
+            return leaf.clone()
+        return replace(leaf, **copied(vars(leaf))) if is_dataclass(type(leaf)) else leaf
 
     return tree.map(visit, data)
-
-
-def _leaves(data: Tree) -> list[Any]:
-    leaves: list[Any] = []
-    _map(leaves.append, data)
-    return leaves
-
-
-def _clone(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf

@@ -6,7 +6,24 @@ from typing import Any
 import torch
 from torch import nn
 
-_MODELESS = (nn.Conv2d, nn.Flatten, nn.Identity, nn.Linear, nn.ModuleList, nn.ReLU, nn.Sequential, nn.Tanh)
+_PLAIN = {
+    *(nn.Conv2d, nn.Flatten, nn.GRUCell, nn.Identity, nn.Linear, nn.LSTMCell),
+    *(nn.ELU, nn.ReLU, nn.SiLU, nn.Tanh, nn.ModuleDict, nn.ModuleList, nn.Sequential),
+}
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether `module` itself is known to have no mode, and no state but its tensors. A subclass is not."""
+    return type(module) in _PLAIN or type(module).__module__.startswith("briskrl.")
+
+
+def hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
 
 
 class EvalMode:
@@ -16,11 +33,7 @@ class EvalMode:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self.parts = [
-            part
-            for part in module.modules()
-            if type(part) not in _MODELESS and not type(part).__module__.startswith("briskrl.")
-        ]
+        self.parts = [part for part in module.modules() if not is_plain(part)]
 
     def __enter__(self) -> None:
         self.modes = [part.training for part in self.parts]
@@ -33,8 +46,13 @@ class EvalMode:
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, options=compiler_options())
+
+
+def compiler_options(**more: bool) -> dict[str, Any]:
+    """Those of the options that this version of torch has."""
     from torch._inductor import list_options
 
     # The default tanh of compiled CPU code is slower than the eager one.
-    options = {"cpp.use_decompose_tanh"} & set(list_options())
-    return torch.compile(function, options=dict.fromkeys(options, True))
+    options, known = {"cpp.use_decompose_tanh": True, **more}, list_options()
+    return {name: value for name, value in options.items() if name in known}

@@ -6,7 +6,7 @@ from torch import nn
 from briskrl import devices
 
 
-def is_small(module: nn.Module, limit: int) -> bool:
+def is_small(module: nn.Module, limit: float) -> bool:
     """Whether `module` has no convolution and fewer than `limit` trained weights."""
     if any(isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d) for part in module.modules()):
         return False

@@ -5,13 +5,14 @@ A module marked `@portable` has a `forward` that reads the same in both librarie
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from briskrl.nn.direct import has_hooks, rebuilt
+from briskrl.nn.modes import hooks
 
 Array: TypeAlias = Any  # a tensor, or a NumPy array inside a twin
 _Module = TypeVar("_Module", bound=type[nn.Module])
@@ -40,7 +41,7 @@ def cast(x: Array, dtype: str) -> Array:
 def has_twin(module: nn.Module) -> bool:
     # By exact type, since a subclass may have a forward of its own.
     known = {*_PORTABLE, *_ELEMENTWISE, nn.Linear, nn.Sequential, nn.ModuleList}
-    return all(type(part) in known and not has_hooks(part) for part in module.modules()) and all(
+    return all(type(part) in known and not any(hooks(part)) for part in module.modules()) and all(
         weight.is_cpu for weight in module.parameters()
     )
 
@@ -54,4 +55,20 @@ def twin(module: Any) -> Any:
         weight = module.weight.detach().numpy().T
         bias = 0 if module.bias is None else module.bias.detach().numpy()
         return lambda x: x.dot(weight) + bias
-    return rebuilt(module, twin, lambda tensor: tensor.detach().numpy())
+    if cls is nn.ModuleList:
+        return [twin(part) for part in module]
+    if cls is nn.Sequential:
+        return partial(_chain, [twin(part) for part in module])
+    # The module's own code, which finds arrays and twins as plain attributes.
+    plain: Any = object.__new__(type(cls.__name__, (cls,), {"__call__": cls.forward}))
+    tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    vars(plain).update(vars(module))
+    vars(plain).update({name: tensor.detach().numpy() for name, tensor in tensors})
+    vars(plain).update({name: twin(part) for name, part in module.named_children()})
+    return plain
+
+
+def _chain(layers: list[Any], x: Array) -> Array:
+    for layer in layers:
+        x = layer(x)
+    return x
