@@ -233,6 +233,46 @@ def test_after_an_error_the_next_rollout_starts_new_streams():
     assert after.first[0] and after.stream_id != before.stream_id
 
 
+class Moody(Counter):
+    """Tells its step in the info, and raises at step `fails_at`."""
+
+    fails_at = None
+
+    def step(self, action):
+        assert self.t != self.fails_at
+        return *super().step(action)[:4], {"t": self.t}
+
+
+@pytest.mark.parametrize("culprit", ["policy", 0, 1])
+def test_an_error_between_two_rows_leaves_a_shared_pool_usable(culprit, monkeypatch):
+    monkeypatch.setattr("briskrl.machine.usable_cores", lambda: 2)
+
+    def policy(obs):
+        assert culprit != "policy" or obs[0] != 2
+        return [0, 0]
+
+    with Collector(partial(Moody, 9), policy, steps=4, num_envs=2) as collector:
+        collector.set_attr("fails_at", [2 if i == culprit else None for i in range(2)])
+        with pytest.raises(AssertionError if culprit == "policy" else briskrl.EnvError):
+            next(collector)
+        collector.set_attr("fails_at", None)
+        after = next(collector)
+    assert pairs(after, 0) == pairs(after, 1) == [(100, 101), (101, 102), (102, 103), (103, 104)]
+    assert after.info["t"].T.tolist() == [[1, 2, 3, 4]] * 2
+
+
+def test_a_policy_may_call_the_environments_between_two_rows(monkeypatch):
+    monkeypatch.setattr("briskrl.machine.usable_cores", lambda: 2)
+
+    def policy(obs):
+        return np.array(collector.get_attr("t")) % 2 if obs[0] % 3 else [0, 0]
+
+    with Collector(partial(Moody, 9), policy, steps=6, num_envs=2) as collector:
+        rollout = next(collector)
+    assert rollout.action.T.tolist() == [[0, 1, 0, 0, 0, 1]] * 2
+    assert rollout.info["t"].T.tolist() == rollout.next_obs.T.tolist() == [[1, 2, 3, 4, 5, 6]] * 2
+
+
 def test_a_state_dict_continues_the_streams_and_a_reset_by_mask_starts_new_ones():
     envs = [Counter(5), Counter(5)]
     with Collector([lambda: envs[0], lambda: envs[1]], Noisy(), steps=3, workers=0, seed=1) as collector:

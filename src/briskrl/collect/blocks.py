@@ -74,7 +74,8 @@ class Access:
 def _row_reader(rows: np.ndarray) -> Callable[[int], np.ndarray]:
     """A policy must not be able to change the data: it gets a copy, or a read-only view if that is dear."""
     if rows[0].nbytes <= _COPY_ROW_BYTES:
-        return lambda t: rows[t].copy()
+        each = list(rows)
+        return lambda t: each[t].copy()
     view = rows.view()
     view.flags.writeable = False
     return view.__getitem__

@@ -127,7 +127,7 @@ class Collector:
             keys = (*keys, GAME_KEY)
         plan = Plan(source.obs_spec, source.action_spec, self.steps, self.num_envs, source.mode, keys)
         self._blocks = Blocks(source, plan, self._copy)
-        self._streams = Streams(plan)
+        self._streams, self._fills = Streams(plan), source.can_fill(plan)
         self._random: acting.RandomActions | None = None
         self.reset(self._seed)
 
@@ -203,22 +203,35 @@ class Collector:
             options: Any = {"deterministic": self.deterministic, "rng": self._rng}
             pool: Any = self._source
             return two_groups.fill(pool, access, actor, self._streams.first_at, **options)
-        function = actor and actor.function
-        observe, put_action, policy_s = access.observe, access.put_action, 0.0
+        decide = self._decider(access)
+        self._policy_s = 0.0
+        if self._fills:
+            self._source.fill(block, decide)
+            return self._policy_s
         for t in range(self.steps):
-            started = perf_counter()
-            if function:
-                put_action(t, function(observe(t)))
-            elif actor:
-                first = self._streams.first_at(block, t)
-                put_action(t, actor.act(observe(t), first, self.deterministic, self._rng))
-            policy_s += perf_counter() - started
+            decide(t)
             replaced = step(block, t, t + 1)
             while replaced:
                 self.restarts += len(replaced)
                 self._recover(access, t, np.concatenate([member.ids for member in replaced]))
                 replaced = step(block, t, t + 1, replaced)
-        return policy_s
+        return self._policy_s
+
+    def _decider(self, access: Access) -> Callable[[int], None]:
+        """`decide(t)`, which shows the policy row `t` and writes its actions."""
+        actor, observe, put_action = self._actor, access.observe, access.put_action
+        function = actor and actor.function
+
+        def decide(t: int) -> None:
+            started = perf_counter()
+            if function:
+                put_action(t, function(observe(t)))
+            elif actor:
+                first = self._streams.first_at(access.block, t)
+                put_action(t, actor.act(observe(t), first, self.deterministic, self._rng))
+            self._policy_s += perf_counter() - started
+
+        return decide
 
     def _recover(self, access: Access, t: int, columns: np.ndarray) -> None:
         """Gets the environments of a replaced worker ready to take row `t`."""

@@ -30,6 +30,7 @@ class EpisodeTracker:
     """Carries each column's unfinished episode from one rollout to the next."""
 
     def __init__(self, num_envs: int) -> None:
+        self.columns = np.arange(num_envs)
         self.returns = np.zeros(num_envs)
         self.lengths = np.zeros(num_envs, np.int64)
 
@@ -39,20 +40,22 @@ class EpisodeTracker:
         self.lengths += steps
         return _NONE
 
-    def update(self, reward: np.ndarray, done: np.ndarray, valid: np.ndarray) -> Episodes:
-        """Takes one rollout's `[steps, num_envs]` arrays."""
-        num_envs = done.shape[1]
-        # The k-th episode of column i in this rollout sums into bin [k, i]. Bins, unlike differences of a
-        # running total, keep one episode's NaN or huge reward out of the next.
-        ends = done.cumsum(axis=0)
-        columns = np.arange(num_envs)
-        bins = (ends - done) * num_envs + columns
-        unfinished = ends[-1] * num_envs + columns
-        size = unfinished.max() + 1
-        returns = np.bincount(bins[valid], reward[valid], size).astype(np.float64, copy=False)
-        lengths = np.bincount(bins[valid], minlength=size)
+    def update(
+        self, reward: np.ndarray, done: np.ndarray, valid: np.ndarray | None = None
+    ) -> tuple[Episodes, np.ndarray]:
+        """Takes one rollout's `[steps, num_envs]` arrays. Returns the episodes that ended, and the bin of each.
+
+        The k-th episode of column i in this rollout sums into bin `k * num_envs + i`. Bins, unlike differences
+        of a running total, keep one episode's NaN or huge reward out of the next.
+        """
+        num_envs = len(self.columns)
+        rows = np.concatenate([self.columns[None], done * num_envs]).cumsum(axis=0)
+        bins, unfinished = rows[:-1], rows[-1]
+        ended = bins[done]
+        bins, reward = (bins.ravel(), reward.ravel()) if valid is None else (bins[valid], reward[valid])
+        returns = np.bincount(bins, reward, rows.size).astype(np.float64, copy=False)
+        lengths = np.bincount(bins, minlength=rows.size)
         returns[:num_envs] += self.returns
         lengths[:num_envs] += self.lengths
         self.returns, self.lengths = returns[unfinished], lengths[unfinished]
-        ended = bins[done]
-        return Episodes(returns[ended], lengths[ended], ended % num_envs)
+        return Episodes(returns[ended], lengths[ended], ended % num_envs), ended

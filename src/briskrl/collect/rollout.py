@@ -130,7 +130,7 @@ class Rollout:
             env_ids=np.arange(num_envs),
             stream_id=new_stream_ids(num_envs),
             start_step=np.zeros(num_envs, np.int64),
-            episodes=EpisodeTracker(num_envs).update(reward, done, valid),
+            episodes=EpisodeTracker(num_envs).update(reward, done)[0],
         )
 
     def __repr__(self) -> str:

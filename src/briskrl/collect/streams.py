@@ -55,7 +55,8 @@ class Streams:
             if self.has_fillers:
                 began, valid = block.filler, ~block.filler
                 steps = valid.sum(axis=0)
-            finals, episodes = block.finals(done), self.episodes.update(reward, done, valid)
+            episodes, slots = self.episodes.update(reward, done, valid if self.has_fillers else None)
+            finals = block.finals(slots)
             first = np.concatenate([self.first[None], began[:-1]])
             self.first = began[-1].copy()
         else:

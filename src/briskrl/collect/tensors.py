@@ -142,7 +142,7 @@ class TensorCollector(Collector):
             env_ids=np.arange(self.num_envs),
             stream_id=streams.stream_id.copy(),
             start_step=streams.start_step.copy(),
-            episodes=streams.episodes.update(reward, done, np.ones_like(done)),
+            episodes=streams.episodes.update(reward, done)[0],
             **data,
         )
         streams.first, streams.start_step = done[-1], streams.start_step + self.steps

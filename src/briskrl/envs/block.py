@@ -81,11 +81,9 @@ class Block:
             final[self.ends[columns], columns] = row[columns]
         self.ends[columns] += 1
 
-    def finals(self, done: np.ndarray) -> list[np.ndarray]:
-        """Copies of the final observations, in the order of `x[done]`."""
-        rows, columns = done.nonzero()
-        slots = done.cumsum(axis=0)[rows, columns] - 1
-        return [final[slots, columns] for final in self.final]
+    def finals(self, slots: np.ndarray) -> list[np.ndarray]:
+        """Copies of final observations. The k-th of environment i has the slot `k * num_envs + i`."""
+        return [by_cell(final)[slots] for final in self.final]
 
     def lend(self) -> list[np.ndarray]:
         """The observations, without a copy. The block is `lent` for as long as any view of them lives."""
@@ -147,4 +145,25 @@ def _leaf_writer(leaf: Leaf, target: Any, root: str, batch: tuple[int, ...]) -> 
             value = leaf.conform(value, root, batch)
         target[index] = value
 
-    return write
+    if len(shape) != 1 or (flat := flat_memory(target)) is None:
+        return write
+    (width,) = shape
+
+    def write_vector(index: int, value: Any) -> None:
+        try:
+            flat[index * width : (index + 1) * width] = value
+        except (TypeError, ValueError):
+            write(index, value)
+
+    return write_vector
+
+
+def by_cell(array: np.ndarray) -> np.ndarray:
+    """A block's `[rows, num_envs, ...]` as `[cells, ...]`."""
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+
+
+def flat_memory(rows: np.ndarray) -> memoryview | None:
+    """For rows that are vectors. A slice of it checks a value's dtype and shape faster than an array copies."""
+    fits = rows.ndim == 2 and rows.size and rows.flags.c_contiguous and rows.dtype.char in "?bBhHiIlLqQfd"
+    return rows.reshape(-1).data if fits and rows.dtype.isnative else None

@@ -17,7 +17,7 @@ from time import perf_counter
 from typing import Any
 
 _COUNTING, _MAX_COUNT = 1, 1024
-_BURST = (False,) * 200
+_BURST = (False,) * 1000
 _yield_core = getattr(os, "sched_yield", lambda: None)
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from briskrl import errors, machine, specs
+from briskrl import errors, machine, specs, tree
 from briskrl.envs import ipc, placement, records, transport
 from briskrl.envs.block import Block, Plan
-from briskrl.envs.shard import check_same
+from briskrl.envs.shard import Pace, check_same
 from briskrl.envs.worker import Local, Member, Worker, WorkerLost, shut_down
 from briskrl.errors import EnvError
 
@@ -119,13 +119,41 @@ class Pool:
             self._abandon()
             raise
         results = self.finish(members, block, True)
-        if _LOST not in results:
+        if not (self.restarts_left and _LOST in results):
             return []
         return [
             self._restart(member)
             for member, result in list(zip(members, results, strict=True))
             if result is _LOST
         ]
+
+    def can_fill(self, plan: Plan) -> bool:
+        """Whether `fill` serves: the caller holds a shard, and nothing need cross a pipe between two rows."""
+        numeric = all(leaf.numeric for leaf in tree.leaves((plan.obs_spec, plan.action_spec)))
+        return numeric and plan.steps > 1 and isinstance(self.members[0], Local)
+
+    def fill(self, block: Block, decide: Pace) -> None:
+        """`decide(t)` and `step` for every row, with each process staying in its inner loop from first to last."""
+        if not self.members:
+            raise self.closed_error()
+        key, steps = id(block), block.plan.steps
+        workers: list[Any] = self.members[1:]
+
+        def pace(t: int) -> None:
+            for worker in workers:
+                worker.finish()
+            decide(t)
+            for worker in workers:
+                worker.go_on(key, t, steps, decide)
+
+        decide(0)
+        try:
+            for member in self.members:
+                member.begin(key, 0, steps, pace if workers else decide)
+        except KeyboardInterrupt:
+            self._abandon()
+            raise
+        self.finish(self.members, block)
 
     def begin(self, block: Block, start: int, stop: int, members: Sequence[Member]) -> None:
         if not members:
@@ -140,7 +168,7 @@ class Pool:
         """One step of only these environments, the slow way."""
         if block.object_actions:
             self._send_objects(block, slice(1), self.members)
-        self._ask(self.members, "step", lambda _: [id(block), 0, 1, set(ids)], block=block)
+        self._ask(self.members, "step", lambda _: [id(block), 0, 1, None, set(ids)], block=block)
 
     def _send_objects(self, block: Block, rows: slice, members: Sequence[Member]) -> None:
         def arguments(ids: range) -> list[Any]:

@@ -44,7 +44,6 @@ _STRUCT_CODES = {
     np.uint32: "I",
     np.uint64: "Q",
 }
-UNCHANGING = _IMMUTABLE | _STRUCT_CODES.keys()
 
 
 class Pickled(bytes):
@@ -85,8 +84,21 @@ class Layout:
         return np.ndarray(len(records), self.dtype, records, strides=RECORD_BYTES)
 
 
+@dataclass(frozen=True)
+class Sheet:
+    """A block's `layouts` and `records`, flat. With `box_bools`, an `np.bool_` counts as an object."""
+
+    layouts: memoryview
+    records: memoryview
+    box_bools: bool
+
+
 class Encoder:
-    """The environments' side. `local` says that they live in the caller's process."""
+    """The environments' side. `local` says that they live in the caller's process.
+
+    Most infos are the last one's scalars again. Their values wait in a list, since packing many in a row costs a
+    third of packing each between two steps of a simulator.
+    """
 
     def __init__(self, local: bool) -> None:
         self.local = local
@@ -94,37 +106,58 @@ class Encoder:
         self.table_bytes = 0
         self.references: dict[Any, int] = {}
         self.packers: dict[Any, tuple[int, struct.Struct]] = {}
-        self.expected: list[tuple[Any, type]] = []
         self.latest = 0, _REFERENCE
+        self.forget()
         # A restarted worker must not reuse the references of the one before it.
         self.last_reference = time.time_ns()
 
-    def write(self, info: dict[Any, Any], records: memoryview, offset: int, box_bools: bool) -> int:
-        """Writes one record and returns its layout's reference. `box_bools` makes `np.bool_` an object."""
-        values: list[Any] = []
-        if len(info) == len(self.expected):  # most infos are the last one's scalars again
+    def forget(self) -> None:
+        """Drops what waits, and expects nothing of the next info."""
+        self.expected: list[tuple[Any, type]] = []
+        self.cells: list[int] = []
+        self.values: list[Any] = []
+
+    def write(self, sheet: Sheet, cell: int, info: dict[Any, Any]) -> None:
+        """Records an info that is not empty, by the next `flush` at the latest."""
+        if len(info) == len(self.expected):
+            values = self.values
             for key, kind in self.expected:
-                value = info.get(key)
+                value = info[key] if key in info else None  # noqa: SIM401 (no call, unlike `get`)
                 if type(value) is not kind:
+                    del values[len(self.cells) * len(info) :]
                     break
                 values.append(value)
             else:
-                try:
-                    self.latest[1].pack_into(records, offset, *values)
-                    return self.latest[0]
-                except struct.error:  # an int past 64 bits
-                    pass
+                self.cells.append(cell)
+                return
+        keys, known = self._pack(sheet, cell, info)
+        if known[1].size <= RECORD_BYTES and all(kind in _STRUCT_CODES for _, kind in keys):
+            self.flush(sheet)
+            self.expected, self.latest = [(path[0], kind) for path, kind in keys], known
+
+    def flush(self, sheet: Sheet) -> None:
+        (reference, packer), width, start = self.latest, len(self.expected), 0
+        for cell in self.cells:
+            values = self.values[start : start + width]
+            start += width
+            try:
+                packer.pack_into(sheet.records, cell * RECORD_BYTES, *values)
+                sheet.layouts[cell] = reference
+            except struct.error:  # an int past 64 bits
+                self._pack(sheet, cell, {key: x for (key, _), x in zip(self.expected, values, strict=True)})
+        self.cells, self.values = [], []
+
+    def _pack(self, sheet: Sheet, cell: int, info: dict[Any, Any]) -> tuple[Any, tuple[int, struct.Struct]]:
+        """Writes the record of any info. Returns its layout's keys, and their entry in `packers`."""
         keys: list[tuple[Path, Any]] = []
-        values = []
-        self._walk(info, (), keys, values, box_bools)
-        reference, packer = known = self.packers.get(tuple(keys)) or self._learn(tuple(keys))
+        values: list[Any] = []
+        self._walk(info, (), keys, values, sheet.box_bools)
+        sheet.layouts[cell], packer = known = self.packers.get(tuple(keys)) or self._learn(tuple(keys))
         if packer.size > RECORD_BYTES:
-            _REFERENCE.pack_into(records, offset, self._enter(packer.pack(*values)))
+            _REFERENCE.pack_into(sheet.records, cell * RECORD_BYTES, self._enter(packer.pack(*values)))
         else:
-            packer.pack_into(records, offset, *values)
-            if all(kind in _STRUCT_CODES for _, kind in keys):
-                self.expected, self.latest = [(path[0], kind) for path, kind in keys], known
-        return reference
+            packer.pack_into(sheet.records, cell * RECORD_BYTES, *values)
+        return keys, known
 
     def _walk(
         self, info: dict[Any, Any], prefix: Path, keys: list[Any], values: list[Any], box: bool
@@ -175,7 +208,8 @@ class Encoder:
     def trim(self) -> None:
         """Bounds the table. Only for a moment when the caller has read every record."""
         if self.table_bytes > TABLE_BYTES:
-            self.table_bytes, self.references, self.packers, self.expected = 0, {}, {}, []
+            self.table_bytes, self.references, self.packers = 0, {}, {}
+            self.forget()
             self.mail.fresh_table = True
 
     def take_mail(self) -> Mail | None:

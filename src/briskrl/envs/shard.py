@@ -16,6 +16,7 @@ from briskrl.envs.view import View
 from briskrl.errors import EnvError
 
 IDLE = -1
+Pace = Callable[[int], None]
 _STEP = "step() or the reset after it"
 
 
@@ -67,7 +68,7 @@ class Shard:
     def reset(self, key: int, row: int, seeds: dict[int, int | None], options: Any) -> Mail | None:
         """Resets those of our environments that have an entry in `seeds`, into `obs[row]`."""
         view, n = self.views[key], self.num_envs
-        view.waiting.clear()  # left by a step that raised
+        self.encoder.forget()  # the infos of a rollout that was given up
 
         def reset(i: int) -> None:
             env = self.envs[i - self.ids.start]
@@ -84,45 +85,57 @@ class Shard:
         for leaf, values in actions.items():
             self.views[key].block.action[leaf][rows, self.ids.start : self.ids.stop] = values
 
-    def step(self, key: int, start: int, stop: int, only: Container[int] | None = None) -> Mail | None:
-        """Steps through rows `start` to `stop`.
+    def step(
+        self, key: int, start: int, stop: int, pace: Pace | None = None, only: Container[int] | None = None
+    ) -> Mail | None:
+        """Steps through rows `start` to `stop`, and calls `pace(row)` before each but the first.
 
         A simulator leaves the caches cold for us, so that each call into C here costs a microsecond, while
         plain bytecode, which it also runs, costs little.
         """
         view, n, running = self.views[key], self.num_envs, self.running
-        action, rewards, put_info, rows, dtype, shape = view.hot
+        discrete, action, rewards, vectors, width, put_info = view.hot
         steppers: list[Any] = self.steppers
         if only is not None:
             steppers = [step if i in only else None for i, step in zip(self.ids, steppers, strict=True)]
         if start == 0:
-            if view.dirty:
-                view.clear()
-            self.encoder.trim()
-        try:
-            while start < stop:
-                cell = start * n + self.ids.start - 1
-                start += 1
+            view.clear()
+        cell, others = start * n + self.ids.start - 1, n - len(steppers)
+        while True:
+            try:
                 for step in steppers:
                     cell += 1
                     if step is None:
                         continue
                     running[0] = cell
-                    obs, reward, terminated, truncated, info = step(action(cell))
+                    obs, reward, terminated, truncated, info = step(
+                        action(cell) if discrete is None else discrete[cell]
+                    )
                     rewards[cell] = reward
                     if info and put_info:
                         put_info(cell, info)
                     if terminated or truncated:
-                        view.dirty = True
+                        view.ended.append(cell)
                         view.terminated[cell], view.truncated[cell] = terminated, truncated
                         obs = self._end(view, cell % n, obs)
-                    if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
-                        rows[cell + n] = obs
-                    else:
-                        view.put_obs(cell + n, obs)
-        except Exception as error:
-            raise self._blame(error, _STEP) from None
-        running[0] = IDLE
+                    if vectors is not None:
+                        at = (cell + n) * width
+                        try:
+                            vectors[at : at + width] = obs
+                            continue
+                        except (TypeError, ValueError):
+                            pass
+                    view.put_obs(cell + n, obs)
+            except Exception as error:
+                self.encoder.forget()
+                raise self._blame(error, _STEP) from None
+            running[0] = IDLE
+            start += 1
+            if start == stop:
+                break
+            cell += others
+            if pace:
+                pace(start)
         # Infos are read when the block is full, so they can wait until then, unless we may crash first.
         if stop == view.plan.steps or self.eager or self.encoder.mail.observations:
             return view.flush()

@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 
 from briskrl import tree
-from briskrl.envs.block import Block, writer
-from briskrl.envs.records import RECORD_BYTES, UNCHANGING, Encoder, Mail
+from briskrl.envs.block import Block, by_cell, flat_memory, writer
+from briskrl.envs.records import Encoder, Mail, Sheet
 from briskrl.specs import Leaf
 from briskrl.tree import Tree
 
@@ -19,60 +19,54 @@ class View:
 
     def __init__(self, block: Block, ids: range, encoder: Encoder) -> None:
         self.block, self.plan, self.encoder = block, block.plan, encoder
-        self.reward, self.terminated, self.truncated, self.ends, self.layouts, self.records = (
+        self.reward, self.terminated, self.truncated, self.ends, layouts, records = (
             array.reshape(-1).data
             for array in (block.reward, *block.flags[:2], block.ends, block.layouts, block.records)
         )
+        self.sheet = Sheet(layouts, records, self.plan.for_gymnasium)
         self.put_obs, self.put_final = self._writer("obs"), self._writer("final")
-        plain = isinstance(self.plan.obs_spec, Leaf) and self.plan.obs_spec.numeric
-        rows = _cells(block.obs[0]) if plain else None
-        # What the inner loop needs. With `rows`, it writes an array of just the right kind itself.
+        obs, action = self.plan.obs_spec, self.plan.action_spec
+        # What the inner loop needs. It takes a discrete action, and writes a vector, without a call.
         self.hot: tuple[Any, ...] = (
-            action_reader(self.plan.action_spec, block.action),
+            by_cell(block.action[0]) if isinstance(action, Leaf) and _is_discrete(action) else None,
+            action_reader(action, block.action),
             self.reward,
+            flat_memory(by_cell(block.obs[0])) if isinstance(obs, Leaf) else None,
+            block.obs[0].shape[-1] if block.obs else 0,
             None if self.plan.info_keys == () else self.put_info,
-            *((None, None, None) if rows is None else (rows, np.dtype(rows.dtype.str), rows.shape[1:])),
         )
-        self.waiting: list[tuple[int, dict[Any, Any]]] = []
-        self.dirty = True
+        self.ended: list[int] = []
+        self.dirty = True  # by an info, or by the worker that this one replaces
         self.sparse = [array[..., ids.start : ids.stop] for array in (block.flags, block.layouts, block.ends)]
 
     def clear(self) -> None:
         """Zeroes what a step writes only when there is something to say."""
-        for array in self.sparse:
-            array.fill(0)
-        self.dirty = False
-        self.waiting.clear()
+        if self.dirty:
+            for array in self.sparse:
+                array.fill(0)
+            self.dirty = False
+        while self.ended:  # cheaper than a fill, in which the processes would fight over every cache line
+            cell = self.ended.pop()
+            self.terminated[cell] = self.truncated[cell] = False
+            self.ends[cell % self.plan.num_envs] = 0
+        self.encoder.trim()
 
     def put_info(self, cell: int, info: dict[Any, Any]) -> None:
         if (keys := self.plan.info_keys) is not None:
             info = {key: info[key] for key in keys if key in info}
-            if not info:
-                return
-        self.dirty = True
-        for value in info.values():
-            if type(value) not in UNCHANGING:
-                self._encode(cell, info)
-                return
-        # Encoding many in a row, later, costs a third of encoding each between two steps of a simulator.
-        self.waiting.append((cell, dict(info)))
+        if info:
+            self.dirty = True
+            self.encoder.write(self.sheet, cell, info)
 
     def flush(self) -> Mail | None:
         """Completes the records, and returns what the caller needs to read them."""
-        for cell, info in self.waiting:
-            self._encode(cell, info)
-        self.waiting.clear()
+        if self.encoder.cells:
+            self.encoder.flush(self.sheet)
         return self.encoder.take_mail()
-
-    def _encode(self, cell: int, info: dict[Any, Any]) -> None:
-        if info:
-            self.layouts[cell] = self.encoder.write(
-                info, self.records, cell * RECORD_BYTES, self.plan.for_gymnasium
-            )
 
     def _writer(self, name: str) -> Callable[[int, Any], None]:
         targets = [
-            _cells(array) if leaf.numeric else _Outbox(self.encoder, name, index, leaf)
+            by_cell(array) if leaf.numeric else _Outbox(self.encoder, name, index, leaf)
             for index, (leaf, array) in enumerate(
                 zip(tree.leaves(self.plan.obs_spec), getattr(self.block, name), strict=True)
             )
@@ -91,23 +85,23 @@ class _Outbox:
         self.encoder.mail.observations.append((self.array, self.index, cell, reference))
 
 
-def _cells(array: np.ndarray) -> np.ndarray:
-    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+def _is_discrete(leaf: Leaf) -> bool:
+    return leaf.numeric and not leaf.shape and not isinstance(leaf.space, gym.spaces.Box)
 
 
 def action_reader(spec: Tree, arrays: list[np.ndarray]) -> Callable[[int], Tree]:
     """`read(cell)`. The action is a copy: an environment may keep it, or change it."""
 
     def reader(leaf: Leaf, array: np.ndarray) -> Callable[[int], Any]:
+        if _is_discrete(leaf):
+            return lambda cell: array[cell]
         if not leaf.numeric:
             return lambda cell: copy.deepcopy(array[cell])
         if leaf.shape:
             return lambda cell: array[cell].copy()
-        if isinstance(leaf.space, gym.spaces.Box):
-            return lambda cell: np.array(array[cell])
-        return lambda cell: array[cell]
+        return lambda cell: np.array(array[cell])
 
-    readers = [reader(leaf, _cells(array)) for leaf, array in zip(tree.leaves(spec), arrays, strict=True)]
+    readers = [reader(leaf, by_cell(array)) for leaf, array in zip(tree.leaves(spec), arrays, strict=True)]
     if isinstance(spec, Leaf):
         return readers[0]
     return lambda cell: tree.unflatten(spec, [read(cell) for read in readers])

@@ -1,7 +1,8 @@
 """A shard behind one interface, in a worker process or in the caller's own.
 
 The caller gives an order (`begin` or `ask`) and later takes its result (`finish`). To a worker, an order to
-step is three words in shared memory and a semaphore; only other orders and `Mail` use the pipe.
+step is four words in shared memory and a semaphore; only other orders and `Mail` use the pipe. A *paced* order
+pauses after each row, and `go_on`, which is the semaphore alone, orders the next.
 """
 
 import contextlib
@@ -13,12 +14,12 @@ from typing import Any
 
 from briskrl.envs import ipc, transport
 from briskrl.envs.process import Link, Process
-from briskrl.envs.shard import IDLE, Shard
+from briskrl.envs.shard import IDLE, Pace, Shard
 from briskrl.errors import EnvError
 
 # The words that each side writes lie in cache lines of their own.
-KEY, START, STOP, REPLY, RUNNING = 0, 1, 2, 8, 16
-_ASK, _ASK_WITH_MEMORY = -1, -2  # in place of a block's key
+KEY, START, STOP, PACED, REPLY, RUNNING = 0, 1, 2, 3, 8, 16
+_ASK, _ASK_WITH_MEMORY, _NEXT_ROW = -1, -2, -3  # in place of a block's key
 SPIN_S = 1e-3
 _CHECK_EVERY_S = 0.05
 _CLOSE_TIMEOUT_S = 30.0
@@ -28,6 +29,10 @@ class WorkerLost(EnvError):
     """A worker died, or was killed because an environment hung."""
 
 
+class _Overtaken(Exception):
+    """Another order came in place of the next row, and is to be obeyed instead."""
+
+
 class Local:
     """The caller's own shard. It works in `finish`, while the workers do."""
 
@@ -35,9 +40,10 @@ class Local:
         self.ids, self.shard = ids, Shard(ids, num_envs, [IDLE], local=True)
         self.order: Any = None
         self.key = self.start = self.stop = 0
+        self.pace: Pace | None = None
 
-    def begin(self, key: int, start: int, stop: int) -> None:
-        self.key, self.start, self.stop = key, start, stop
+    def begin(self, key: int, start: int, stop: int, pace: Pace | None = None) -> None:
+        self.key, self.start, self.stop, self.pace = key, start, stop, pace
 
     def prepare(self, method: str, *args: Any) -> Any:
         return method, args
@@ -51,7 +57,8 @@ class Local:
 
     def finish(self) -> Any:
         if self.order is None:
-            return self.shard.step(self.key, self.start, self.stop)
+            pace, self.pace = self.pace, None  # it refers to the collector, which must stay collectable
+            return self.shard.step(self.key, self.start, self.stop, pace)
         (method, args), self.order = self.order, None
         return getattr(self.shard, method)(*args)
 
@@ -69,18 +76,26 @@ class Worker:
         self.link.words[RUNNING] = IDLE
         self.setup = transport.pack((ids, num_envs, self.spin_s, eager))
         self.watch: list[Worker] = [self]
-        self.orders = self.finished = 0
+        self.orders, self.busy, self.paced = 0, False, False
         self.progress, self.progress_at = (0, IDLE), 0.0
 
     def introduce(self, surroundings: bytes) -> None:
         self._send(lambda pipe: pipe.send_bytes(self.setup))
         self._send(lambda pipe: pipe.send_bytes(surroundings))
 
-    def begin(self, key: int, start: int, stop: int) -> None:
+    def begin(self, key: int, start: int, stop: int, pace: Pace | None = None) -> None:
         words = self.link.words
-        words[KEY], words[START], words[STOP] = key, start, stop
+        self.busy, self.paced = True, pace is not None
+        words[KEY], words[START], words[STOP], words[PACED] = key, start, stop, self.paced
         self.orders += 1
         self.link.go.release()
+
+    def go_on(self, key: int, start: int, stop: int, pace: Pace) -> None:
+        if self.paced:
+            self.busy = True
+            self.link.go.release()
+        else:  # the policy has made a call to the environments since the last row
+            self.begin(key, start, stop, pace)
 
     def prepare(self, method: str, *args: Any) -> Any:
         """Apart from `ask`, so that an argument that cannot be pickled fails before any worker has the order."""
@@ -104,21 +119,22 @@ class Worker:
         return False
 
     def finish(self) -> Any:
+        if not self.busy:  # its paced order was given up between two rows
+            return None
         link = self.link
-        acquire = link.done.acquire
-        if not acquire(False) and not (self.spin_s and ipc.spin(acquire, self.spin_s)):
-            while not acquire(True, _CHECK_EVERY_S):
+        if not link.done.acquire(False) and not (self.spin_s and ipc.spin(link.done.acquire, self.spin_s)):
+            while not link.done.acquire(True, _CHECK_EVERY_S):
                 for worker in self.watch:
                     worker.check()
         if not link.words[REPLY]:
-            self.finished = self.orders
+            self.busy = False
             return None
         try:
             data = link.pipe.recv_bytes()
         except (EOFError, OSError):
             self.process.popen.wait()
             raise self._lost() from None
-        self.finished = self.orders
+        self.busy = False
         result, error = pickle.loads(data)
         if error:
             raise error
@@ -165,7 +181,7 @@ def shut_down(members: list[Member], owner: int) -> None:
     if os.getpid() != owner:  # a forked child must leave its parent's workers alone
         return
     workers = [member for member in members if isinstance(member, Worker)]
-    closing = [m for m in members if isinstance(m, Local) or m.finished == m.orders > 0]
+    closing = [m for m in members if isinstance(m, Local) or (m.orders and not m.busy)]
     members.clear()
     failure = None
     try:
@@ -195,22 +211,35 @@ def _serve(link: Link) -> None:
     ids, num_envs, spin_s, eager = transport.unpack(link.pipe.recv_bytes())
     transport.unpack(link.pipe.recv_bytes()).install()
     shard = Shard(ids, num_envs, link.words[RUNNING:], local=False, eager=eager)  # type: ignore[arg-type]
-    words, acquire = link.words, link.go.acquire
+    words, acquire, release = link.words, link.go.acquire, link.done.release
+
+    def pace(row: int) -> None:
+        release()
+        if not (spin_s and ipc.spin(acquire, spin_s)):
+            acquire()
+        if words[KEY] != _NEXT_ROW:
+            raise _Overtaken
+
     try:
         while True:
             if not (spin_s and ipc.spin(acquire, spin_s)):
                 acquire()
             key, reply = words[KEY], None
+            if paced := words[PACED]:
+                words[KEY], words[REPLY] = _NEXT_ROW, False
             try:
                 if key < 0:
                     reply = transport.pack_reply((_obey(shard, link, key), None))
-                elif mail := shard.step(key, words[START], words[STOP]):
+                elif mail := shard.step(key, words[START], words[STOP], pace if paced else None):
                     reply = pickle.dumps((mail, None))
+            except _Overtaken:
+                link.go.release()  # for the top of this loop to take again
+                continue
             except Exception as error:
                 reply = transport.pack_reply((None, error))
             words[REPLY] = reply is not None
             # First the semaphore: a long reply blocks until the caller reads it.
-            link.done.release()
+            release()
             if reply:
                 link.pipe.send_bytes(reply)
     finally:
