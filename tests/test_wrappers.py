@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import wrappers as theirs
-from reference import assert_replays
+from reference import assert_replays, assert_same
 from toys import Counter
 
 from briskrl import Collector, EnvError
@@ -145,6 +145,23 @@ def test_an_atari_frame_pools_the_last_two_and_the_final_one_is_fresh():
         np.testing.assert_array_equal(result[0][-1], shrink(np.maximum(*raw.screens)))
     assert any(np.array_equal(result[0][-1], shrink(x)) for x in (raw.screens[-1], np.maximum(*raw.screens)))
     assert not np.array_equal(result[0][-1], result[0][-2])
+
+
+@pytest.mark.parametrize("name", ["SpaceInvadersNoFrameskip-v4", "ALE/Breakout-v5"])
+def test_a_bare_game_gives_the_same_steps_without_drawing_an_rgb_screen(name):
+    bare, watched = atari(gym.make(name)), atari(raw := Screens(gym.make(name)))
+    assert_same(bare.reset(seed=0), watched.reset(seed=0))
+    drawn, draw, ends = [], bare.unwrapped._get_obs, 0
+    bare.unwrapped._get_obs = lambda: drawn.append(1) or draw()
+    for action in np.random.default_rng(0).integers(4, size=250):
+        assert_same(result := bare.step(action), watched.step(action), dtypes=True)
+        if result[2]:
+            ends += 1
+            assert_same(bare.reset(), watched.reset())
+        else:
+            whole = cv2.resize(np.maximum(*raw.screens), (84, 84), interpolation=cv2.INTER_AREA)
+            np.testing.assert_array_equal(result[0][-1], whole)
+    assert len(drawn) < ends  # only a new game draws one
 
 
 @pytest.mark.parametrize("training", [True, False])

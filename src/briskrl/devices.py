@@ -101,3 +101,26 @@ def on_device(call: Callable[..., Any], owner: Any, device: str | torch.device |
             return call(tree.map(cast, to_torch(obs, target)), *args, **kwargs)
 
     return run
+
+
+def on_arrays(module: torch.nn.Module, call: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
+    """`call`, which `on_device` made of `module`, giving NumPy back.
+
+    For float32 on the CPU it takes a short way: the general one costs half as much as a small network does.
+    """
+    parameter = next(module.parameters(), None)
+    float32, switch = np.dtype(np.float32), torch._C._set_grad_enabled  # `no_grad` builds three objects
+
+    def run(obs: Tree) -> Tree:
+        plain = type(obs) is np.ndarray and obs.dtype is float32 and obs.flags.writeable
+        if not (plain and parameter is not None and parameter.is_cpu and parameter.dtype is torch.float32):
+            return to_numpy(call(obs))
+        before = torch.is_grad_enabled()
+        try:
+            switch(False)
+            action = module(torch.from_numpy(obs))
+        finally:
+            switch(before)
+        return action.numpy(force=True) if type(action) is torch.Tensor else to_numpy(action)
+
+    return run

@@ -32,8 +32,8 @@ class Actor:
         if self.takes_tensors:
             from briskrl import devices
 
-            self.call = call = devices.on_device(self.call, policy, device)
-            self.function = None if stateful else lambda obs: devices.to_numpy(call(obs))
+            self.call = devices.on_device(self.call, policy, device)
+            self.function = None if stateful else devices.on_arrays(policy, self.call)
         self.extras: list[Tree] = []
         self.clear_state()
 

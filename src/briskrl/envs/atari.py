@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.wrappers import FrameStackObservation
+from gymnasium.wrappers import FrameStackObservation, OrderEnforcing, PassiveEnvChecker
 
 from briskrl import errors
 
@@ -36,13 +36,14 @@ class _Atari(gym.Wrapper[Any, Any, Any, Any]):
             raise ValueError(
                 "This game has Atari preprocessing already, which `train` adds to Atari ids. Use it once."
             )
-        self.cv2 = errors.require("cv2", "atari")
+        self.shrink = _Shrinker(*game.ale.getScreenDims())
         self.ale, self.training = game.ale, training
         self.fires = game.get_action_meanings()[_FIRE] == "FIRE"
         # A fixed skip of ALE's own moves here, where the last two frames can be seen. A random one stays there.
         self.skip = 1
         if isinstance(game._frameskip, int):
             self.skip, game._frameskip = game._frameskip if game._frameskip > 1 else _SKIP, 1
+        self.emulator = _Emulator(game) if game._frameskip == 1 and _is_bare(env) else env
         self.screens = np.zeros((2, *self.ale.getScreenDims()), np.uint8)
         self.observation_space = gym.spaces.Box(0, 255, (_SIZE, _SIZE), np.uint8)
         self.between_lives, self.lives = False, 0
@@ -58,7 +59,7 @@ class _Atari(gym.Wrapper[Any, Any, Any, Any]):
             self._play(_NOOP, int(self.np_random.integers(1, _MAX_NOOPS + 1)))
             info |= self._serve()[3]
         self.lives = self.ale.lives()
-        return self._observe(), info
+        return self.shrink(self.screens[0]), info
 
     def step(self, action: Any) -> Any:
         reward, terminated, truncated, info = self._play(action, self.skip)
@@ -71,8 +72,8 @@ class _Atari(gym.Wrapper[Any, Any, Any, Any]):
         self.lives, self.between_lives = self.ale.lives(), life_lost and self.training
         # At every step, since a wrapper outside this one may end the game.
         info = {**info, GAME_KEY: {"r": self.score, "l": self.length, "life_lost": self.between_lives}}
-        reward = float(np.sign(reward)) if self.training else reward
-        return self._observe(), reward, terminated or self.between_lives, truncated, info
+        reward = float((reward > 0) - (reward < 0)) if self.training else reward
+        return self.shrink(self.screens[0]), reward, terminated or self.between_lives, truncated, info
 
     def _serve(self) -> tuple[float, bool, bool, dict[str, Any]]:
         return self._play(_FIRE if self.fires else _NOOP, self.skip)
@@ -80,7 +81,7 @@ class _Atari(gym.Wrapper[Any, Any, Any, Any]):
     def _play(self, action: Any, frames: int) -> tuple[float, bool, bool, dict[str, Any]]:
         total, pooled = 0.0, False
         for left in reversed(range(frames)):
-            _, reward, terminated, truncated, info = self.env.step(action)
+            _, reward, terminated, truncated, info = self.emulator.step(action)
             total += float(reward)
             if terminated or truncated:
                 break
@@ -93,5 +94,43 @@ class _Atari(gym.Wrapper[Any, Any, Any, Any]):
         self.score += total
         return total, terminated, truncated, info
 
-    def _observe(self) -> np.ndarray:
-        return self.cv2.resize(self.screens[0], (_SIZE, _SIZE), interpolation=self.cv2.INTER_AREA)
+
+def _is_bare(env: Any) -> bool:
+    """Whether nothing of the user's, which might read the screens or count the frames, lies around the game."""
+    while type(env) in (OrderEnforcing, PassiveEnvChecker):
+        env = env.env
+    return type(env) is errors.require("ale_py", "atari").AtariEnv
+
+
+class _Emulator:
+    """The game's own `step` without its RGB screen, which takes a third as long as the frame itself."""
+
+    def __init__(self, game: Any) -> None:
+        self.game = game
+
+    def step(self, action: Any) -> tuple[None, float, bool, bool, dict[str, Any]]:
+        game, ale = self.game, self.game.ale
+        reward = ale.act(game._action_set[action])
+        return None, reward, ale.game_over(with_truncation=False), ale.game_truncated(), game._get_info()
+
+
+class _Shrinker:
+    """Resizes screens, but only the bands of rows that have changed. In 210 rows, each 5 become 2 on their own."""
+
+    def __init__(self, height: int, width: int) -> None:
+        self.cv2 = errors.require("cv2", "atari")
+        bands = _SIZE // 2 if height == 210 else 1
+        self.large = np.zeros((bands, height // bands, width), np.uint8)
+        self.small = np.zeros((bands, _SIZE // bands, _SIZE), np.uint8)
+
+    def __call__(self, screen: np.ndarray) -> np.ndarray:
+        bands = screen.reshape(self.large.shape)
+        (changed,) = (bands != self.large).any(axis=(1, 2)).nonzero()
+        if len(changed):
+            self.large[changed] = fresh = bands[changed]
+            size = _SIZE, len(changed) * self.small.shape[1]
+            shrunk = self.cv2.resize(
+                fresh.reshape(-1, screen.shape[1]), size, interpolation=self.cv2.INTER_AREA
+            )
+            self.small[changed] = shrunk.reshape(len(changed), -1, _SIZE)
+        return self.small.reshape(_SIZE, _SIZE).copy()
