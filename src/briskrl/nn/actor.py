@@ -71,7 +71,7 @@ class ActorPolicy:
         self, obs: Tree, state: Tree, *, first: Any, deterministic: bool, rng: np.random.Generator
     ) -> tuple[Tree, dict[str, Tree], Tree]:
         # Weights that were moved, say to another device, have left the twin's views behind.
-        if self._addresses != (addresses := [weight.data_ptr() for weight in self._weights]):
+        if self._addresses != (addresses := list(map(torch.Tensor.data_ptr, self._weights))):
             self._addresses = addresses
             self._twin = twin(self.module) if has_twin(self.module) else None
             self._noise = DeviceNoise(self._weights[0].device) if self._weights[0].is_cuda else None

@@ -39,6 +39,8 @@ class _Linears(nn.Module):
         weight, bias = (
             (self.weight, self.bias) if members is None else (self.weight[members], self.bias[members])
         )
+        if weight.shape[2] == 1:  # A batched product with one column is four times slower than this.
+            return (x * weight.mT).sum(2, keepdim=True) + bias
         return torch.baddbmm(bias, x.expand(len(weight), -1, -1) if x.ndim == 2 else x, weight)
 
 

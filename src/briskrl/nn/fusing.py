@@ -29,11 +29,11 @@ class Fused(Taped):
             traced = _trace(lambda: _results(self.function(*inputs)))
         self.owner.load_state_dict(saved)
         graph, memory = _with_inputs(traced)
-        results, options = _results(outputs), compiler_options(size_asserts=False, alignment_asserts=False)
+        # The wrapper in C++ leaves no Python between the kernels.
+        results, options = _results(outputs), compiler_options(cpp_wrapper=True, size_asserts=False)
         with torch.no_grad():
             program: Any = torch._inductor.compile(graph, memory, options)
 
-        @torch.no_grad()
         def replay() -> None:
             torch._foreach_copy_(results, program(*memory))
 
@@ -60,7 +60,9 @@ def _adam(*state: list[Tensor], lr: Tensor, beta1: float, beta2: float, eps: flo
         gradient = gradient / options["grad_scale"]
     mean.lerp_(gradient, 1 - beta1)
     square.lerp_(gradient.square(), 1 - beta2)
-    weights.sub_(lr / (1 - beta1**count) * mean / ((square / (1 - beta2**count)).sqrt() + eps))
+    # Stacked, since the compiler would otherwise work these out again for every weight.
+    step, scale = torch.stack([lr / (1 - beta1**count), (1 - beta2**count).rsqrt()])
+    weights.sub_(step * mean / (square.sqrt() * scale + eps))
 
 
 def _with_inputs(traced: fx.GraphModule) -> tuple[fx.GraphModule, list[Any]]:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from briskrl import tree
 from briskrl.tree import Tree
 
 
@@ -46,8 +45,7 @@ class Graphed:
         key = (*[(x.shape, x.dtype) for x in tensors], *flags)
         if key in self.graphs:
             graph, slots, outputs = self.graphs[key]
-            for slot, tensor in zip(slots, tensors, strict=True):
-                slot.copy_(tensor)
+            torch._foreach_copy_(slots, tensors)
             graph.replay()
             return copied(outputs)
         if len(self.graphs) == self.max_graphs:
@@ -101,7 +99,7 @@ def _split(data: Tree, tensors: list[Tensor], flags: list[Any]) -> tuple[list[Te
     ):
         if isinstance(part, Tensor):
             tensors.append(part)
-        elif isinstance(part, dict | tuple) or is_dataclass(type(part)):
+        elif isinstance(part, (dict, tuple)) or is_dataclass(type(part)):
             _split(part, tensors, flags)
         else:
             flags.append(part)
@@ -109,9 +107,10 @@ def _split(data: Tree, tensors: list[Tensor], flags: list[Any]) -> tuple[list[Te
 
 
 def copied(data: Tree) -> Tree:
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.clone()
-        return replace(leaf, **copied(vars(leaf))) if is_dataclass(type(leaf)) else leaf
-
-    return tree.map(visit, data)
+    if isinstance(data, Tensor):
+        return data.clone()
+    if isinstance(data, dict):
+        return {key: copied(part) for key, part in data.items()}
+    if isinstance(data, tuple):
+        return tuple(map(copied, data))
+    return replace(data, **copied(vars(data))) if is_dataclass(type(data)) else data

@@ -51,7 +51,7 @@ def _counts(space: Any) -> np.ndarray:
 
 
 def _noise(values: np.ndarray, like: Array) -> Array:
-    return torch.as_tensor(values).to(like) if isinstance(like, Tensor) else values
+    return values if library(like) is np else torch.as_tensor(values).to(like)
 
 
 @portable

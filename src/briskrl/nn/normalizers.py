@@ -70,6 +70,8 @@ class ObsNormalizer(nn.Module):
         self.layout = tree.map(add, specs.of(space))
 
     def forward(self, obs: Tree) -> Tree:
+        if self.layout == 0:
+            return self.parts[0](obs)
         return tree.map(lambda index, leaf: self.parts[index](leaf), self.layout, obs)
 
     def update(self, obs: Tree, rows: Any = slice(None)) -> None:

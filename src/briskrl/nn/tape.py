@@ -8,6 +8,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ _UNREPEATABLE = {
     torch.Tag.nondeterministic_seeded,
 }
 _FILLS = {"full_like", "new_zeros", "ones_like", "zeros_like"}  # These read only their argument's shape.
+_GRADIENT_HOOKS = attrgetter("_backward_hooks")
 _BINDINGS = torch._C._VariableFunctions, torch._C._nn, torch._C._linalg  # type: ignore[attr-defined]
 
 
@@ -45,16 +47,15 @@ class Taped(Graphed):
         return type(self), (self.function, self.owner)
 
     def _can_capture(self, tensors: list[Tensor]) -> bool:
-        if self.addresses != [weight.data_ptr() for weight in self.weights]:
+        if self.addresses != list(map(Tensor.data_ptr, self.weights)):
             self._start_again()
-        watched = any(self.hooks) or any(weight._backward_hooks for weight in self.weights)
-        return self.safe and not watched
+        return self.safe and not any(self.hooks) and not any(map(_GRADIENT_HOOKS, self.weights))
 
     def _start_again(self) -> None:
         """At first, and whenever the weights have moved away from the memory that the tapes work on."""
         parts = list(self.owner.modules())
         self.weights = list(self.owner.parameters())
-        self.addresses = [weight.data_ptr() for weight in self.weights]
+        self.addresses = list(map(Tensor.data_ptr, self.weights))
         self.hooks = [table for part in parts for table in hooks(part)]
         # Convolutions take so long that a tape would only cost memory.
         self.safe = all(map(is_plain, parts)) and is_small(self.owner, math.inf) and self.weights[0].is_cpu
@@ -93,7 +94,7 @@ class Tape(TorchDispatchMode):
         return result
 
     def replay(self) -> None:
-        with torch.inference_mode():
+        with torch._C._InferenceMode(True):  # torch.inference_mode, without its Python
             for kernel in self.kernels:
                 kernel()
 

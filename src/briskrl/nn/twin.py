@@ -31,11 +31,13 @@ def portable(cls: _Module) -> _Module:
 
 
 def library(x: Array) -> Any:
-    return torch if isinstance(x, torch.Tensor) else np
+    return np if type(x) is np.ndarray or not isinstance(x, torch.Tensor) else torch
 
 
 def cast(x: Array, dtype: str) -> Array:
-    return x.to(getattr(torch, dtype)) if isinstance(x, torch.Tensor) else x.astype(dtype, copy=False)
+    if library(x) is torch:
+        return x.to(getattr(torch, dtype))
+    return x.astype(dtype, copy=False)
 
 
 def has_twin(module: nn.Module) -> bool:

@@ -77,8 +77,7 @@ class Replay:
         while True:
             fields = vars(buffer.sample(count * size, run.device))
             parts = tree.map(lambda leaf: iter(leaf.reshape(count, size, *leaf.shape[1:])), fields)
-            for _ in range(count):
-                yield Batch(**tree.map(next, parts))
+            yield from [Batch(**tree.map(next, parts)) for _ in range(count)]
 
     def _new_buffer(self, settings: Any) -> ReplayBuffer:
         options = _buffer_options(settings)

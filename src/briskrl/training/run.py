@@ -124,9 +124,11 @@ class Run:
         """The next rollout, checked and counted. It is valid until the one after."""
         rollout = self._acting.collect(self.agent.updates)
         check_finite(rollout)
-        self.agent.steps += int(rollout.valid.sum())
-        self.episodes += len(rollout.episodes)
-        self.recent_returns.extend(rollout.episodes.returns.tolist())
+        valid = rollout.valid
+        self.agent.steps += int(np.count_nonzero(valid) if isinstance(valid, np.ndarray) else valid.sum())
+        if ended := len(rollout.episodes):
+            self.episodes += ended
+            self.recent_returns.extend(rollout.episodes.returns.tolist())
         self.infos.add(rollout)
         return rollout
 
