@@ -1,7 +1,8 @@
 """The one door to torch for the layers that must load without it. Import it where a tensor is first met."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from briskrl.tree import Tree
 
 # Less is not worth the detour, and torch never gives pinned memory back.
 _PINNED_BYTES = range(16_384, 2**28)
+_LIGHT_PRODUCTS = 2_000_000
 
 
 def resolve(device: str | torch.device) -> torch.device:
@@ -101,6 +103,23 @@ def on_device(call: Callable[..., Any], owner: Any, device: str | torch.device |
             return call(tree.map(cast, to_torch(obs, target)), *args, **kwargs)
 
     return run
+
+
+def is_light(module: torch.nn.Module, rows: int) -> bool:
+    """Whether a pass over `rows` is only products on the CPU, and too few to share out among threads."""
+    weights = list(module.parameters())
+    products = rows * sum(weight.numel() for weight in weights)
+    return 0 < products < _LIGHT_PRODUCTS and all(weight.is_cpu and weight.ndim <= 2 for weight in weights)
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def on_arrays(module: torch.nn.Module, call: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:

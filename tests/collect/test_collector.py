@@ -201,6 +201,25 @@ def test_a_module_acts_with_its_live_weights_on_its_device(device):
     assert rollout.info["nested"]["mode"][0, 0] == "calm"
 
 
+@pytest.mark.parametrize(("width", "threads"), [(64, 1), (1_000_000, 2)])
+def test_a_light_module_acts_on_one_thread_and_torch_is_left_as_it_was(width, threads):
+    network, seen = torch.nn.Linear(3, width), []
+
+    def look(module, inputs, outputs):
+        seen.append((torch.get_num_threads(), torch.is_grad_enabled()))
+        return outputs[:, :2].argmax(1)
+
+    network.register_forward_hook(look)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        collect(partial(Wanderer, spaces.Box(0, 1, (3,)), spaces.Discrete(2)), network, steps=2)
+        assert (torch.get_num_threads(), torch.is_grad_enabled()) == (2, True)
+    finally:
+        torch.set_num_threads(before)
+    assert seen == [(threads, False)] * 2
+
+
 def test_the_policy_can_be_assigned_and_episodes_go_on():
     with Collector(partial(Counter, 9), lambda obs: np.zeros(1, int), steps=2) as collector:
         assert next(collector).action.sum() == 0

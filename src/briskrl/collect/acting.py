@@ -18,7 +18,7 @@ class Actor:
     """Calls a policy on NumPy observations, and gives NumPy back.
 
     `function(obs)` is set for a policy that is no more than that. `act` serves a `Policy`: it keeps the `state`,
-    and appends to `extras`.
+    and appends to `extras`. `threads()`, if it is set, is a context for a whole rollout.
     """
 
     def __init__(self, policy: Any, device: Any, num_envs: int) -> None:
@@ -29,11 +29,15 @@ class Actor:
         self.function: Callable[[Tree], Tree] | None = None if stateful else policy
         is_module = "torch" in sys.modules and isinstance(policy, sys.modules["torch"].nn.Module)
         self.takes_tensors = is_module or (stateful and device is not None)
+        self.threads: Callable[[], Any] | None = None
         if self.takes_tensors:
             from briskrl import devices
 
             self.call = devices.on_device(self.call, policy, device)
             self.function = None if stateful else devices.on_arrays(policy, self.call)
+            # Torch's other threads would wait for the workers' cores, which makes a step seven times as long.
+            if is_module and devices.is_light(policy, num_envs):
+                self.threads = devices.one_thread
         self.extras: list[Tree] = []
         self.clear_state()
 

@@ -160,7 +160,11 @@ class Collector:
         self._interrupted = True
         self._streams.enter(block)
         try:
-            policy_s = self._fill(access)
+            if actor and actor.threads:
+                with actor.threads():
+                    policy_s = self._fill(access)
+            else:
+                policy_s = self._fill(access)
         except specs.SpaceMismatch as error:
             raise ValueError(f"The policy returned {error}.") from None
         extras = acting.stack(actor.extras) if actor and any(actor.extras) else {}
