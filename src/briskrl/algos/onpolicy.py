@@ -23,7 +23,8 @@ from briskrl.tree import Tree
 
 Batch: TypeAlias = dict[str, Tree]
 
-_VALUE_ROWS = 4096  # in one forward pass, which bounds the memory that images take as floats
+# The most in one pass without a gradient. Larger batches of images, as floats, would need fresh pages each time.
+_PASS_ROWS, _PASS_NUMBERS = 4096, 2**22
 
 
 class Learner(nn.Module):
@@ -129,8 +130,7 @@ class Learner(nn.Module):
 
     def _log_prob(self, data: Batch) -> Tensor:
         inputs = (data["obs"], data["state"], data["first"]) if self.settings.recurrent else (data["obs"],)
-        spans = [slice(start, start + _VALUE_ROWS) for start in range(0, len(data["first"]), _VALUE_ROWS)]
-        outputs = torch.cat([self.model(*_take(inputs, span))[0] for span in spans])
+        outputs = torch.cat([self.model(*_take(inputs, span))[0] for span in _passes(data["obs"])])
         return self.model.actor.head.log_prob(outputs, data["sample"])
 
     def _values(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
@@ -149,8 +149,7 @@ class Learner(nn.Module):
 
     def _value(self, obs: Tree, state: Tensor | None) -> Tensor:
         values = torch.empty(len(tree.leaves(obs)[0]), device=self.device)
-        for start in range(0, len(values), _VALUE_ROWS):
-            span = slice(start, start + _VALUE_ROWS)
+        for span in _passes(obs):
             values[span], _ = self.model.value(_take(obs, span), None if state is None else state[span])
         return values
 
@@ -180,6 +179,13 @@ class Learner(nn.Module):
         for _ in range(epochs):
             order = torch.randperm(len(items), generator=self.random.generator).to(self.device)
             yield items.index_select(0, order), max(math.ceil(len(items) / size), 1)
+
+
+def _passes(obs: Tree) -> list[slice]:
+    leaves = tree.leaves(obs)
+    numbers = sum(math.prod(leaf.shape[1:]) for leaf in leaves)
+    rows = min(_PASS_ROWS, math.ceil(_PASS_NUMBERS / max(numbers, 1)))
+    return [slice(start, start + rows) for start in range(0, len(leaves[0]), rows)]
 
 
 def _sequences(valid: Tensor, length: int) -> Tensor:

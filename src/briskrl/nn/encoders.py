@@ -81,7 +81,7 @@ class Convolutions(nn.Module):
         for filters, kernel, stride in (
             [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]
         ):
-            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU()]
+            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU(inplace=True)]
             channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
         dense = orthogonal(nn.Linear(channels * height * width, 512 if large else 128))
         self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
@@ -90,8 +90,11 @@ class Convolutions(nn.Module):
         if self.last:
             x = x.movedim(-1, -3)
         images = x.reshape(-1, self.channels, self.height, self.width)
-        # Convolutions are faster with channels last in memory, and the cast has to copy anyway.
-        return self.layers(images.to(torch.float32, memory_format=torch.channels_last) * self.scale)
+        # Convolutions are faster with channels last in memory, and stacking bytes is the fastest way there.
+        if not self.last:
+            images = torch.stack(images.unbind(1), -1).movedim(-1, 1)
+        floats = images.to(torch.float32, memory_format=torch.channels_last, copy=True)
+        return self.layers(floats.mul_(self.scale))
 
 
 @portable
