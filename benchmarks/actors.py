@@ -17,7 +17,7 @@ from briskrl.diagnostics.speed import rollouts
 
 def drawn(case):
     """A plain function that returns random actions, drawn beforehand."""
-    space = steppers.prebuilt(steppers.Case(case.env, 1))[0]().action_space
+    space = replace(case, num_envs=1).for_peers()[0]().action_space
     actions, calls = random_actions(specs.of(space), case.num_envs)[0], [0]
 
     def policy(obs):
@@ -52,11 +52,8 @@ def torchrl(case, stack, sync, actors, steps, network=None):
     from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
 
     each = replace(case, num_envs=case.num_envs // actors)
-    steppers.prebuilt(each)  # for the forks to inherit
-
-    def make():
-        makers = [partial(steppers.torchrl_wrapped, make) for make in steppers.prebuilt(each)]
-        return steppers.torchrl_serial(makers)
+    each.for_peers()  # for the forks to inherit
+    make = partial(steppers.torchrl_envs, "over Sync" if each.num_envs > 1 else "Serial", each)
 
     collector = (MultiSyncCollector if sync else MultiAsyncCollector)(
         [make] * actors,

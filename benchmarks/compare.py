@@ -26,7 +26,7 @@ from briskrl.diagnostics.speed import rounds
 
 MARGIN = 1.03  # two processes of the same code differ by a little, in where their memory lies
 RISK = 0.005  # of the true median lying beyond either end of its interval
-TURN_S, LEAST_PAIRS, PATIENCE_S = 0.02, 20, 60
+TURN_S, LEAST_PAIRS, PATIENCE_S = 0.004, 24, 60
 
 
 class Verdict(NamedTuple):
@@ -38,7 +38,7 @@ class Verdict(NamedTuple):
 
     @property
     def word(self):
-        return "slower" if self.low > MARGIN else "faster" if self.high < 1 / MARGIN else "same"
+        return "SLOWER" if self.low > MARGIN else "faster" if self.high < 1 / MARGIN else "same"
 
 
 def judge(old, new):
@@ -118,8 +118,9 @@ def measure(versions, workload, seconds):
     turns = {side: partial(version.seconds, workload, calls) for side, version in enumerate(versions)}
     old, new, end = [], [], time.monotonic() + seconds
     while time.monotonic() < end or len(old) < LEAST_PAIRS:
-        before, after = rounds(turns, 2).values()
-        old, new = old + before, new + after
+        # Old, new, new, old make one pair, as a process is faster when it follows itself.
+        for times, both in zip((old, new), rounds(turns, 2).values(), strict=True):
+            times.append(statistics.mean(both))
     return old, new
 
 
@@ -130,24 +131,23 @@ def race(sources, workloads, seconds):
         return {workload: measure(versions, workload, seconds) for workload in workloads}
 
 
-def compare(race):
-    """The table's rows, and whether anything is slower. `race(workloads)` gives their times.
+def compare(race, seconds):
+    """The table's rows, and whether anything is slower. `race(workloads, seconds of each)` gives their times.
 
-    A process can be unlucky for all its life, which no number of turns reveals. So a slowdown counts only if a
-    second pair of processes shows it too.
+    A process can be unlucky for all its life, which no number of turns reveals. So the first pair of processes
+    only names suspects, and a second pair takes a longer look at those.
     """
-    first = race(list(WORKLOADS))
-    suspects = [workload for workload, times in first.items() if judge(*times).word == "slower"]
+    times = race(list(WORKLOADS), seconds)
+    suspects = [workload for workload, pairs in times.items() if judge(*pairs).median > MARGIN]
+    if suspects:
+        times |= race(suspects, seconds * min(4, len(WORKLOADS) / len(suspects)))
     rows = []
-    for workload, (old, new) in (first | (race(suspects) if suspects else {})).items():
+    for workload, (old, new) in times.items():
         verdict = judge(old, new)
-        word = verdict.word
-        if workload in suspects:
-            word = "SLOWER, twice" if word == "slower" else "same, at a second look"
-        times = [number(statistics.median(x) * 1e6) for x in (old, new)]
+        medians = [number(statistics.median(x) * 1e6) for x in (old, new)]
         change = f"{verdict.median - 1:+.1%} ({verdict.low - 1:+.1%} to {verdict.high - 1:+.1%})"
-        rows.append([workload, *times, change, len(old), word])
-    return rows, any(row[-1].startswith("SLOWER") for row in rows)
+        rows.append([workload, *medians, change, len(old), verdict.word])
+    return rows, any(row[-1] == "SLOWER" for row in rows)
 
 
 def main():
@@ -155,14 +155,14 @@ def main():
     parser.add_argument("base", help="a commit, branch or tag")
     parser.add_argument("new", nargs="?", help="another (default: the working tree)")
     parser.add_argument(
-        "--seconds", type=float, default=4, help="for each workload; more sees smaller changes"
+        "--seconds", type=float, default=2.5, help="for each workload; more sees smaller changes"
     )
     args = parser.parse_args()
     names = [args.base, args.new or "the working tree"]
     try:
         with tempfile.TemporaryDirectory() as folder:
             paths = export(args.base, Path(folder, "old")), export(args.new, Path(folder, "new"))
-            rows, slower = compare(partial(race, list(zip(names, paths, strict=True)), seconds=args.seconds))
+            rows, slower = compare(partial(race, list(zip(names, paths, strict=True))), args.seconds)
     except Failure as failure:
         parser.exit(2, f"{failure}\n")
     print(timing.table(["µs a call", *names, "Change in time (99% interval)", "Pairs", ""], rows))

@@ -7,7 +7,8 @@ import itertools
 import json
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
@@ -16,7 +17,7 @@ import numpy as np
 import briskrl
 from benchmarks.trainers import with_briskrl, workloads
 
-ENVS, STEPS = 8, 128
+ENVS, STEPS = 8, 32
 
 
 def version(env=None):
@@ -75,7 +76,7 @@ def gae(stack):
 
 
 def training(workload, stack):
-    work, steps = with_briskrl.training(stack, workload), 0
+    work, steps = with_briskrl.training(stack, replace(workload, turn_steps=1), workers=0, threads=1), 0
     while steps < workload.warmup_steps:
         steps += work()
     return work
@@ -95,6 +96,17 @@ WORKLOADS = {
 }
 
 
+@contextmanager
+def on_one_core():
+    """Cores drift apart in speed, so both versions use the same. Workers that exist stay free."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def serve():
     """Answers each line `[workload, calls]` with the seconds of one call, or with an error."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -107,6 +119,9 @@ def serve():
                 if name != current:
                     stack.close()
                     current, work = name, WORKLOADS[name](stack)
+                    work()
+                    if sys.platform == "linux":
+                        stack.enter_context(on_one_core())
                 start = perf_counter()
                 for _ in range(calls):
                     work()

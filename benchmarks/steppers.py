@@ -27,6 +27,7 @@ _ENVPOOL = {
     PONG: ("Pong-v5", _RAW | {"frame_skip": 1}),
     BREAKOUT: ("Breakout-v5", _RAW | {"frame_skip": 4, "repeat_action_probability": 0.25}),
 }
+_built = defaultdict(list)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Case:
     num_envs: int = 8
     wrappers: tuple = ()
     kwargs: dict = field(default_factory=dict)
+    fresh: bool = False
 
     @property
     def name(self):
@@ -42,6 +44,14 @@ class Case:
 
     def factories(self):
         return factories(self.env, self.num_envs, self.kwargs, self.wrappers)
+
+    def for_peers(self):
+        """Unless `fresh`, the peers share instances that are built once, as an Atari game is slow to load."""
+        if self.fresh:
+            return self.factories()
+        envs = _built[repr((self.env, self.wrappers, self.kwargs))]
+        envs += [make() for make in self.factories()[len(envs) :]]
+        return [partial(envs.__getitem__, i) for i in range(self.num_envs)]
 
 
 def own(stack, thing):
@@ -88,18 +98,8 @@ def gymnasium_envs(kind, makers, **options):
     return getattr(gym.vector, f"{kind}VectorEnv")(makers, **options)
 
 
-_built = defaultdict(list)
-
-
-def prebuilt(case):
-    """Factories that hand out instances kept from earlier rows, as an Atari game is slow to load."""
-    envs = _built[repr((case.env, case.wrappers, case.kwargs))]
-    envs += [make() for make in case.factories()[len(envs) :]]
-    return [partial(envs.__getitem__, i) for i in range(case.num_envs)]
-
-
 def gymnasium(kind, case, stack):
-    return stepping(own(stack, gymnasium_envs(kind, prebuilt(case), copy=False)))
+    return stepping(own(stack, gymnasium_envs(kind, case.for_peers(), copy=False)))
 
 
 def envpool_envs(case):
@@ -120,8 +120,8 @@ def sb3_envs(kind, case):
 
     forking()
     if kind == "Dummy":
-        return vec_env.DummyVecEnv(case.factories())
-    return vec_env.SubprocVecEnv(prebuilt(case), multiprocessing.get_start_method())
+        return vec_env.DummyVecEnv(case.for_peers())
+    return vec_env.SubprocVecEnv(case.for_peers(), multiprocessing.get_start_method())
 
 
 def sb3(make_envs, stack):
@@ -135,7 +135,7 @@ def tianshou_envs(kind, case):
     from tianshou import env
 
     forking()
-    return getattr(env, f"{kind}VectorEnv")(case.factories() if kind == "Dummy" else prebuilt(case))
+    return getattr(env, f"{kind}VectorEnv")(case.for_peers())
 
 
 def tianshou(make_envs, stack):
@@ -157,25 +157,34 @@ def tianshou(make_envs, stack):
     return lambda: driver.collect(n_step=PEER_STEPS * n).n_collected_steps
 
 
+class WithoutInfo(gym.Wrapper):
+    """TorchRL reads all the infos of a vector environment, which costs it time, and fails on some."""
+
+    def reset(self, **options):
+        return self.env.reset(**options)[0], {}
+
+    def step(self, action):
+        return *self.env.step(action)[:4], {}
+
+
 def torchrl_wrapped(make):
     from torchrl.envs import GymWrapper
 
     return GymWrapper(make(), categorical_action_encoding=True)
 
 
-def torchrl_serial(makers):
-    from torchrl.envs import SerialEnv
-
-    return makers[0]() if len(makers) == 1 else SerialEnv(len(makers), makers)
-
-
 def torchrl_envs(kind, case):
+    """Its own two kinds, or its wrapper around one of Gymnasium's."""
     forking()
     from torchrl import envs
 
-    makers = [partial(torchrl_wrapped, f) for f in (case.factories() if kind == "Serial" else prebuilt(case))]
+    if kind.startswith("over "):
+        makers = [lambda make=make: WithoutInfo(make()) for make in case.for_peers()]
+        vector = partial(gymnasium_envs, kind.removeprefix("over "), makers, autoreset_mode="SameStep")
+        return torchrl_wrapped(vector)
+    makers = [partial(torchrl_wrapped, make) for make in case.for_peers()]
     if kind == "Serial":
-        return torchrl_serial(makers)
+        return makers[0]() if case.num_envs == 1 else envs.SerialEnv(case.num_envs, makers)
     return envs.ParallelEnv(case.num_envs, makers, mp_start_method=multiprocessing.get_start_method())
 
 
@@ -200,11 +209,11 @@ def torchrl(make_envs, stack):
     return lambda: next(batches).numel()
 
 
-# What drives a library's vector environments, what makes them, and their kinds: in one process, and in many.
+# What drives a library's vector environments, what makes them, and their kinds.
 FRAMEWORKS = {
     "Stable-Baselines3": (sb3, sb3_envs, ("Dummy", "Subproc")),
     "Tianshou": (tianshou, tianshou_envs, ("Dummy", "Shmem")),
-    "TorchRL": (torchrl, torchrl_envs, ("Serial", "Parallel")),
+    "TorchRL": (torchrl, torchrl_envs, ("Serial", "Parallel", "over Sync", "over Async")),
 }
 
 

@@ -44,7 +44,7 @@ def test_too_few_pairs_prove_nothing():
 @given(st.lists(st.floats(0.01, 100), min_size=8, max_size=50))
 def test_drift_that_both_versions_meet_changes_no_verdict(drift):
     words = [compare.judge(drift, np.multiply(drift, ratio)).word for ratio in (0.9, 1, 1.02, 1.05)]
-    assert words == ["faster", "same", "same", "slower"]
+    assert words == ["faster", "same", "same", "SLOWER"]
 
 
 def test_noise_passes_and_a_slowdown_within_it_is_caught():
@@ -52,21 +52,21 @@ def test_noise_passes_and_a_slowdown_within_it_is_caught():
     for old, new in rng.lognormal(0, 0.1, (100, 2, 100)):
         new[:3] *= 10
         assert compare.judge(old, new).word == "same"
-        assert compare.judge(old, new * 1.2).word == "slower"
+        assert compare.judge(old, new * 1.2).word == "SLOWER"
 
 
 @pytest.mark.parametrize(("again", "fails"), [(1.2, True), (1.0, False)])
 def test_a_slowdown_must_show_in_a_second_pair_of_processes(again, fails):
     asked = []
 
-    def race(workloads):
+    def race(workloads, seconds):
         asked.append(workloads)
         slow = {"Workload D": 1.2 if len(asked) == 1 else again}
         return {name: ([1] * 20, [slow.get(name, 1)] * 20) for name in workloads}
 
-    rows, slower = compare.compare(race)
+    rows, slower = compare.compare(race, 1)
     assert (slower, asked[1:]) == (fails, [["Workload D"]])
-    assert [row[0] for row in rows if row[-1] != "same"] == ["Workload D"]
+    assert [row[0] for row in rows if row[-1] != "same"] == ["Workload D"] * fails
 
 
 def test_an_unknown_commit_is_named(tmp_path):

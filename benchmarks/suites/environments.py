@@ -173,7 +173,8 @@ TABLES = [
         "peers",
         "Against every peer",
         "Gymnasium, Stable-Baselines3 and EnvPool only step, and store nothing. Tianshou and TorchRL run their "
-        "collectors, 16 steps at a time, with their checks off. EnvPool steps in its synchronous mode, with "
+        "collectors, 16 steps at a time, with their checks off; TorchRL also over Gymnasium's two vector "
+        "environments, without infos. EnvPool steps in its synchronous mode, with "
         "Atari's screens and frame skips set to Gymnasium's.",
         [against_all(case) for case in [*map(Case, SIX), Case(CHEETAH, 1), Case(CHEETAH, 64)]],
         seconds=0.06,

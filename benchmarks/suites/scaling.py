@@ -154,7 +154,8 @@ TABLES = [
     Table(
         "actors",
         "2, 4 and 8 actors",
-        "`ParallelCollector` with random actions. More actors than cores only share them.",
+        "`ParallelCollector` with random actions. More actors than cores only share them. A turn of `sync=False` "
+        "includes the wait for its last rollouts. TorchRL's actors hold Gymnasium's `SyncVectorEnv`.",
         [with_actors(Case(env), count) for env in (CHEETAH, PONG) for count in (2, 4, 8)],
         repeats=5,
     ),

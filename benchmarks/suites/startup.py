@@ -16,8 +16,8 @@ from benchmarks.tables import NotRun, Row, Table, Turn, ours, reason
 
 def contenders(case):
     """Ours, and each peer in the form that uses every core."""
-    one_core = ["Sync", *(kinds[0] for _, _, kinds in steppers.FRAMEWORKS.values())]
-    peers = [peer for peer in steppers.every_peer(case) if peer.variant not in one_core]
+    forms = ["Async", "Subproc", "Shmem", "Parallel", ""]
+    peers = [peer for peer in steppers.every_peer(case) if peer.variant in forms]
     return [ours("`Collector`", partial(steppers.collector, case, steps=steppers.PEER_STEPS)), *peers]
 
 
@@ -63,7 +63,7 @@ TABLES = [
         "that uses every core, and starts its processes by fork.",
         [row(Case(CARTPOLE), lambda process, seconds: seconds)],
         unit="s",
-        repeats=3,
+        repeats=2,
         reasons={
             ("*", "Gymnasium"): "It forks. Our workers are new interpreters, which is safe after threads and "
             "CUDA have started and is the same on every system, but each imports NumPy and Gymnasium again.",
@@ -74,11 +74,7 @@ TABLES = [
         "memory",
         "Memory",
         "All processes at that moment, with each shared page counted once (PSS).",
-        [
-            row(Case(CARTPOLE), megabytes, quick=True),
-            row(Case(CHEETAH, 32), megabytes),
-            row(Case(PONG), megabytes),
-        ],
+        [row(Case(CHEETAH, 32), megabytes), row(Case(PONG), megabytes, quick=True)],
         unit="MB",
         repeats=1,
         reasons={
@@ -95,7 +91,9 @@ if __name__ == "__main__":
     env, num_envs, name = sys.argv[1:]
     with ExitStack() as stack:
         try:
-            next(one for one in contenders(Case(env, int(num_envs))) if one.name == name).build(stack)()
+            next(one for one in contenders(Case(env, int(num_envs), fresh=True)) if one.name == name).build(
+                stack
+            )()
             print("\nanswer:", flush=True)
         except Exception as error:
             print("\nanswer:", reason(error), flush=True)
