@@ -39,20 +39,32 @@ def resolve(device: str | torch.device) -> torch.device:
 def to_torch(data: Tree, device: str | torch.device | None = None) -> Tree:
     """Numeric leaves as tensors on `device`, sharing memory where they can. Object arrays stay as they are."""
 
+    if device is None:
+        return _shared(data)
+    kind = torch.device(device).type
+
     def convert(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-            if leaf.nbytes in _PINNED_BYTES and device is not None and torch.device(device).type == "cuda":
-                pinned = torch.empty(leaf.shape, dtype=torch_dtype(leaf.dtype), pin_memory=True)
-                pinned.numpy()[...] = leaf
-                return pinned.to(device, non_blocking=True)
-            leaf = torch.from_numpy(leaf if leaf.flags.writeable else leaf.copy())
-        if device is None or not isinstance(leaf, torch.Tensor):
+        if kind == "cuda" and _numeric(leaf) and leaf.nbytes in _PINNED_BYTES:
+            pinned = torch.empty(leaf.shape, dtype=torch_dtype(leaf.dtype), pin_memory=True)
+            pinned.numpy()[...] = leaf
+            return pinned.to(device, non_blocking=True)
+        if not isinstance(leaf := _shared(leaf), torch.Tensor):
             return leaf
         # MPS has no float64.
-        narrow = leaf.dtype == torch.float64 and torch.device(device).type == "mps"
+        narrow = leaf.dtype == torch.float64 and kind == "mps"
         return leaf.to(device, torch.float32) if narrow else leaf.to(device)
 
     return tree.map(convert, data)
+
+
+def _numeric(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+
+
+def _shared(data: Tree) -> Tree:
+    if _numeric(data):
+        return torch.from_numpy(data if data.flags.writeable else data.copy())
+    return tree.map(_shared, data) if isinstance(data, (dict, tuple)) else data
 
 
 @functools.cache

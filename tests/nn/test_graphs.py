@@ -128,6 +128,23 @@ def test_a_tape_is_dropped_when_the_weights_move(monkeypatch):
     assert_same_as_plain_python(monkeypatch, run, "ppo", move)
 
 
+@pytest.mark.parametrize("case", ["ppo", "dqn"])
+def test_a_copy_of_a_taped_algorithm_learns_the_same_on_its_own_weights(case):
+    run = train(case)
+    with briskrl.Collector(
+        "CartPole-v1", run.algo.policy, steps=8, num_envs=2, workers=0, seed=0
+    ) as collector:
+        data = next(collector) if case == "ppo" else run.feed.buffer.sample(8, "cpu")
+    run.algo.progress = 0.5
+    twin, before = copy.deepcopy(run.algo), copy.deepcopy(run.algo.state_dict())
+    for _ in range(8):
+        twin.update(data)
+    torch.testing.assert_close(run.algo.state_dict(), before, atol=0, rtol=0)
+    for _ in range(8):
+        run.algo.update(data)
+    torch.testing.assert_close(twin.state_dict(), run.algo.state_dict(), atol=0, rtol=0)
+
+
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 @pytest.mark.parametrize("on_weight", [False, True])
 def test_a_hook_that_comes_late_sees_every_gradient_step(on_weight):

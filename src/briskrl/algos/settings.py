@@ -43,7 +43,7 @@ class Settings:
     )
     recurrent_size: int = setting(64, "width of that memory")
     sequence_length: int = setting(32, "consecutive steps that a recurrent network's gradient runs through")
-    compile: bool = setting(False, "run the loss under torch.compile, which repays only a long run")
+    compile: bool = setting(False, "compile the gradient step, which repays only a long run")
     cuda_graphs: bool = setting(False, "on CUDA, replay inference and updates from recorded graphs")
     act_device: str | None = setting(
         None, "where the policy acts; by default on `device`, and actors on the CPU"

@@ -24,10 +24,12 @@ class Fused(Taped):
 
     def _capture(self, inputs: Tree, device: torch.device) -> tuple[Any, Tree]:
         saved = copy.deepcopy(self.owner.state_dict())
-        with torch.compiler.set_stance("force_eager"):
-            outputs = self.function(*inputs)
-            traced = _trace(lambda: _results(self.function(*inputs)))
-        self.owner.load_state_dict(saved)
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                outputs = self.function(*inputs)
+                traced = _trace(lambda: _results(self.function(*inputs)))
+        finally:  # Both of those took a real step.
+            self.owner.load_state_dict(saved)
         graph, memory = _with_inputs(traced)
         # The wrapper in C++ leaves no Python between the kernels.
         results, options = _results(outputs), compiler_options(cpp_wrapper=True, size_asserts=False)
