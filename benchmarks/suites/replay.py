@@ -68,6 +68,15 @@ def label(storage, sampler):
 PAIRS = [(storage, sampler) for storage in ROWS for sampler in SAMPLERS]
 timed = partial(Table, unit="µs", seconds=0.015)
 
+MAKES_LINKS = (
+    "The peer copies each column to the next rows. briskrl first checks the rollout, and links each step to the one "
+    "before it in its stream, which lets it store each observation once. Most of that is a fixed cost of the call."
+)
+FOLLOWS_LINKS = (
+    "On a small batch the fixed cost of a call decides. The peer is compiled and indexes five columns, where briskrl "
+    "also finds each successor and gives discounts, weights and ids."
+)
+
 TABLES = [
     timed(
         "replay-sample",
@@ -85,6 +94,7 @@ other peers arrays. The last two rows are the call of an off-policy loop: 64 of 
                 for x in ("uniform", "prioritized")
             ),
         ],
+        reasons={("*batch of 64", "cpprb"): FOLLOWS_LINKS},
     ),
     timed(
         "replay-add",
@@ -97,6 +107,7 @@ other peers arrays. The last two rows are the call of an off-policy loop: 64 of 
                 for x in ("uniform", "prioritized")
             ),
         ],
+        reasons={("*", "cpprb"): MAKES_LINKS, ("*one environment", "Tianshou"): MAKES_LINKS},
     ),
     timed(
         "replay-iterate",
@@ -105,6 +116,9 @@ other peers arrays. The last two rows are the call of an off-policy loop: 64 of 
 sampler.""",
         [row(storage, iterating, storage, "uniform") for storage in ROWS],
         repeats=9,
+        reasons={
+            ("*", "cpprb"): "It slices one shuffled copy of the whole buffer, which doubles its memory."
+        },
     ),
     Table(
         "replay-growth",

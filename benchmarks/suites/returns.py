@@ -51,5 +51,17 @@ its compiled scan alone, without the look-ups in a buffer that its public functi
         [row(name, envs) for envs in (32, 1) for name in ESTIMATORS],
         unit="µs",
         seconds=0.015,
+        reasons={
+            (
+                "* x 1",
+                "Tianshou",
+            ): "On so few numbers, most of the time goes to checking and aligning the arguments. "
+            "The peer's figure is its private scan, which checks nothing.",
+            (
+                "`td0`*",
+                "TorchRL",
+            ): "A terminal step's `next_value` is selected away and not multiplied by 0, so that "
+            "a NaN there cannot reach a target. Selecting is slower.",
+        },
     )
 ]

@@ -52,6 +52,7 @@ def small(name, workload):
 
 
 def atari(name, workload, **row):
+    """The products are large, so the peer is fastest on every core."""
     layouts = [True, False] if workload.settings.num_envs > 1 else [False]
     contenders = [briskrl(workload)]
     for processes in layouts:
@@ -120,7 +121,7 @@ steps, in the same process.""",
         "compiling",
         "What compiling costs",
         "`compile=True` in a new process with an empty cache, taking turns with the eager run.",
-        [Row(name, measure=partial(compiling.cost, each), quick=each is P) for name, each in SMALL.items()],
+        [Row(name, measure=partial(compiling.cost, each), quick=False) for name, each in SMALL.items()],
         patience_s=240,
     ),
     Table(

@@ -34,7 +34,7 @@ class Workload:
     env: object  # an id or a class
     options: dict
     turn_steps: int  # between looks at the clock; with evaluation, there is one in each turn
-    warmup_steps: int
+    warmup_steps: int  # before the turn with which the race itself warms up
 
     @property
     def settings(self):
@@ -110,7 +110,7 @@ ATARI_PPO = Workload(
     PONG,
     _PPO | _FALLING | {"hidden": (), "lr": 2.5e-4, "clip": 0.1, "entropy_weight": 0.01},
     1024,
-    1024,
+    0,
 )
 ATARI_DQN = Workload(
     "dqn",
@@ -135,7 +135,7 @@ TO_TARGET = Workload(
 def many_copies(rollout_steps):
     options = {"num_envs": 128, "rollout_steps": rollout_steps, "eval_every_steps": 4096, "eval_episodes": 10}
     options["minibatch_size"] = min(256, 128 * rollout_steps)
-    return Workload("ppo", Reacher, _PPO | options, 4096, 4096)
+    return Workload("ppo", Reacher, _PPO | options, 4096, 0)
 
 
 def small_atari(algo):
