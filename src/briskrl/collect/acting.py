@@ -102,19 +102,25 @@ class RandomActions:
 
 def snapshot(extras: Tree, num_envs: int) -> Tree:
     """A copy of one step's extras, as arrays over the environments. A lone value is everyone's."""
-
-    def batch(leaf: Any) -> np.ndarray:
-        if type(leaf) is np.ndarray and leaf.shape[:1] == (num_envs,) and leaf.dtype.kind in "biufc":
-            return leaf.copy()
-        array = columns.batch(as_numpy(leaf), num_envs)
-        if len(array) != num_envs:
-            raise ValueError(
-                f"The policy's extras have a leaf of length {len(array)}, for {num_envs} environments. "
-                "Give each leaf the environments as its first axis."
-            )
-        return array
-
-    return tree.map(batch, extras)
+    # Not `tree.map`, which would cost as much as a small network's forward pass.
+    if (
+        type(extras) is np.ndarray
+        and extras.ndim
+        and len(extras) == num_envs
+        and extras.dtype.kind in "biufc"
+    ):
+        return extras.copy()
+    if isinstance(extras, dict):
+        return {key: snapshot(sub, num_envs) for key, sub in extras.items()}
+    if isinstance(extras, tuple):
+        return tuple([snapshot(sub, num_envs) for sub in extras])
+    array = columns.batch(as_numpy(extras), num_envs)
+    if len(array) != num_envs:
+        raise ValueError(
+            f"The policy's extras have a leaf of length {len(array)}, for {num_envs} environments. "
+            "Give each leaf the environments as its first axis."
+        )
+    return array
 
 
 def stack(steps: list[Tree]) -> dict[str, Tree]:

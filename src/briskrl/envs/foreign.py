@@ -41,19 +41,17 @@ class Foreign:
             envs.unwrapped.call("has_wrapper_attr", "reports_episodes")
         )
         self.attributes: dict[str, dict[int, Any]] = {}
-        self.writers: dict[Block, Any] = {}
-        self.readers: dict[Block, Any] = {}
+        self.ports: dict[Block, _Port] = {}
         self.fillers: np.ndarray | None = None  # the environments whose next step only resets them
         self.history = InfoHistory(self.num_envs, None)
 
     def allocate(self, plan: Plan) -> Block:
         block = Block(plan)
-        self.writers[block] = writer(plan.obs_spec, block.obs, "obs", (self.num_envs,))
-        self.readers[block] = _batch_reader(plan.action_spec, block.action)
+        self.ports[block] = _Port(block)
         return block
 
     def release(self, block: Block) -> None:
-        del self.writers[block], self.readers[block]
+        del self.ports[block]
 
     def reset(self, block: Block, row: int, seeds: dict[int, int | None]) -> None:
         if len(seeds) < self.num_envs:
@@ -81,7 +79,7 @@ class Foreign:
             block.ends.fill(0)
             block.flags.fill(False)
             self.history = InfoHistory(self.num_envs, block.plan.info_keys)
-        read_actions = self.readers[block]
+        read_actions = self.ports[block].read_actions
         for t in range(start, stop):
             obs, reward, terminated, truncated, info = self.envs.step(read_actions(t))
             block.reward[t] = reward
@@ -108,7 +106,7 @@ class Foreign:
 
     def _put_obs(self, block: Block, row: int, obs: Any) -> None:
         try:
-            self.writers[block](row, obs)
+            self.ports[block].put_obs(row, obs)
         except specs.SpaceMismatch as error:
             raise EnvError(f"{self.envs} returned {error}.", range(self.num_envs)) from None
 
@@ -139,7 +137,6 @@ class Foreign:
                 f'{self.envs} resets in the same step but gives no info["final_obs"], so the last transition of '
                 "each episode is lost. Make it give one, or use next-step autoreset."
             )
-        put_final = writer(self.obs_spec, block.final, "final_obs")
         latest = getattr(self.envs.unwrapped, "_env_obs", None)
         for i in np.flatnonzero(done).tolist():
             final = finals[i] if isinstance(finals, np.ndarray) else tree.map(itemgetter(i), finals)
@@ -148,7 +145,7 @@ class Foreign:
                     f"Environment {i} returns the same array every time, and {self.envs} overwrote its final "
                     "observation. Return a copy from the environment, or give the collector its factory."
                 )
-            put_final((block.ends[i], i), final)
+            self.ports[block].put_final((block.ends[i], i), final)
             block.ends[i] += 1
         # Where there is a final info, the plain one is the reset's.
         final_info = info.get("final_info")
@@ -172,6 +169,16 @@ class Foreign:
         if not hasattr(self.envs.unwrapped, name):
             raise TypeError(f"{self.envs} has no {name}(). Give the collector an id or a factory to use it.")
         return getattr(self.envs.unwrapped, name)
+
+
+class _Port:
+    """The ways into and out of one block."""
+
+    def __init__(self, block: Block) -> None:
+        plan = block.plan
+        self.put_obs = writer(plan.obs_spec, block.obs, "obs", (plan.num_envs,))
+        self.put_final = writer(plan.obs_spec, block.final, "final_obs")
+        self.read_actions = _batch_reader(plan.action_spec, block.action)
 
 
 def wrappers_refused(envs: Any) -> ValueError:

@@ -136,13 +136,12 @@ class Encoder:
             self.expected, self.latest = [(path[0], kind) for path, kind in keys], known
 
     def flush(self, sheet: Sheet) -> None:
-        (reference, packer), width, start = self.latest, len(self.expected), 0
-        for cell in self.cells:
-            values = self.values[start : start + width]
-            start += width
+        (reference, packer), layouts, records = self.latest, sheet.layouts, sheet.records
+        rows = zip(*[iter(self.values)] * len(self.expected), strict=True)
+        for cell, values in zip(self.cells, rows, strict=True):
             try:
-                packer.pack_into(sheet.records, cell * RECORD_BYTES, *values)
-                sheet.layouts[cell] = reference
+                packer.pack_into(records, cell * RECORD_BYTES, *values)
+                layouts[cell] = reference
             except struct.error:  # an int past 64 bits
                 self._pack(sheet, cell, {key: x for (key, _), x in zip(self.expected, values, strict=True)})
         self.cells, self.values = [], []
