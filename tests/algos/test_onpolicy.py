@@ -69,6 +69,24 @@ def test_targets_use_the_value_of_the_true_next_observation(end, targets):
         assert ppo.learner.prepare(next(collector).to("cpu"))["target"].tolist() == targets
 
 
+@pytest.mark.parametrize("stale", [False, True])
+def test_targets_from_images_use_the_present_network_on_the_true_next_observation(stale):
+    def images():
+        space = spaces.Box(0, 255, (2, 8, 8), np.uint8)
+        return gym.wrappers.TransformObservation(
+            Counter(3, "truncated"), lambda x: np.full(space.shape, x[0] * 2 % 256, np.uint8), space
+        )
+
+    ppo, collector = ppo_and_collector(images, 5, gamma=0.5, lam=0, normalize_returns=False)
+    with collector:
+        rollout = next(collector).to("cpu")
+    if stale:
+        ppo.update(rollout)
+    assert ppo.learner._features_hold(rollout) != stale
+    expected = 1 + 0.5 * ppo.learner.model.value(rollout.next_obs.flatten(0, 1))[0]
+    torch.testing.assert_close(ppo.learner.prepare(rollout)["target"], expected.detach())
+
+
 def test_recurrent_targets_equal_those_of_a_plain_loop():
     settings = {"gamma": 0.5, "lam": 0, "normalize_obs": False, "normalize_returns": False}
     ppo, collector = ppo_and_collector(partial(Counter, 3, "truncated"), 5, recurrent="lstm", **settings)

@@ -142,10 +142,21 @@ class Learner(nn.Module):
                 tree.map(lambda rows: rows[-1], rollout.obs_rows), state[-rollout.num_envs :]
             )
             rows, final_state = torch.cat([value, last]), state[rollout.done.flatten()]
+        elif self._features_hold(rollout):
+            value = self.model.critic(rollout.extras["features"].flatten(0, 1)).squeeze(1)
+            last = self._value(tree.map(lambda rows: rows[-1], rollout.obs_rows), None)
+            rows, final_state = torch.cat([value, last]), None
         else:
             rows, final_state = self._value(_rows(rollout.obs_rows), None), None
         rows = rows.view(-1, rollout.num_envs)
         return rows[:-1], rollout.successors(rows, self._value(rollout.final_obs, final_state))
+
+    def _features_hold(self, rollout: Rollout) -> bool:
+        """Whether the rollout has the trunk's features, and the trunk has not changed since it began."""
+        if "features" not in rollout.extras:
+            return False
+        features, _ = self.model.actor.trunk(tree.map(lambda rows: rows[0], rollout.obs_rows))
+        return torch.allclose(features, rollout.extras["features"][0], rtol=1e-5, atol=1e-6)
 
     def _value(self, obs: Tree, state: Tensor | None) -> Tensor:
         values = torch.empty(len(tree.leaves(obs)[0]), device=self.device)

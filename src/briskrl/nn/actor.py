@@ -28,6 +28,7 @@ class Actor(nn.Module):
         super().__init__()
         self.trunk, self.body, self.head = trunk, body, head
         self.has_mask = has_mask
+        self.keeps_features = False  # in the extras, for a learner that would have to compute them again
 
     def forward(self, obs: Tree, state: Any = None) -> tuple[Tree, Any]:
         """The deterministic `(action, state)` in plain torch, for export. A first state is zeros."""
@@ -42,6 +43,8 @@ class Actor(nn.Module):
     ) -> tuple[Tree, dict[str, Tree], Any]:
         features, next_state = self.trunk(obs, state, first)
         action, extras = self.head(self.outputs(features, obs), rng)
+        if self.keeps_features:
+            extras["features"] = features
         return action, extras if state is None else {**extras, "state": state}, next_state
 
 

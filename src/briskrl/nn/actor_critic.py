@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from briskrl.nn.actor import Actor
 from briskrl.nn.heads import ActionHead
+from briskrl.nn.placement import has_convolution
 from briskrl.nn.trunk import Trunk
 from briskrl.tree import Tree
 
@@ -21,6 +22,8 @@ class ActorCritic(nn.Module):
         # A small last layer starts the policy near uniform.
         self.actor = Actor(trunk, trunk.branch("policy", head.size, hidden, activation, 0.01), head, has_mask)
         self.critic = trunk.branch("value", 1, hidden, activation, 1.0)
+        # Features that are dear to compute and cheap to keep spare the values a second pass over the images.
+        self.actor.keeps_features = has_convolution(trunk) and trunk.core is None and 0 < trunk.size <= 4096
 
     def forward(self, obs: Tree, state: Any = None, first: Any = None) -> tuple[Tensor, Tensor]:
         """The head's inputs, `[batch, head.size]`, and the values, `[batch]`."""

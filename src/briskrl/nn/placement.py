@@ -6,11 +6,14 @@ from torch import nn
 from briskrl import devices
 
 
-def is_small(module: nn.Module, limit: float) -> bool:
+def has_convolution(module: nn.Module) -> bool:
+    return any(isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d) for part in module.modules())
+
+
+def is_small(module: nn.Module, limit: int) -> bool:
     """Whether `module` has no convolution and fewer than `limit` trained weights."""
-    if any(isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d) for part in module.modules()):
-        return False
-    return sum(weight.numel() for weight in module.parameters() if weight.requires_grad) < limit
+    trained = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+    return trained < limit and not has_convolution(module)
 
 
 def choose_device(device: str, module: nn.Module) -> torch.device:

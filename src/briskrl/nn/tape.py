@@ -5,7 +5,6 @@ while the tape is recorded. The gradient is still autograd's: its kernels are re
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
@@ -18,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from briskrl.nn.graphs import Graphed, copied
 from briskrl.nn.modes import hooks, is_plain
-from briskrl.nn.placement import is_small
+from briskrl.nn.placement import has_convolution
 from briskrl.tree import Tree
 
 _MAX_BYTES = 2**26  # A tape keeps every intermediate result, and above this size Python no longer matters.
@@ -58,7 +57,7 @@ class Taped(Graphed):
         self.addresses = list(map(Tensor.data_ptr, self.weights))
         self.hooks = [table for part in parts for table in hooks(part)]
         # Convolutions take so long that a tape would only cost memory.
-        self.safe = all(map(is_plain, parts)) and is_small(self.owner, math.inf) and self.weights[0].is_cpu
+        self.safe = all(map(is_plain, parts)) and not has_convolution(self.owner) and self.weights[0].is_cpu
         self.graphs.clear()
         self.calls.clear()
 
