@@ -69,17 +69,17 @@ def many_copies(rollout_steps):
     return Row(f"`rollout_steps={rollout_steps}`", [briskrl(workload), *peers(workload, [1])])
 
 
-def to_target(library, **options):
+def to_target(library):
     def build(stack):
         import torch
 
-        train = partial(importlib.import_module(f"benchmarks.trainers.{library}").to_target, **options)
+        train = importlib.import_module(f"benchmarks.trainers.{library}").to_target
         torch.set_num_threads(1)
+        torch.distributions.Distribution.set_default_validate_args(False)
         train(TO_TARGET, seed=0, score=0)  # ends at its first evaluation, with every import done
         seeds = itertools.count()
 
         def measure(_):
-            torch.distributions.Distribution.set_default_validate_args(not options)
             start = time.perf_counter()
             if train(TO_TARGET, seed=next(seeds), score=475) >= TO_TARGET.settings.steps:
                 raise RuntimeError("A seed did not reach the score.")
@@ -151,20 +151,19 @@ fixed cost a round.""",
         "Time to a score",
         """From making the environments until an evaluation of 16 episodes, held every 5,120 steps, has a mean
 return of 475. Both libraries have the settings of RL Baselines3 Zoo and one thread. Each repeat is another
-seed, from 0.""",
+seed, from 0. The steps that a seed needs vary several times over, so the spread is mostly luck.""",
         [
             Row(
                 "PPO, CartPole",
                 [
                     ours("briskrl", to_target("with_briskrl")),
-                    peer(SB3, to_target("with_sb3")),
-                    peer(TUNED_SB3, to_target("with_sb3", fused=True)),
+                    peer(TUNED_SB3, to_target("with_sb3")),
                 ],
                 quick=False,
             )
         ],
         unit="s",
-        repeats=5,
+        repeats=9,
     ),
     Table(
         "cuda-training",

@@ -33,10 +33,10 @@ def training(stack, workload, device="cpu", fused=False, processes=False):
     return work
 
 
-def to_target(workload, seed, score, fused=False):
+def to_target(workload, seed, score):
     """The steps until an evaluation reaches `score`, or the whole run's."""
     settings = workload.settings
-    model = _model(workload, _envs(workload, settings.num_envs, seed), seed, "cpu", fused)
+    model = _model(workload, _envs(workload, settings.num_envs, seed), seed, "cpu", fused=True)
     evaluating = EvalCallback(
         _envs(workload, settings.eval_episodes, seed + 1000),
         StopTrainingOnRewardThreshold(score),
