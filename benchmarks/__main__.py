@@ -7,7 +7,7 @@ import sys
 import time
 from fnmatch import fnmatchcase
 
-from benchmarks import markdown, report, runner, tables
+from benchmarks import display, report, runner, tables
 
 
 def parse(suites):
@@ -70,7 +70,7 @@ def measure(suites, args):
             if not args.dry:
                 report.store(table, {name: results[name]})
         took = f"{table.name}, {time.monotonic() - start:.0f} s"
-        print(f"\n{table.title} ({took})\n\n{markdown.grid(table, results)}\n", flush=True)
+        print(f"\n{table.title} ({took})\n\n{display.grid(table, results)}\n", flush=True)
 
 
 def main():

@@ -19,14 +19,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import timing
+from benchmarks.display import number
 from benchmarks.hot_paths import WORKLOADS
-from benchmarks.markdown import number
 from benchmarks.runner import ROOT
 from briskrl.diagnostics.speed import rounds
 
 MARGIN = 1.03  # two processes of the same code differ by a little, in where their memory lies
 RISK = 0.005  # of the true median lying beyond either end of its interval
-TURN_S, LEAST_PAIRS, PATIENCE_S = 0.004, 24, 60
+TURN_S, LEAST_PAIRS, PATIENCE_S = 0.004, 16, 60
 
 
 class Verdict(NamedTuple):
@@ -101,7 +101,7 @@ class Version:
 
     def seconds(self, workload, calls):
         self.ask(workload, calls)
-        return self.hear()
+        return self.hear()[0]
 
     def close(self):
         self.process.kill()
@@ -112,9 +112,8 @@ def measure(versions, workload, seconds):
     """The times of a call in the old version and the new, which do the same calls in turn."""
     for version in versions:  # both set up at once
         version.ask(workload, 1)
-    for version in versions:
-        version.hear()
-    calls = math.ceil(TURN_S / min(version.seconds(workload, 3) for version in versions))
+    units = max(version.hear()[1] for version in versions)
+    calls = math.ceil(TURN_S / units / min(version.seconds(workload, 3) for version in versions))
     turns = {side: partial(version.seconds, workload, calls) for side, version in enumerate(versions)}
     old, new, end = [], [], time.monotonic() + seconds
     while time.monotonic() < end or len(old) < LEAST_PAIRS:
@@ -165,7 +164,11 @@ def main():
             rows, slower = compare(partial(race, list(zip(names, paths, strict=True))), args.seconds)
     except Failure as failure:
         parser.exit(2, f"{failure}\n")
-    print(timing.table(["µs a call", *names, "Change in time (99% interval)", "Pairs", ""], rows))
+    print(
+        timing.table(
+            ["µs a call or training step", *names, "Change in time (99% interval)", "Pairs", ""], rows
+        )
+    )
     print(f"\n{timing.machine('numpy', 'torch')}")
     sys.exit(int(slower))
 

@@ -108,7 +108,7 @@ def on_one_core():
 
 
 def serve():
-    """Answers each line `[workload, calls]` with the seconds of one call, or with an error."""
+    """Answers each line `[workload, calls]` with the seconds of a unit and the units of a call, or with an error."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     print(json.dumps({"value": version()}), file=answers)
@@ -123,9 +123,10 @@ def serve():
                     if sys.platform == "linux":
                         stack.enter_context(on_one_core())
                 start = perf_counter()
-                for _ in range(calls):
-                    work()
-                answer = {"value": (perf_counter() - start) / calls}
+                # Training returns its steps, as the length of a round may differ between versions.
+                results = (work() for _ in range(calls))
+                units = sum(result if type(result) is int else 1 for result in results)
+                answer = {"value": [(perf_counter() - start) / units, units / calls]}
             except Exception as error:
                 answer = {"error": f"{name!r} fails with {error!r}."}
             print(json.dumps(answer), file=answers)

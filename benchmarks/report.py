@@ -6,7 +6,7 @@ import re
 import sys
 from collections import defaultdict
 
-from benchmarks import figures, markdown, timing
+from benchmarks import display, figures, timing
 from benchmarks.runner import ROOT
 
 RESULTS = "benchmarks/results"
@@ -47,7 +47,7 @@ def write(suites, root=ROOT):
         fill(root / "README.md", {"headlines": headline_table(top)})
     for loss in lost:
         if not loss.reason:
-            ratio = markdown.times(loss.ratio)
+            ratio = display.times(loss.ratio)
             print(
                 f"UNEXPLAINED: {loss.peer} wins in {loss.table}, {loss.row}: we are {ratio}.", file=sys.stderr
             )
@@ -72,7 +72,7 @@ def section(table, results):
     heading = f"### {table.title} (`{table.name}`)"
     if not results:
         return f"{heading}\n\nNot measured yet." if table.default else ""
-    return "\n\n".join(filter(None, [heading, table.about, markdown.grid(table, results)]))
+    return "\n\n".join(filter(None, [heading, table.about, display.grid(table, results)]))
 
 
 def setting(measured):
@@ -98,7 +98,7 @@ def peer_wins(lost):
     """Each reason once, with its cells. Their figure is our speed as a multiple of the peer's."""
     cells = defaultdict(list)
     for loss in lost:
-        ratio = markdown.times(loss.ratio)
+        ratio = display.times(loss.ratio)
         cells[loss.reason or UNEXPLAINED].append([f"`{loss.table}`", loss.row, loss.peer, ratio])
     header = ["Table", "Row", "Peer", "briskrl against it"]
     groups = [f"{reason}\n\n{timing.table(header, rows)}" for reason, rows in cells.items()]
@@ -106,13 +106,14 @@ def peer_wins(lost):
 
 
 def headlines(measured):
-    """`(label, Standing)` of the rows that the README shows."""
-    return [
+    """`(label, Standing)` of the rows that the README shows: the rates, and then the times."""
+    top = [
         (row.headline + " (quick run)" * results[row.name]["quick"], standing)
         for table, results in measured
         for row, standing in figures.standings(table, results)
         if row.headline and standing.best_peer
     ]
+    return sorted(top, key=lambda pair: not pair[1].more_is_better)
 
 
 def headline_table(top):
@@ -123,7 +124,7 @@ def headline_table(top):
     }
     peers = figures.commonest(ratios.values())
     rows = [
-        [label, *(markdown.multiple(row[p]) if p in row else "" for p in peers)]
+        [label, *(display.multiple(row[p]) if p in row else "" for p in peers)]
         for label, row in ratios.items()
     ]
     return timing.table(["Times as fast as", *peers], rows)

@@ -154,7 +154,8 @@ def tianshou(make_envs, stack):
     policy = Drawn(action_space=space, action_scaling=False, action_bound_method=None)
     driver = Collector(policy, envs, buffer, raise_on_nan_in_buffer=False)
     driver.reset()
-    return lambda: driver.collect(n_step=PEER_STEPS * n).n_collected_steps
+    random = isinstance(space, gym.spaces.Discrete)  # its own draws are then faster than any policy
+    return lambda: driver.collect(n_step=PEER_STEPS * n, random=random).n_collected_steps
 
 
 class WithoutInfo(gym.Wrapper):
@@ -185,7 +186,8 @@ def torchrl_envs(kind, case):
     makers = [partial(torchrl_wrapped, make) for make in case.for_peers()]
     if kind == "Serial":
         return makers[0]() if case.num_envs == 1 else envs.SerialEnv(case.num_envs, makers)
-    return envs.ParallelEnv(case.num_envs, makers, mp_start_method=multiprocessing.get_start_method())
+    method = multiprocessing.get_start_method()
+    return envs.ParallelEnv(case.num_envs, makers, mp_start_method=method, shutdown_timeout=0.3)
 
 
 class TorchRLDrawn:

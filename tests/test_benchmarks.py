@@ -5,17 +5,20 @@ import math
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks import compare, figures, markdown, report, runner, tables
-from benchmarks.tables import Row, Table, ours
 from briskrl.diagnostics.speed import rounds
 
 ROOT = Path(__file__).parent.parent
+# Only for this import: with the root on the path, other tests' workers would import their test modules.
+with mock.patch.object(sys, "path", [str(ROOT), *sys.path]):
+    from benchmarks import compare, display, figures, report, runner, tables
+    from benchmarks.tables import Row, Table, ours
 
 
 def cell(name, side, samples, variant=""):
@@ -84,7 +87,7 @@ def test_a_row_shows_paired_ratios_to_the_best_variant_of_the_best_peer():
         cell("B", "peer", [25, 50, 100]),
         cell("C", "peer", "no <b>|"),
     ]
-    header, _, line, _, note = markdown.grid(table, {"row": result(*cells, quick=True)}).splitlines()
+    header, _, line, _, note = display.grid(table, {"row": result(*cells, quick=True)}).splitlines()
     assert header == "| steps/s | we | limit | A | B | C | Share of limit | To the best peer |"
     assert line == (
         "| row (quick run) | 200 | 250 | 100 (2.00x, fast) | 50.0 (4.00x) | not run (1) | 80% (80-80) "
@@ -132,7 +135,7 @@ def test_the_report_merges_runs_and_lists_every_cell_that_a_peer_wins(tmp_path, 
         *[("", "**UNEXP"), ("unknown", "")],
         *[("", "A tie: "), ("tied", "")],
     ]
-    assert capsys.readouterr().err == "UNEXPLAINED: P wins in t, unknown: we are 0.750x (0.750-0.750).\n"
+    assert capsys.readouterr().err == "UNEXPLAINED: P wins in t, unknown: we are 0.750x.\n"
     assert "old" not in text and r"About \1." in text and "2 cores of X, with numpy 2.0." in text
     assert "| Winning | 3.0x |" in readme.read_text()
     assert {path.name for path in tmp_path.rglob("*.png")} == {"speed.png", "t.png"}

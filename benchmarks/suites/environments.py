@@ -3,7 +3,6 @@
 from functools import partial
 
 import gymnasium as gym
-import numpy as np
 
 import briskrl
 from benchmarks import steppers
@@ -27,7 +26,7 @@ def collector(case, name="`Collector`", **options):
 
 def against_all(case):
     contenders = [collector(case), limit(case), *steppers.every_peer(case)]
-    usual = case.num_envs == 8 and case.env in HEADLINES
+    usual = case.env in HEADLINES
     headline = f"Collecting {HEADLINES[case.env]}" if usual else ""
     repeats = 9 if usual else 5
     return Row(
@@ -38,7 +37,7 @@ def against_all(case):
 def at_size(case):
     dear = case.env in (HAND, BREAKOUT, PONG)
     # A turn is at least one rollout, which takes seconds with 64 dear environments.
-    repeats = {16: 5, 32: 3, 64: 3}.get(case.num_envs, 9) if dear else 11
+    repeats = {1: 5, 4: 5, 8: 9}.get(case.num_envs, 3) if dear else 9
     contenders = [collector(case), limit(case), *steppers.gymnasiums(case)]
     quick = case.num_envs == 8 or (case.env == CARTPOLE and case.num_envs in (1, 64))
     return Row(case.name, contenders, quick=quick, repeats=repeats, myosuite=case.env == HAND)
@@ -138,14 +137,14 @@ def ppo_policy(device):
 
 
 def with_policy(name, make, device=lambda: "cpu"):
-    def vector_steps(policy, stack):
-        work = rollouts(steppers.open_collector(CARTPOLE, stack, policy=policy, num_envs=8))
+    def vector_steps(stack, drive=rollouts, policy=None):
+        work = drive(steppers.open_collector(CARTPOLE, stack, policy=policy, num_envs=8))
         return lambda: work() / 8
 
     def forward(stack):
         import torch
 
-        network, obs = mlp(device()), torch.from_numpy(np.ones((8, 4), np.float32)).to(device())
+        network, obs = mlp(device()), torch.ones(8, 4, device=device())
 
         @torch.inference_mode()
         def work():
@@ -155,17 +154,23 @@ def with_policy(name, make, device=lambda: "cpu"):
 
         return work
 
-    def both(stack):
-        parts = forward(stack), vector_steps(None, stack)
+    def plus_forward(drive, stack):
+        parts = forward(stack), vector_steps(stack, drive)
         return Turn(lambda seconds: sum(1e6 / rate(part, seconds) for part in parts))
 
+    def costs(us, startup_s):
+        return {
+            f"Cost against {name}": f"{us['with the policy'] / us[f'{name} + forward']:.2f}x"
+            for name in random
+        }
+
+    random = {"a function": collecting, "`None`": rollouts}
     contenders = [
-        ours("with the policy", lambda stack: vector_steps(make(device()), stack)),
-        bound("random step + forward", both),
+        ours("with the policy", lambda stack: vector_steps(stack, policy=make(device()))),
+        *(bound(f"{name} + forward", partial(plus_forward, drive)) for name, drive in random.items()),
         bound("forward alone", forward),
     ]
-    cost = lambda us, _: {"Cost": f"{us['with the policy'] / us['random step + forward']:.2f}x"}  # noqa: E731
-    return Row(name, contenders, derive=cost)
+    return Row(name, contenders, derive=costs)
 
 
 TABLES = [
@@ -176,7 +181,7 @@ TABLES = [
         "collectors, 16 steps at a time, with their checks off; TorchRL also over Gymnasium's two vector "
         "environments, without infos. EnvPool steps in its synchronous mode, with "
         "Atari's screens and frame skips set to Gymnasium's.",
-        [against_all(case) for case in [*map(Case, SIX), Case(CHEETAH, 1), Case(CHEETAH, 64)]],
+        [against_all(Case(env)) for env in SIX],
         seconds=0.06,
         reasons={("*", "EnvPool"): CPP},
     ),
@@ -198,7 +203,7 @@ TABLES = [
         "one that keeps more than two pays for a copy of the observations.",
         [layouts(Case(env)) for env in (CARTPOLE, CHEETAH, PONG)],
         seconds=0.06,
-        repeats=9,
+        repeats=7,
     ),
     Table(
         "data",
@@ -225,8 +230,9 @@ TABLES = [
     Table(
         "policy",
         "With a network as the policy",
-        "The time of one step of 8 CartPoles under a 64x64 MLP, against a step with `policy=None` plus a bare "
-        "forward pass of such a network in torch.",
+        "The time of one step of 8 CartPoles under a 64x64 MLP, against a random policy's step plus a bare forward "
+        "pass of such a network in torch. The random policy is a function that is called at every step, or `None`, "
+        "with which the processes do not wait for each other within a rollout.",
         [
             with_policy("`torch.nn.Module`", mlp),
             with_policy("PPO's policy", ppo_policy),
@@ -261,5 +267,6 @@ TABLES = [
             in_framework("TorchRL", lambda envs: briskrl.as_torchrl(envs)),
         ],
         repeats=7,
+        default=False,
     ),
 ]

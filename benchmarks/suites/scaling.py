@@ -156,7 +156,7 @@ TABLES = [
         "2, 4 and 8 actors",
         "`ParallelCollector` with random actions. More actors than cores only share them. A turn of `sync=False` "
         "includes the wait for its last rollouts. TorchRL's actors hold Gymnasium's `SyncVectorEnv`.",
-        [with_actors(Case(env), count) for env in (CHEETAH, PONG) for count in (2, 4, 8)],
+        [*(with_actors(Case(CHEETAH), count) for count in (2, 4, 8)), with_actors(Case(PONG), 2)],
         repeats=5,
     ),
     Table(
@@ -165,7 +165,7 @@ TABLES = [
         "An actor for each core, with 8 environments each. TorchRL gets the same network and wrappers.",
         [with_cnn()],
         seconds=0.2,
-        repeats=7,
+        repeats=5,
     ),
     Table(
         "ray",

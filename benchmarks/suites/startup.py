@@ -2,16 +2,18 @@
 
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 
 import psutil
 
 from benchmarks import steppers
-from benchmarks.steppers import CARTPOLE, CHEETAH, PONG, Case
+from benchmarks.steppers import PONG, Case
 from benchmarks.tables import NotRun, Row, Table, Turn, ours, reason
+
+SECONDS, MEMORY = "start-up, s", "memory, MB"
 
 
 def contenders(case):
@@ -21,9 +23,10 @@ def contenders(case):
     return [ours("`Collector`", partial(steppers.collector, case, steps=steppers.PEER_STEPS)), *peers]
 
 
-def started(case, name, figure, seconds):
-    """`figure(process, seconds until its first steps)`."""
-    command = [sys.executable, "-m", __name__, case.env, str(case.num_envs), name]
+@cache
+def launch(env, num_envs, name):
+    """Both rows come from one launch, as some peers need half a minute for it."""
+    command = [sys.executable, "-m", __name__, env, str(num_envs), name]
     start = perf_counter()
     with psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         answers = (
@@ -31,58 +34,39 @@ def started(case, name, figure, seconds):
         )
         if problem := next(answers, "its process ended"):
             raise NotRun(problem)
-        value = figure(process, perf_counter() - start)
-        for member in family(process):  # some take seconds to close
-            member.kill()
-    return value
+        seconds, family = perf_counter() - start, [process, *process.children(recursive=True)]
+        sizes = [member.memory_full_info() for member in family]
+        for member in family:  # some take seconds to close
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    return {SECONDS: seconds, MEMORY: sum(size.pss if psutil.LINUX else size.uss for size in sizes) / 1e6}
 
 
-def family(process):
-    return [process, *process.children(recursive=True)]
-
-
-def megabytes(process, seconds):
-    if not psutil.LINUX:
-        raise NotRun("only Linux splits shared pages between their processes")
-    return sum(member.memory_full_info().pss for member in family(process)) / 1e6
-
-
-def row(case, figure, quick=False):
+def row(case, figure):
     def fresh(contender):
-        turn = Turn(partial(started, case, contender.name, figure))
+        turn = Turn(lambda _: launch(case.env, case.num_envs, contender.name)[figure])
         return replace(contender, build=lambda stack: turn)
 
-    return Row(case.name, [fresh(contender) for contender in contenders(case)], quick=quick)
+    return Row(f"{case.name}: {figure}", [fresh(contender) for contender in contenders(case)], quick=False)
 
 
 TABLES = [
     Table(
         "start",
-        "Start-up",
-        "From launching Python to having 16 steps of every environment, imports included. Each peer is in the form "
-        "that uses every core, and starts its processes by fork.",
-        [row(Case(CARTPOLE), lambda process, seconds: seconds)],
-        unit="s",
-        repeats=2,
-        reasons={
-            ("*", "Gymnasium"): "It forks. Our workers are new interpreters, which is safe after threads and "
-            "CUDA have started and is the same on every system, but each imports NumPy and Gymnasium again.",
-            ("*", "EnvPool"): "It starts threads, and no process.",
-        },
-    ),
-    Table(
-        "memory",
-        "Memory",
-        "All processes at that moment, with each shared page counted once (PSS).",
-        [row(Case(CHEETAH, 32), megabytes), row(Case(PONG), megabytes, quick=True)],
-        unit="MB",
+        "From a new interpreter",
+        "The time from launching Python to having 16 steps of every environment, imports included. Then the memory "
+        "of all processes, with each shared page counted once (PSS). Each peer is in the form that uses every "
+        "core, and starts its processes by fork. These are single launches, and have no spread.",
+        [row(Case(PONG), figure) for figure in (SECONDS, MEMORY)],
+        unit="less is better",
         repeats=1,
         reasons={
             (
-                "*",
+                f"*{SECONDS}",
                 "Gymnasium",
-            ): "Its forks share their parent's imports, and it holds one step where we hold 16.",
-            ("*", "EnvPool"): "It is one process, and holds no Python object for an environment.",
+            ): "It forks. Our workers are new interpreters, which is safe after threads "
+            "and CUDA have started and is the same on every system, but each imports its packages again.",
+            (f"*{SECONDS}", "EnvPool"): "It starts no process, and loads its games on threads, in C++.",
         },
     ),
 ]

@@ -12,7 +12,8 @@ def number(x):
 
 
 def times(ratio):
-    return f"{number(ratio.median)}x ({number(ratio.low)}-{number(ratio.high)})"
+    spread = f" ({number(ratio.low)}-{number(ratio.high)})" if ratio.low < ratio.high else ""
+    return f"{number(ratio.median)}x{spread}"
 
 
 def multiple(ratio):
