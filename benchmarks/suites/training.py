@@ -41,10 +41,13 @@ def peers(workload, threads, **options):
 
 
 def small(name, workload):
+    # Compiling gains TorchRL nothing on D, and is too slow to do for each number of threads.
+    compiled_threads = {"ppo": [1], "dqn": [], "sac": [CORES]}[workload.algo]
     contenders = [
         briskrl(workload),
         ours("`compile=True`", training("with_briskrl", workload, compile=True)),
         *peers(workload, BOTH),
+        *at(compiled_threads, peer, "TorchRL", "with_torchrl", workload, ", compiled", compiled=True),
         *at(BOTH, bound, "floor with simulator", "floor", workload, simulator=True),
         *at(BOTH, bound, "floor", "floor", workload),
     ]
@@ -109,7 +112,10 @@ library.
 
 briskrl runs `train_iter`. Stable-Baselines3 runs `learn`, as it ships and *tuned*: with fused Adam, and with
 the argument checks of `torch.distributions` off. TorchRL and Tianshou are tuned likewise, in bare loops
-around their own collectors, buffers and losses. The **floor** is the workload's matrix products alone,
+around their own collectors, buffers and losses.
+On P and S, TorchRL also runs with its update under `torch.compile`.
+
+The **floor** is the workload's matrix products alone,
 forward and backward, as `torch.mm` into outputs that exist. *With simulator* adds the bare environment's
 steps, in the same process.""",
         [small(*item) for item in SMALL.items()],
