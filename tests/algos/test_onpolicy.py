@@ -74,7 +74,7 @@ def test_targets_from_images_use_the_present_network_on_the_true_next_observatio
     def images():
         space = spaces.Box(0, 255, (2, 8, 8), np.uint8)
         return gym.wrappers.TransformObservation(
-            Counter(3, "truncated"), lambda x: np.full(space.shape, x[0] * 2 % 256, np.uint8), space
+            Counter(3, "truncated"), lambda x: np.full(space.shape, x * 2 % 256, np.uint8), space
         )
 
     ppo, collector = ppo_and_collector(images, 5, gamma=0.5, lam=0, normalize_returns=False)
