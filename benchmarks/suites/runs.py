@@ -24,7 +24,7 @@ def folder_cost(quick):
     """Totals and not medians, as a checkpoint falls in few rounds."""
     options = P.options | {"device": "cpu", "progress": False}
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=".")))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="build")))
         runs = {
             name: stack.enter_context(closing(briskrl.train_iter(P.algo, P.env, run_dir=path, **options)))
             for name, path in {"again": None, "none": None, "folder": folder}.items()
@@ -53,6 +53,7 @@ TABLES = [
         "Three runs of workload P with one seed take 200 rounds in turn. One writes CSV, TensorBoard events, "
         "recorded actions and the default checkpoints.",
         [Row("Workload P", measure=folder_cost, quick=False)],
+        patience_s=240,
     ),
     Table(
         "help",
