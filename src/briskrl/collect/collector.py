@@ -19,6 +19,7 @@ from briskrl.envs.atari import GAME_KEY
 from briskrl.envs.block import Plan
 from briskrl.envs.foreign import is_vector, wrappers_refused
 from briskrl.envs.opening import open_envs
+from briskrl.envs.pool import Pool
 from briskrl.envs.sources import Wrapper
 
 
@@ -127,7 +128,8 @@ class Collector:
             keys = (*keys, GAME_KEY)
         plan = Plan(source.obs_spec, source.action_spec, self.steps, self.num_envs, source.mode, keys)
         self._blocks = Blocks(source, plan, self._copy)
-        self._streams, self._fills = Streams(plan), source.can_fill(plan)
+        self._streams = Streams(plan)
+        self._paced = source if isinstance(source, Pool) and source.can_fill(plan) else None
         self._random: acting.RandomActions | None = None
         self.reset(self._seed)
 
@@ -209,8 +211,8 @@ class Collector:
             return two_groups.fill(pool, access, actor, self._streams.first_at, **options)
         decide = self._decider(access)
         self._policy_s = 0.0
-        if self._fills:
-            self._source.fill(block, decide)
+        if self._paced:
+            self._paced.fill(block, decide)
             return self._policy_s
         for t in range(self.steps):
             decide(t)

@@ -49,7 +49,9 @@ class EpisodeTracker:
         of a running total, keep one episode's NaN or huge reward out of the next.
         """
         num_envs = len(self.columns)
-        rows = np.concatenate([self.columns[None], done * num_envs]).cumsum(axis=0)
+        rows = np.zeros((len(done) + 1, num_envs), np.int64)
+        rows[0], rows[1:][done] = self.columns, num_envs
+        np.add.accumulate(rows, out=rows)
         bins, unfinished = rows[:-1], rows[-1]
         ended = bins[done]
         bins, reward = (bins.ravel(), reward.ravel()) if valid is None else (bins[valid], reward[valid])

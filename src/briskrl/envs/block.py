@@ -83,7 +83,7 @@ class Block:
 
     def finals(self, slots: np.ndarray) -> list[np.ndarray]:
         """Copies of final observations. The k-th of environment i has the slot `k * num_envs + i`."""
-        return [by_cell(final)[slots] for final in self.final]
+        return [by_cell(final).take(slots, axis=0) for final in self.final]
 
     def lend(self) -> list[np.ndarray]:
         """The observations, without a copy. The block is `lent` for as long as any view of them lives."""
@@ -138,10 +138,10 @@ def _leaf_writer(leaf: Leaf, target: Any, root: str, batch: tuple[int, ...]) -> 
         return target.__setitem__
     if not leaf.numeric:
         return lambda index, value: target.__setitem__(index, copy.deepcopy(leaf.conform(value, root, batch)))
-    shape, dtype, ndarray = batch + leaf.shape, leaf.dtype, np.ndarray
+    shape, dtype, ndarray = batch + leaf.shape, np.dtype(leaf.dtype.str), np.ndarray
 
     def write(index: Any, value: Any) -> None:
-        if type(value) is not ndarray or value.shape != shape or value.dtype != dtype:
+        if type(value) is not ndarray or value.shape != shape or value.dtype is not dtype:
             value = leaf.conform(value, root, batch)
         target[index] = value
 

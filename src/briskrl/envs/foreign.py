@@ -71,9 +71,6 @@ class Foreign:
     def infos(self, block: Block) -> dict[str, Any]:
         return self.history.build(block.reward.shape)
 
-    def can_fill(self, plan: Plan) -> bool:
-        return False
-
     def step(self, block: Block, start: int, stop: int, members: Sequence[Any] = ()) -> list[Any]:
         if start == 0:
             block.ends.fill(0)

@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode
 from briskrl import errors, machine, specs, tree
 from briskrl.envs import ipc, placement, records, transport
 from briskrl.envs.block import Block, Plan
+from briskrl.envs.decoding import Reader
 from briskrl.envs.shard import Pace, check_same
 from briskrl.envs.worker import Local, Member, Worker, WorkerLost, shut_down
 from briskrl.errors import EnvError
@@ -38,7 +39,7 @@ class Pool:
         self.spin = len(self.groups) - local < machine.usable_cores()
         self.members: list[Member] = [Local(ids, self.num_envs) for ids in self.groups[:local]]
         self.tables = [table for ids in self.groups for table in [dict[int, Any]()] * len(ids)]
-        self.blocks: dict[int, tuple[Block, Any, records.Reader]] = {}
+        self.blocks: dict[int, tuple[Block, Any, Reader]] = {}
         self.resets = 0  # tells one user of the pool that another has moved it
         self.attributes: dict[str, dict[int, Any]] = {}
         self._close = weakref.finalize(self, shut_down, self.members, os.getpid())
@@ -252,11 +253,11 @@ class Pool:
             raise
         return worker
 
-    def reader(self, block: Block, rows: int | slice, ids: range) -> records.Reader:
+    def reader(self, block: Block, rows: int | slice, ids: range) -> Reader:
         """For one row of some environments, or for several rows of all."""
         cells = rows, slice(ids.start, ids.stop)
         own = block.records[cells].reshape(-1, records.RECORD_BYTES)
-        return records.Reader(block.layouts[cells], own, self.tables[ids.start : ids.stop])
+        return Reader(block.layouts[cells], own, self.tables[ids.start : ids.stop])
 
     def infos(self, block: Block) -> dict[str, Any]:
         """The infos of a full block, `[steps, num_envs]`."""

@@ -18,7 +18,6 @@ import numpy as np
 
 from briskrl import specs, tree
 from briskrl.envs import transport
-from briskrl.envs.columns import Cells, Column, put_masked
 from briskrl.tree import Path
 
 RECORD_BYTES = 256  # a longer record goes into the table, and leaves its reference here
@@ -84,13 +83,15 @@ class Layout:
         return np.ndarray(len(records), self.dtype, records, strides=RECORD_BYTES)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sheet:
-    """A block's `layouts` and `records`, flat. With `box_bools`, an `np.bool_` counts as an object."""
+    """Where a block's infos go: its `layouts` and `records`, by cell."""
 
-    layouts: memoryview
-    records: memoryview
-    box_bools: bool
+    layouts: np.ndarray
+    records: np.ndarray
+    keys: tuple[Any, ...] | None  # those to keep, or None for all
+    box_bools: bool  # whether an `np.bool_` counts as an object
+    written: bool = True  # at first, perhaps by the worker that this one replaces
 
 
 class Encoder:
@@ -114,36 +115,58 @@ class Encoder:
     def forget(self) -> None:
         """Drops what waits, and expects nothing of the next info."""
         self.expected: list[tuple[Any, type]] = []
+        self.width = -1
         self.cells: list[int] = []
         self.values: list[Any] = []
 
     def write(self, sheet: Sheet, cell: int, info: dict[Any, Any]) -> None:
-        """Records an info that is not empty, by the next `flush` at the latest."""
-        if len(info) == len(self.expected):
+        """Records an info, by the next `flush` at the latest."""
+        if len(info) == self.width and type(info) is dict:
             values = self.values
-            for key, kind in self.expected:
-                value = info[key] if key in info else None  # noqa: SIM401 (no call, unlike `get`)
-                if type(value) is not kind:
-                    del values[len(self.cells) * len(info) :]
-                    break
-                values.append(value)
-            else:
-                self.cells.append(cell)
-                return
-        keys, known = self._pack(sheet, cell, info)
+            try:
+                for key, kind in self.expected:
+                    value = info[key]
+                    if type(value) is not kind:
+                        break
+                    values.append(value)
+                else:
+                    self.cells.append(cell)
+                    return
+            except KeyError:
+                pass
+            del values[len(self.cells) * self.width :]
+        self._write_other(sheet, cell, info)
+
+    def _write_other(self, sheet: Sheet, cell: int, info: dict[Any, Any]) -> None:
+        kept = info if sheet.keys is None else {key: info[key] for key in sheet.keys if key in info}
+        if not kept:
+            return
+        if len(kept) < len(info):
+            self.write(sheet, cell, kept)
+            return
+        keys, known = self._pack(sheet, cell, kept)
         if known[1].size <= RECORD_BYTES and all(kind in _STRUCT_CODES for _, kind in keys):
             self.flush(sheet)
-            self.expected, self.latest = [(path[0], kind) for path, kind in keys], known
+            self.expected, self.width, self.latest = (
+                [(path[0], kind) for path, kind in keys],
+                len(keys),
+                known,
+            )
 
     def flush(self, sheet: Sheet) -> None:
-        (reference, packer), layouts, records = self.latest, sheet.layouts, sheet.records
-        rows = zip(*[iter(self.values)] * len(self.expected), strict=True)
-        for cell, values in zip(self.cells, rows, strict=True):
-            try:
-                packer.pack_into(records, cell * RECORD_BYTES, *values)
-                layouts[cell] = reference
-            except struct.error:  # an int past 64 bits
-                self._pack(sheet, cell, {key: x for (key, _), x in zip(self.expected, values, strict=True)})
+        if not self.cells:
+            return
+        (reference, packer), count = self.latest, len(self.cells)
+        try:
+            packed = struct.Struct("=" + packer.format[1:] * count).pack(*self.values)
+        except struct.error:  # an int past 64 bits
+            values = iter(self.values)
+            for cell in self.cells:
+                self._pack(sheet, cell, {key: next(values) for key, _ in self.expected})
+        else:
+            cells = np.array(self.cells)
+            sheet.records[cells, : packer.size] = np.frombuffer(packed, np.uint8).reshape(count, -1)
+            sheet.layouts[cells], sheet.written = reference, True
         self.cells, self.values = [], []
 
     def _pack(self, sheet: Sheet, cell: int, info: dict[Any, Any]) -> tuple[Any, tuple[int, struct.Struct]]:
@@ -151,11 +174,12 @@ class Encoder:
         keys: list[tuple[Path, Any]] = []
         values: list[Any] = []
         self._walk(info, (), keys, values, sheet.box_bools)
+        sheet.written = True
         sheet.layouts[cell], packer = known = self.packers.get(tuple(keys)) or self._learn(tuple(keys))
         if packer.size > RECORD_BYTES:
-            _REFERENCE.pack_into(sheet.records, cell * RECORD_BYTES, self._enter(packer.pack(*values)))
+            _REFERENCE.pack_into(sheet.records[cell].data, 0, self._enter(packer.pack(*values)))
         else:
-            packer.pack_into(sheet.records, cell * RECORD_BYTES, *values)
+            packer.pack_into(sheet.records[cell].data, 0, *values)
         return keys, known
 
     def _walk(
@@ -227,75 +251,3 @@ def _pickle_code(value: Any, name: str) -> Pickled:
             f"{name}, which cannot be pickled to leave its worker ({error}): leave it out, as `info_keys` "
             "does, or use workers=0"
         ) from None
-
-
-class Reader:
-    """Gives the batched info of some cells of a block, whatever they hold at the time.
-
-    While the cells keep one layout of numbers, the info is a copy of views into their records.
-    """
-
-    def __init__(self, layouts: np.ndarray, records: np.ndarray, tables: list[dict[int, Any]]) -> None:
-        self.layouts, self.records, self.tables = layouts, records, tables
-        self.known = bytes(layouts.nbytes)
-        self.views: dict[Any, Any] = {}
-
-    def read(self) -> dict[Any, Any]:
-        if (layouts := self.layouts.tobytes()) != self.known:
-            if (views := self._views()) is None:
-                column = Column()
-                self.add_to(column, True)
-                return column.build(self.layouts.shape)
-            self.known, self.views = layouts, views
-        return _copied(self.views) if self.views else {}
-
-    def add_to(self, column: Column, where: Any) -> None:
-        """Adds the infos to `column`, as far as the flat mask `where` allows."""
-        _decode(column, self.layouts.reshape(-1) * where, self.records, self.tables)
-
-    def _views(self) -> dict[Any, Any] | None:
-        reference = int(self.layouts.flat[0])
-        if (self.layouts != reference).any():
-            return None
-        if not reference:
-            return {}
-        layout = self.tables[0][reference]
-        if layout.dtype.itemsize > RECORD_BYTES or any(kind is object for _, kind in layout.keys):
-            return None
-        rows = layout.rows(self.records).reshape(self.layouts.shape)
-        fields, everywhere = iter(layout.dtype.names), np.ones(rows.shape, bool)
-        dicts: dict[Path, dict[Any, Any]] = {(): {}}
-        for path, kind in layout.keys:
-            values = dicts.setdefault(path, {}) if kind is dict else rows[next(fields)]
-            put_masked(dicts[path[:-1]], path[-1], values, everywhere)
-        return dicts[()]
-
-
-def _copied(views: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: _copied(x) if type(x) is dict else x.copy() for key, x in views.items()}
-
-
-def _decode(into: Column, layouts: np.ndarray, records: np.ndarray, tables: list[dict[int, Any]]) -> None:
-    """Adds records to `into`. `layouts` is `[cells]`, with 0 for none; `tables` has each environment's table."""
-    distinct = dict.fromkeys(layouts.tolist())
-    everywhere = np.arange(len(layouts))
-    for reference in filter(None, distinct):
-        positions = everywhere if len(distinct) == 1 else np.flatnonzero(layouts == reference)
-        cells: Cells = slice(None) if len(distinct) == 1 else positions
-        layout = tables[positions[0] % len(tables)][reference]
-        if layout.dtype.itemsize > RECORD_BYTES:
-            references = records[cells, : _REFERENCE.size].view(np.int64)[:, 0]
-            rows = np.frombuffer(b"".join(_look_up(references, positions, tables)), layout.dtype)
-        else:
-            rows = layout.rows(records)[cells]
-        fields = iter(layout.dtype.names)
-        for path, kind in layout.keys:
-            values = None if kind is dict else rows[next(fields)]
-            if kind is object:
-                values = specs.objects(map(thaw, _look_up(values, positions, tables)))
-            into.add(path, cells, values)
-
-
-def _look_up(references: Any, positions: np.ndarray, tables: list[dict[int, Any]]) -> list[Any]:
-    owners = (positions % len(tables)).tolist()
-    return [tables[owner][reference] for owner, reference in zip(owners, references.tolist(), strict=True)]

@@ -75,7 +75,7 @@ class Shard:
             obs, info = env.reset(seed=seeds[i], options=options)
             self.steppers[i - self.ids.start] = env.step
             view.put_obs(row * n + i, obs)
-            view.put_info(view.plan.steps * n + i, info)
+            self.encoder.write(view.sheet, view.plan.steps * n + i, info)
 
         self._each("reset()", [i for i in self.ids if i in seeds], reset)
         return view.flush()
@@ -94,7 +94,7 @@ class Shard:
         plain bytecode, which it also runs, costs little.
         """
         view, n, running = self.views[key], self.num_envs, self.running
-        discrete, action, rewards, vectors, width, put_info = view.hot
+        discrete, action, rewards, vectors, width, sheet = view.hot
         steppers: list[Any] = self.steppers
         if only is not None:
             steppers = [step if i in only else None for i, step in zip(self.ids, steppers, strict=True)]
@@ -112,8 +112,8 @@ class Shard:
                         action(cell) if discrete is None else discrete[cell]
                     )
                     rewards[cell] = reward
-                    if info and put_info:
-                        put_info(cell, info)
+                    if info and sheet is not None:
+                        self.encoder.write(sheet, cell, info)
                     if terminated or truncated:
                         view.ended.append(cell)
                         view.terminated[cell], view.truncated[cell] = terminated, truncated
@@ -151,7 +151,7 @@ class Shard:
             self.running[0] += plan.steps * self.num_envs  # a call of its own, to `timeout_s`
             obs, info = self.envs[index].reset()
             if plan.for_gymnasium:
-                view.put_info(plan.steps * self.num_envs + i, info)
+                self.encoder.write(view.sheet, plan.steps * self.num_envs + i, info)
         elif plan.mode is AutoresetMode.NEXT_STEP:
             self.steppers[index] = partial(self._reset_instead, index)
         return obs

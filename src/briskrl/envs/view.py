@@ -19,11 +19,11 @@ class View:
 
     def __init__(self, block: Block, ids: range, encoder: Encoder) -> None:
         self.block, self.plan, self.encoder = block, block.plan, encoder
-        self.reward, self.terminated, self.truncated, self.ends, layouts, records = (
-            array.reshape(-1).data
-            for array in (block.reward, *block.flags[:2], block.ends, block.layouts, block.records)
+        self.reward, self.terminated, self.truncated, self.ends = (
+            array.reshape(-1).data for array in (block.reward, *block.flags[:2], block.ends)
         )
-        self.sheet = Sheet(layouts, records, self.plan.for_gymnasium)
+        layouts, records = by_cell(block.layouts), by_cell(block.records)
+        self.sheet = Sheet(layouts, records, self.plan.info_keys, self.plan.for_gymnasium)
         self.put_obs, self.put_final = self._writer("obs"), self._writer("final")
         obs, action = self.plan.obs_spec, self.plan.action_spec
         # What the inner loop needs. It takes a discrete action, and writes a vector, without a call.
@@ -33,35 +33,26 @@ class View:
             self.reward,
             flat_memory(by_cell(block.obs[0])) if isinstance(obs, Leaf) else None,
             block.obs[0].shape[-1] if block.obs else 0,
-            None if self.plan.info_keys == () else self.put_info,
+            None if self.plan.info_keys == () else self.sheet,
         )
         self.ended: list[int] = []
-        self.dirty = True  # by an info, or by the worker that this one replaces
         self.sparse = [array[..., ids.start : ids.stop] for array in (block.flags, block.layouts, block.ends)]
 
     def clear(self) -> None:
         """Zeroes what a step writes only when there is something to say."""
-        if self.dirty:
+        if self.sheet.written:
             for array in self.sparse:
                 array.fill(0)
-            self.dirty = False
+            self.sheet.written = False
         while self.ended:  # cheaper than a fill, in which the processes would fight over every cache line
             cell = self.ended.pop()
             self.terminated[cell] = self.truncated[cell] = False
             self.ends[cell % self.plan.num_envs] = 0
         self.encoder.trim()
 
-    def put_info(self, cell: int, info: dict[Any, Any]) -> None:
-        if (keys := self.plan.info_keys) is not None:
-            info = {key: info[key] for key in keys if key in info}
-        if info:
-            self.dirty = True
-            self.encoder.write(self.sheet, cell, info)
-
     def flush(self) -> Mail | None:
         """Completes the records, and returns what the caller needs to read them."""
-        if self.encoder.cells:
-            self.encoder.flush(self.sheet)
+        self.encoder.flush(self.sheet)
         return self.encoder.take_mail()
 
     def _writer(self, name: str) -> Callable[[int, Any], None]:
