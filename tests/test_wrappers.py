@@ -111,6 +111,11 @@ def test_an_atari_step_is_four_frames_whatever_the_id_skips_itself(name):
     assert np.diff(rollout.info["episode_frame_number"][:, 0]).tolist() == [4, 4, 4]
 
 
+def test_an_atari_step_before_the_first_reset_is_refused():
+    with pytest.raises(gym.error.ResetNeeded):
+        atari(gym.make("PongNoFrameskip-v4")).step(0)
+
+
 def test_a_game_that_an_outer_wrapper_ends_is_reported_from_a_foreign_environment_too():
     def make():
         return theirs.TimeLimit(atari(gym.make("ALE/Breakout-v5")), 10)

@@ -120,6 +120,8 @@ def on_device(call: Callable[..., Any], owner: Any, device: str | torch.device |
 def is_light(module: torch.nn.Module, rows: int) -> bool:
     """Whether a pass over `rows` is only products on the CPU, and too few to share out among threads."""
     weights = list(module.parameters())
+    if any(map(torch.nn.parameter.is_lazy, weights)):
+        return False
     products = rows * sum(weight.numel() for weight in weights)
     return 0 < products < _LIGHT_PRODUCTS and all(weight.is_cpu and weight.ndim <= 2 for weight in weights)
 

@@ -201,8 +201,14 @@ def test_a_module_acts_with_its_live_weights_on_its_device(device):
     assert rollout.info["nested"]["mode"][0, 0] == "calm"
 
 
-@pytest.mark.parametrize(("width", "threads"), [(64, 1), (1_000_000, 2)])
-def test_a_light_module_acts_on_one_thread_and_torch_is_left_as_it_was(width, threads):
+def test_a_lazy_module_is_a_policy():
+    network = torch.nn.Sequential(torch.nn.LazyLinear(1), torch.nn.Hardtanh(0.5, 0.5 + 1e-9))
+    with briskrl.Collector("Pendulum-v1", network, steps=2, workers=1) as collector:
+        assert next(collector).action.ravel().tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize(("width", "workers", "threads"), [(64, 1, 1), (64, 0, 2), (1_000_000, 1, 2)])
+def test_a_light_module_acts_on_one_thread_and_torch_is_left_as_it_was(width, workers, threads):
     network, seen = torch.nn.Linear(3, width), []
 
     def look(module, inputs, outputs):
@@ -213,7 +219,9 @@ def test_a_light_module_acts_on_one_thread_and_torch_is_left_as_it_was(width, th
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        collect(partial(Wanderer, spaces.Box(0, 1, (3,)), spaces.Discrete(2)), network, steps=2)
+        collect(
+            partial(Wanderer, spaces.Box(0, 1, (3,)), spaces.Discrete(2)), network, steps=2, workers=workers
+        )
         assert (torch.get_num_threads(), torch.is_grad_enabled()) == (2, True)
     finally:
         torch.set_num_threads(before)

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -118,14 +119,39 @@ def test_training_from_a_tape_ends_at_the_same_bits(case, monkeypatch):
     assert_same_as_plain_python(monkeypatch, run, case)
 
 
-def test_a_tape_is_dropped_when_the_weights_move(monkeypatch):
-    def move(run):
-        if run.agent.steps == 64:
-            run.algo.learner.model.critic.double().float()
+CHANGES = {
+    "weights move": lambda algo: algo.learner.critics.double().float(),
+    "another layer": lambda algo: algo.learner.actor.body.__setitem__(1, nn.Tanh()),
+    "other settings": lambda algo: setattr(algo, "settings", replace(algo.settings, tau=1.0)),
+}
 
-    run = train("ppo", move)
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_that_a_tape_cannot_follow_starts_another(name, monkeypatch):
+    def change(run):
+        if run.agent.steps == 32:
+            assert not run.algo.step.calls or run.algo.step.graphs
+            CHANGES[name](run.algo)
+
+    run = train("sac", change)
     assert step_of(run).graphs
-    assert_same_as_plain_python(monkeypatch, run, "ppo", move)
+    assert_same_as_plain_python(monkeypatch, run, "sac", change)
+
+
+def test_tensors_are_told_apart_by_their_keys_and_not_their_order():
+    step = Taped(lambda x: x["a"] - x["b"], nn.Linear(1, 1))
+    a, b = torch.tensor(5), torch.tensor(3)
+    assert [int(step(x)) for x in [{"a": a, "b": b}] * 6 + [{"b": b, "a": a}] * 6] == [2] * 12
+
+
+def test_a_hook_on_every_module_sees_every_step():
+    layer, seen = nn.Linear(1, 1).requires_grad_(False), []
+    step = Taped(layer, layer)
+    for _ in range(6):
+        step(torch.ones(1))
+    with nn.modules.module.register_module_forward_hook(lambda *_: seen.append(1)):
+        step(torch.ones(1))
+    assert step.graphs and seen == [1]
 
 
 @pytest.mark.parametrize("case", ["ppo", "dqn"])

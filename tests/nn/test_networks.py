@@ -136,3 +136,11 @@ def test_auto_keeps_small_networks_on_the_cpu_and_moves_the_rest(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     chosen = [choose_device("auto", net).type for net in (model(), nn.Conv2d(1, 1, 1), nn.Linear(800, 800))]
     assert chosen == ["cpu", "cuda", "cuda"]
+
+
+def test_a_hook_on_a_convolution_keeps_its_output_from_before_the_activation():
+    with seeded(0):
+        module, kept = encoder(spaces.Box(0, 255, (3, 8, 8), np.uint8)), []
+    module.layers[0].register_forward_hook(lambda _, __, output: kept.append(output))
+    module(torch.full((1, 3, 8, 8), 200, dtype=torch.uint8))
+    assert kept[0].min() < 0

@@ -21,7 +21,7 @@ class Actor:
     and appends to `extras`. `threads()`, if it is set, is a context for a whole rollout.
     """
 
-    def __init__(self, policy: Any, device: Any, num_envs: int) -> None:
+    def __init__(self, policy: Any, device: Any, num_envs: int, beside_workers: bool) -> None:
         self.policy, self.num_envs = policy, num_envs
         check_policy(policy)
         stateful = isinstance(policy, Policy)
@@ -36,7 +36,7 @@ class Actor:
             self.call = devices.on_device(self.call, policy, device)
             self.function = None if stateful else devices.on_arrays(policy, self.call)
             # Torch's other threads would wait for the workers' cores, which makes a step seven times as long.
-            if is_module and devices.is_light(policy, num_envs):
+            if beside_workers and is_module and devices.is_light(policy, num_envs):
                 self.threads = devices.one_thread
         self.extras: list[Tree] = []
         self.clear_state()

@@ -120,7 +120,10 @@ class Collector:
     @policy.setter
     def policy(self, policy: Any) -> None:
         if policy is not self.policy:
-            self._actor = None if policy is None else acting.Actor(policy, self.device, self.num_envs)
+            workers = not getattr(self._source, "in_caller", False)
+            self._actor = (
+                None if policy is None else acting.Actor(policy, self.device, self.num_envs, workers)
+            )
 
     def _set_up(self) -> None:
         source, keys = self._source, self._info_keys

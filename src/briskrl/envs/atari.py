@@ -43,7 +43,8 @@ class _Atari(gym.Wrapper[Any, Any, Any, Any]):
         self.skip = 1
         if isinstance(game._frameskip, int):
             self.skip, game._frameskip = game._frameskip if game._frameskip > 1 else _SKIP, 1
-        self.emulator = _Emulator(game) if game._frameskip == 1 and _is_bare(env) else env
+        self.bare = game._frameskip == 1 and _is_bare(env)
+        self.emulator: Any = env  # until the first reset, before which Gymnasium refuses a step
         self.screens = np.zeros((2, *self.ale.getScreenDims()), np.uint8)
         self.observation_space = gym.spaces.Box(0, 255, (_SIZE, _SIZE), np.uint8)
         self.between_lives, self.lives = False, 0
@@ -55,6 +56,7 @@ class _Atari(gym.Wrapper[Any, Any, Any, Any]):
             info = self._serve()[3]
         if not same_game or self.ale.game_over():
             info = self.env.reset(seed=seed, options=options)[1]
+            self.emulator = _Emulator(self.unwrapped) if self.bare else self.env
             self.score, self.length = 0.0, 0
             self._play(_NOOP, int(self.np_random.integers(1, _MAX_NOOPS + 1)))
             info |= self._serve()[3]

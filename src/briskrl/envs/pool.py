@@ -128,6 +128,11 @@ class Pool:
             if result is _LOST
         ]
 
+    @property
+    def in_caller(self) -> bool:
+        """Whether there is no worker."""
+        return all(isinstance(member, Local) for member in self.members)
+
     def can_fill(self, plan: Plan) -> bool:
         """Whether `fill` serves: the caller holds a shard, and nothing need cross a pipe between two rows."""
         numeric = all(leaf.numeric for leaf in tree.leaves((plan.obs_spec, plan.action_spec)))

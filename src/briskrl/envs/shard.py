@@ -118,7 +118,7 @@ class Shard:
                         view.ended.append(cell)
                         view.terminated[cell], view.truncated[cell] = terminated, truncated
                         obs = self._end(view, cell % n, obs)
-                    if vectors is not None:
+                    if vectors is not None:  # the usual case of `put_obs`, without its call
                         at = (cell + n) * width
                         try:
                             vectors[at : at + width] = obs

@@ -81,7 +81,7 @@ class Convolutions(nn.Module):
         for filters, kernel, stride in (
             [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]
         ):
-            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU(inplace=True)]
+            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU()]
             channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
         dense = orthogonal(nn.Linear(channels * height * width, 512 if large else 128))
         self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())

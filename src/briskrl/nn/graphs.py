@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from briskrl import tree
 from briskrl.tree import Tree
 
 
@@ -94,9 +95,10 @@ class Graphed:
 
 def _split(data: Tree, tensors: list[Tensor], flags: list[Any]) -> tuple[list[Tensor], list[Any]]:
     """Adds the leaves of a tuple, dict or dataclass, such as a `Batch`, to `tensors` and `flags`."""
-    for part in (
-        data if isinstance(data, tuple) else (data if isinstance(data, dict) else vars(data)).values()
-    ):
+    if not isinstance(data, tuple):
+        data = data if isinstance(data, dict) else vars(data)
+        flags.append(tuple(data))  # The order of the keys says which tensor is which.
+    for part in data if isinstance(data, tuple) else data.values():
         if isinstance(part, Tensor):
             tensors.append(part)
         elif isinstance(part, (dict, tuple)) or is_dataclass(type(part)):
@@ -107,10 +109,10 @@ def _split(data: Tree, tensors: list[Tensor], flags: list[Any]) -> tuple[list[Te
 
 
 def copied(data: Tree) -> Tree:
-    if isinstance(data, Tensor):
-        return data.clone()
-    if isinstance(data, dict):
-        return {key: copied(part) for key, part in data.items()}
-    if isinstance(data, tuple):
-        return tuple(map(copied, data))
-    return replace(data, **copied(vars(data))) if is_dataclass(type(data)) else data
+    return tree.map(_copy_leaf, data)
+
+
+def _copy_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    return replace(leaf, **copied(vars(leaf))) if is_dataclass(type(leaf)) else leaf

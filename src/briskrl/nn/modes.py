@@ -10,6 +10,8 @@ _PLAIN = {
     *(nn.Conv2d, nn.Flatten, nn.GRUCell, nn.Identity, nn.Linear, nn.LSTMCell),
     *(nn.ELU, nn.ReLU, nn.SiLU, nn.Tanh, nn.ModuleDict, nn.ModuleList, nn.Sequential),
 }
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS]
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -17,13 +19,9 @@ def is_plain(module: nn.Module) -> bool:
     return type(module) in _PLAIN or type(module).__module__.startswith("briskrl.")
 
 
-def hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
+def hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """The tables themselves, which show later hooks too."""
+    return [getattr(module, kind) for kind in _HOOKS]
 
 
 class EvalMode:

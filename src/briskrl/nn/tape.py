@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from briskrl.nn.graphs import Graphed, copied
-from briskrl.nn.modes import hooks, is_plain
+from briskrl.nn.modes import GLOBAL_HOOKS, hooks, is_plain
 from briskrl.nn.placement import has_convolution
 from briskrl.tree import Tree
 
@@ -27,7 +27,7 @@ _UNREPEATABLE = {
     torch.Tag.nondeterministic_seeded,
 }
 _FILLS = {"full_like", "new_zeros", "ones_like", "zeros_like"}  # These read only their argument's shape.
-_GRADIENT_HOOKS = attrgetter("_backward_hooks")
+_GRADIENT_HOOKS, _SETTINGS = attrgetter("_backward_hooks"), attrgetter("settings")
 _BINDINGS = torch._C._VariableFunctions, torch._C._nn, torch._C._linalg  # type: ignore[attr-defined]
 
 
@@ -39,23 +39,28 @@ class Taped(Graphed):
 
     def __init__(self, function: Callable[..., Any], owner: nn.Module) -> None:
         super().__init__(function)
-        self.owner, self.addresses = owner, [0]
-        self.weights: list[Tensor] = []
+        self.owner = owner
+        self.recorded_with: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.function, self.owner)
 
     def _can_capture(self, tensors: list[Tensor]) -> bool:
-        if self.addresses != list(map(Tensor.data_ptr, self.weights)):
+        if self.recorded_with is None or self.recorded_with != self._assumptions():
             self._start_again()
         return self.safe and not any(self.hooks) and not any(map(_GRADIENT_HOOKS, self.weights))
 
+    def _assumptions(self) -> list[Any]:
+        """What a tape cannot follow a change of: the parts, where their weights lie, and the settings."""
+        return [*self.children, *map(Tensor.data_ptr, self.weights), *map(_SETTINGS, self.configured)]
+
     def _start_again(self) -> None:
-        """At first, and whenever the weights have moved away from the memory that the tapes work on."""
         parts = list(self.owner.modules())
-        self.weights = list(self.owner.parameters())
-        self.addresses = list(map(Tensor.data_ptr, self.weights))
-        self.hooks = [table for part in parts for table in hooks(part)]
+        self.children: list[Any] = [part._modules for part in parts]
+        self.weights: list[Tensor] = list(self.owner.parameters())
+        self.configured: list[Any] = [part for part in parts if hasattr(part, "settings")]
+        self.recorded_with = [dict(x) if isinstance(x, dict) else x for x in self._assumptions()]
+        self.hooks = [table for part in parts for table in hooks(part)] + GLOBAL_HOOKS
         # Convolutions take so long that a tape would only cost memory.
         self.safe = all(map(is_plain, parts)) and not has_convolution(self.owner) and self.weights[0].is_cpu
         self.graphs.clear()
