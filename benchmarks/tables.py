@@ -21,6 +21,7 @@ class Contender:
     name: str
     build: Callable
     variant: str = ""
+    quick: bool = True  # whether a quick run has it
 
     @property
     def key(self):

@@ -67,7 +67,8 @@ def measured(table, row, order, stack, tell):
         repeats = max(repeats // 3, min(repeats, 3))
     seconds = order["seconds"] or row.seconds or table.seconds
     repeats, failed = order["repeats"] or repeats, order["rows"][row.name]
-    return {"cells": race(row.contenders, table.unit, seconds, repeats, failed, stack, tell)}
+    contenders = [contender for contender in row.contenders if contender.quick or not order["quick"]]
+    return {"cells": race(contenders, table.unit, seconds, repeats, failed, stack, tell)}
 
 
 def setting():

@@ -15,14 +15,15 @@ from briskrl.machine import usable_cores
 CORES = usable_cores()
 BOTH = sorted({1, CORES})
 SB3, TUNED_SB3 = "Stable-Baselines3", "Stable-Baselines3 tuned"
+COMPILED = "`compile=True`"
 SMALL = {"P: PPO, CartPole": P, "D: DQN, CartPole": D, "S: SAC, Pendulum": S}
 ATARI = {"PPO, Pong": ATARI_PPO, "DQN, Pong": ATARI_DQN}
 
 
-def at(threads, side, name, library, workload, label="", **options):
+def at(threads, side, name, library, workload, label="", quick=True, **options):
     """A variant for each number of `threads`."""
     return [
-        side(name, training(library, workload, n, **options), f"{n} thread{'s' * (n > 1)}{label}")
+        side(name, training(library, workload, n, **options), f"{n} thread{'s' * (n > 1)}{label}", quick)
         for n in threads
     ]
 
@@ -40,18 +41,23 @@ def peers(workload, threads, **options):
     ]
 
 
+def compiled_gains(speeds, startup_s):
+    gains = (f"{speeds[COMPILED] / speeds[name]:.2f}x" for name in (SB3, TUNED_SB3, "TorchRL"))
+    return {f"Compiled, against {SB3} / tuned / TorchRL": " / ".join(gains)}
+
+
 def small(name, workload):
     # Compiling gains TorchRL nothing on D, and is too slow to do for each number of threads.
     compiled_threads = {"ppo": [1], "dqn": [], "sac": [CORES]}[workload.algo]
     contenders = [
         briskrl(workload),
-        ours("`compile=True`", training("with_briskrl", workload, compile=True)),
+        ours(COMPILED, training("with_briskrl", workload, compile=True), quick=False),
         *peers(workload, BOTH),
-        *at(compiled_threads, peer, "TorchRL", "with_torchrl", workload, ", compiled", compiled=True),
+        *at(compiled_threads, peer, "TorchRL", "with_torchrl", workload, ", compiled", False, compiled=True),
         *at(BOTH, bound, "floor with simulator", "floor", workload, simulator=True),
         *at(BOTH, bound, "floor", "floor", workload),
     ]
-    return Row(name, contenders, headline=name.partition(": ")[2])
+    return Row(name, contenders, derive=compiled_gains, headline=name.partition(": ")[2])
 
 
 def atari(name, workload, **row):
@@ -110,9 +116,9 @@ library.
 - **D**: one environment, 64x64, and an update on 64 transitions at every step.
 - **S**: one environment, 256x256, two critics, and an update on 256 transitions at every step.
 
-briskrl runs `train_iter`. Stable-Baselines3 runs `learn`, as it ships and *tuned*: with fused Adam, and with
-the argument checks of `torch.distributions` off. TorchRL and Tianshou are tuned likewise, in bare loops
-around their own collectors, buffers and losses.
+briskrl runs `train_iter`, as it ships and with `compile=True`. Stable-Baselines3 runs `learn`, as it
+ships and *tuned*: with fused Adam, and with the argument checks of `torch.distributions` off.
+TorchRL and Tianshou are tuned likewise, in bare loops around their own collectors, buffers and losses.
 On P and S, TorchRL also runs with its update under `torch.compile`.
 
 The **floor** is the workload's matrix products alone,
@@ -120,7 +126,7 @@ forward and backward, as `torch.mm` into outputs that exist. *With simulator* ad
 steps, in the same process.""",
         [small(*item) for item in SMALL.items()],
         seconds=0.15,
-        repeats=11,
+        repeats=15,
         patience_s=240,
     ),
     Table(
