@@ -18,7 +18,7 @@ test: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # MyoSuite needs an older Gymnasium than the other tests do, and so an environment of its own.
 test-myosuite: .venv-myosuite/ready
