@@ -83,7 +83,7 @@ ROWS = [
     Row("ppo", CUE, 200_000, None, {"epochs": 4}, "plain"),
     Row("ppo", "Taxi-v4", 300_000, 7, note="masked"),
     Row("dqn", "CartPole-v1", 100_000, 475),
-    Row("rainbow", "CartPole-v1", 50_000, 475),
+    Row("rainbow", "CartPole-v1", 100_000, 475),
     Row("discrete_sac", "CartPole-v1", 75_000, 475),
     Row("dqn", "Acrobot-v1", 100_000, -100),
     Row("sac", "Pendulum-v1", 20_000, -200),
@@ -213,7 +213,7 @@ Measured on {"; and on ".join(machines)}.
 ![Learning curves](learning.png)
 
 The curves are of the training episodes, in which the policy explores and which lag it by up to 100 episodes, so
-they can end below the score.
+they can end below the score. Rainbow needs the longer run: its median is 455 after 50,000 steps.
 
 `python benchmarks/learning.py` runs every row but Pong and writes this page. Words choose rows, as in
 `python benchmarks/learning.py Pong short --workers 15`, whose result here came from `briskrl train` with that
