@@ -225,7 +225,14 @@ TABLES = [
         ],
         seconds=0.06,
         repeats=7,
-        reasons={("*", "EnvPool"): CPP},
+        reasons={
+            ("*", "EnvPool"): CPP,
+            (
+                "*text in the observation",
+                "Gymnasium",
+            ): "Text cannot lie in shared memory, so it crosses a pipe at "
+            "every step. For a simulator this cheap, that costs what the second core gains.",
+        },
     ),
     Table(
         "policy",

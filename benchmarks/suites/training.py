@@ -123,7 +123,7 @@ On P and S, TorchRL also runs with its update under `torch.compile`.
 
 The **floor** is the workload's matrix products alone,
 forward and backward, as `torch.mm` into outputs that exist. *With simulator* adds the bare environment's
-steps, in the same process.""",
+steps, in the same process. S is mostly those products, so there the floor bounds any gain over a peer.""",
         [small(*item) for item in SMALL.items()],
         seconds=0.15,
         repeats=15,
