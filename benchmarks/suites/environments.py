@@ -191,10 +191,6 @@ TABLES = [
         "",
         [at_size(Case(env, n)) for env in SIX for n in (1, 4, 8, 16, 32, 64)],
         seconds=0.05,
-        reasons={
-            ("* x 1", "Gymnasium"): "One environment has no second core to use, and `SyncVectorEnv` keeps "
-            "nothing, where a collector calls a policy and stores every transition."
-        },
     ),
     Table(
         "layouts",

@@ -56,7 +56,8 @@ its compiled scan alone, without the look-ups in a buffer that its public functi
                 "`td[1_]*, 512 x 32",
                 "Tianshou",
             ): "These two prepare masks and factors in NumPy before the scan that "
-            "they share with GAE, so that a NaN behind an episode's end cannot leak. Tianshou's figure is its scan alone.",
+            "they share with GAE, so that a NaN behind an episode's end cannot leak. "
+            "Tianshou's figure is its scan alone.",
             (
                 "* x 1",
                 "Tianshou",
