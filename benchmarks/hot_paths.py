@@ -16,6 +16,7 @@ import numpy as np
 
 import briskrl
 from benchmarks.trainers import with_briskrl, workloads
+from benchmarks.trainers.entry import advance
 
 ENVS, STEPS = 8, 32
 
@@ -76,9 +77,8 @@ def gae(stack):
 
 
 def training(workload, stack):
-    work, steps = with_briskrl.training(stack, replace(workload, turn_steps=1), workers=0, threads=1), 0
-    while steps < workload.warmup_steps:
-        steps += work()
+    work = with_briskrl.training(stack, replace(workload, turn_steps=1), workers=0, threads=1)
+    advance(work, workload.warmup_steps)
     return work
 
 

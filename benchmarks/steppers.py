@@ -12,7 +12,7 @@ from functools import partial
 import gymnasium as gym
 
 import briskrl
-from benchmarks.tables import NotRun, Turn, bound, peer
+from benchmarks.tables import Turn, bound, peer
 from briskrl.diagnostics.limit import STEPS, Limit
 from briskrl.diagnostics.speed import collecting, drawn_actions, stepping
 from briskrl.envs.sources import factories
@@ -62,14 +62,6 @@ def forking():
     """The peers start soonest by fork. TorchRL, once imported, would make everyone spawn."""
     if "fork" in multiprocessing.get_all_start_methods():
         multiprocessing.set_start_method("fork", force=True)
-
-
-def cuda():
-    import torch
-
-    if not torch.cuda.is_available():
-        raise NotRun("this machine has no CUDA device")
-    return "cuda"
 
 
 def limit(case):

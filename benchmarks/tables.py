@@ -44,6 +44,14 @@ class NotRun(Exception):
     """Raised by a `build` or `measure`, with the reason to show."""
 
 
+def cuda():
+    import torch
+
+    if not torch.cuda.is_available():
+        raise NotRun("this machine has no CUDA device")
+    return "cuda"
+
+
 def reason(error):
     if isinstance(error, NotRun):
         return str(error)

@@ -7,7 +7,7 @@ import gymnasium as gym
 import briskrl
 from benchmarks import steppers
 from benchmarks.steppers import BREAKOUT, CARTPOLE, CHEETAH, HAND, PENDULUM, PONG, Case, limit, own
-from benchmarks.tables import NotRun, Row, Table, Turn, bound, ours, peer
+from benchmarks.tables import NotRun, Row, Table, Turn, bound, cuda, ours, peer
 from benchmarks.timing import rate
 from briskrl.diagnostics.limit import STEPS
 from briskrl.diagnostics.speed import collecting, rollouts, stepping
@@ -239,7 +239,7 @@ TABLES = [
         [
             with_policy("`torch.nn.Module`", mlp),
             with_policy("PPO's policy", ppo_policy),
-            with_policy("PPO's policy on CUDA", ppo_policy, steppers.cuda),
+            with_policy("PPO's policy on CUDA", ppo_policy, cuda),
         ],
         unit="µs",
         seconds=0.04,

@@ -5,8 +5,8 @@ from time import perf_counter
 
 import briskrl
 from benchmarks.rounds import open_run, rounds
-from benchmarks.steppers import PENDULUM, PONG, cuda
-from benchmarks.tables import Row, Table, bound, ours
+from benchmarks.steppers import PENDULUM, PONG
+from benchmarks.tables import Row, Table, bound, cuda, ours
 from briskrl.machine import usable_cores
 
 PENDULUMS = {"steps": 4_000_000, "rollout_steps": 25, "minibatch_size": 1024, "epochs": 1}

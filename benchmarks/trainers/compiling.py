@@ -16,10 +16,10 @@ from briskrl.diagnostics.speed import rate, rounds
 def cost(workload, quick):
     """In a new process, since much of a first compilation is work that a process does once."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_cost, workload, 5 if quick else 15).result()
+        return pool.submit(_cost, workload).result()
 
 
-def _cost(workload, repeats):
+def _cost(workload):
     with ExitStack() as stack:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
         with ExitStack() as first:  # so that neither pays for imports that both need
@@ -29,7 +29,7 @@ def _cost(workload, repeats):
             start = time.perf_counter()
             work = training("with_briskrl", workload, compile=compiled)(stack)
             seconds[compiled], turns[compiled] = time.perf_counter() - start, partial(rate, work, 0.15)
-        speeds = rounds(turns, repeats)
+        speeds = rounds(turns, 15)
     gains = [compiled / eager for eager, compiled in zip(speeds[False], speeds[True], strict=True)]
     eager, gain, cost_s = (
         statistics.median(speeds[False]),

@@ -2,7 +2,7 @@
 
 import importlib
 
-from benchmarks.tables import NotRun
+from benchmarks.tables import cuda
 
 
 def training(library, workload, threads=None, validate=False, **options):
@@ -15,8 +15,8 @@ def training(library, workload, threads=None, validate=False, **options):
         import torch
 
         on_cuda = options.get("device") == "cuda"
-        if on_cuda and not torch.cuda.is_available():
-            raise NotRun("there is no CUDA device")
+        if on_cuda:
+            cuda()
         module = importlib.import_module(f"benchmarks.trainers.{library}")
         loop, usual = module.training(stack, workload, **options), torch.get_num_threads()
 

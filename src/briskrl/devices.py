@@ -127,13 +127,16 @@ def is_light(module: torch.nn.Module, rows: int) -> bool:
 
 
 @contextlib.contextmanager
-def one_thread() -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+def threads(count: int) -> Iterator[None]:
+    """A `with` block in which torch has `count` threads."""
+    before = torch.get_num_threads()
+    if before != count:
+        torch.set_num_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
+        if before != count:
+            torch.set_num_threads(before)
 
 
 def on_arrays(module: torch.nn.Module, call: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:

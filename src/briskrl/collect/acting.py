@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ class Actor:
             self.function = None if stateful else devices.on_arrays(policy, self.call)
             # Torch's other threads would wait for the workers' cores, which makes a step seven times as long.
             if beside_workers and is_module and devices.is_light(policy, num_envs):
-                self.threads = devices.one_thread
+                self.threads = partial(devices.threads, 1)
         self.extras: list[Tree] = []
         self.clear_state()
 
@@ -51,7 +52,7 @@ class Actor:
         if self.state is not None and not all(map(_is_own, tree.leaves(self.state))):
             self.state = copy.deepcopy(self.state)
         self.extras.append(snapshot(extras, self.num_envs) if extras else {})
-        return action if type(action) is np.ndarray else as_numpy(action)
+        return as_numpy(action)
 
 
 def check_policy(policy: Any) -> None:

@@ -85,8 +85,7 @@ class Pool:
             worker.watch = [worker] if self.restarts_left else workers
 
     def allocate(self, plan: Plan) -> Block:
-        shared = isinstance(self.members[-1], Worker) if self.members else False
-        memory = ipc.Memory(plan.nbytes) if shared else None
+        memory = None if self.in_caller else ipc.Memory(plan.nbytes)
         block = Block(plan, memory.buffer if memory else None)
         self.blocks[id(block)] = (
             block,

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from briskrl import algos
+from briskrl import algos, devices
 from briskrl.collect.rollout import Rollout
 from briskrl.envs.sources import is_atari
 from briskrl.nn import Randomness
@@ -186,9 +186,7 @@ class Run:
     def _own_torch(self) -> Iterator[None]:
         """This run's thread count and random state. Between rounds, torch's are the caller's."""
         with ExitStack() as stack:
-            if (threads := torch.get_num_threads()) != self.threads:
-                stack.callback(torch.set_num_threads, threads)
-                torch.set_num_threads(self.threads)
+            stack.enter_context(devices.threads(self.threads))
             for random in self._random:
                 stack.enter_context(random.as_global())
             yield
