@@ -42,6 +42,8 @@ def missing_extra(module: str, extra: str) -> ModuleNotFoundError:
 
 def count(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int, if it is a whole number of at least `least`."""
+    if type(value) is int and value >= least:
+        return value
     whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
     if not whole or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")

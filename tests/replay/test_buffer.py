@@ -13,6 +13,7 @@ from streams import assert_same, buffer_of, column, everything
 from toys import Counter
 
 from briskrl import Collector, ReplayBuffer, tree
+from briskrl.replay.batch import split
 
 
 @pytest.mark.parametrize(
@@ -180,6 +181,14 @@ def test_batches_on_cuda(prefetch):
     check_device("cuda", prefetch)
 
 
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_the_parts_of_a_split_batch_are_its_consecutive_rows(device):
+    obs = {"x": (np.arange(18.0).reshape(9, 2), np.arange(9)), "text": np.array(list("abcdefghi"), object)}
+    whole = buffer_of(column(obs)).sample(6, device)
+    expected = [tree.map(lambda leaf, i=i: leaf[i : i + 2].tolist(), vars(whole)) for i in (0, 2, 4)]
+    assert [tree.map(lambda leaf: leaf.tolist(), vars(part)) for part in split(whole, 3)] == expected
+
+
 def test_a_rollout_of_tensors_is_stored_like_one_of_arrays():
     rollout = column([0.5, 1.5, 2.5], end="truncated")
     assert_same(everything(buffer_of(rollout.to("cpu"))), everything(buffer_of(rollout)))
@@ -263,6 +272,7 @@ def test_a_capacity_that_cannot_fit_says_what_it_needs(storage, error):
         ({"info": {"new": np.zeros((2, 1)), "short": np.zeros(2)}}, r'info\["short"\] has shape'),
         ({"terminated": np.ones((2, 1), bool)}, r"must begin with \(2,\)"),
         ({"valid": np.ones((1, 1), bool)}, "valid is bool of shape"),
+        ({"start_step": np.zeros(2, int)}, "start_step is int64 of shape"),
         ({"reward": np.ones((2, 1, 3))}, "reward is float64 of shape"),
     ],
 )

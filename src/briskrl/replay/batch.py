@@ -32,6 +32,23 @@ class Batch:
     weight: Any  # The importance weight, of which the batch's largest is 1. Padding has 0.
 
 
+def split(batch: Batch, count: int) -> list[Batch]:
+    """`count` batches of equal size, whose leaves are views of consecutive rows of `batch`."""
+    return list(map(Batch, *[_parts(field, count) for field in vars(batch).values()]))
+
+
+def _parts(data: Tree, count: int) -> Any:
+    if isinstance(data, dict | tuple):
+        if not data:
+            return [type(data)() for _ in range(count)]
+        leaves = [_parts(leaf, count) for leaf in tree.leaves(data)]
+        return [tree.unflatten(data, [parts[i] for parts in leaves]) for i in range(count)]
+    if isinstance(data, np.ndarray):
+        return np.split(data, count)
+    # "Unsafe" means that autograd does not link the parts to the whole, which nobody uses again.
+    return data.unsafe_split_with_sizes([data.shape[0] // count] * count)
+
+
 @functools.cache
 def resolve(device: Any) -> Any:
     if device is None:
@@ -41,14 +58,27 @@ def resolve(device: Any) -> Any:
     return devices.resolve(device)
 
 
+@functools.cache
+def _to_tensors() -> Callable[[Tree], Tree]:
+    """`devices.to_torch` for what a buffer reads: new arrays, which need none of its other checks."""
+    from torch import from_numpy
+
+    def convert(data: Tree) -> Tree:
+        if type(data) is np.ndarray:
+            return from_numpy(data) if data.dtype.kind in "biufc" else data
+        if isinstance(data, dict):
+            return {key: convert(sub) for key, sub in data.items()} if data else {}
+        return tuple(map(convert, data))
+
+    return convert
+
+
 def stage(fields: dict[str, Tree], device: Any) -> dict[str, Tree]:
     """The host's part of the way to `device`, which another thread may do."""
     if device is None:
         return fields
-    from briskrl import devices
-
     narrow = {name: fields[name].astype(np.float32) for name in ("reward", "discount", "weight")}
-    tensors = devices.to_torch(fields | narrow)
+    tensors = _to_tensors()(fields | narrow)
     if device.type != "cuda":
         return tensors
     return tree.map(lambda leaf: leaf if isinstance(leaf, np.ndarray) else leaf.pin_memory(), tensors)

@@ -14,10 +14,10 @@ from briskrl.collect.rollout import Rollout
 from briskrl.errors import count, unknown
 from briskrl.replay import archive
 from briskrl.replay.batch import Batch, Prefetcher, deliver, resolve, stage
-from briskrl.replay.links import NONE
+from briskrl.replay.links import NONE, SLOT
 from briskrl.replay.samplers import SAMPLERS, Prioritized, Sampler, WithoutReplacement, draw_windows
 from briskrl.replay.storage import Storage
-from briskrl.replay.transitions import Transitions, layout_of
+from briskrl.replay.transitions import Prepared, Transitions, layout_of
 from briskrl.tree import Tree
 
 
@@ -97,25 +97,28 @@ class ReplayBuffer:
             raise TypeError(
                 f"add takes a Rollout, not a {type(rollout).__name__}. Build one with Rollout.from_arrays."
             )
-        rollout = rollout.to(None)
-        info = _chosen_info(rollout.info, self._settings["info_keys"])
-        extras = _chosen_extras(rollout.extras, self._settings["extras_keys"])
+        if type(rollout.reward) is not np.ndarray:
+            rollout = rollout.to(None)
+        info_keys, extras_keys = self._settings["info_keys"], self._settings["extras_keys"]
+        info = {} if info_keys == [] else _chosen_info(rollout.info, info_keys)
+        extras = {} if extras_keys == [] else _chosen_extras(rollout.extras, extras_keys)
         with self._lock:
             self._prefetcher.wait()
-            store, sampler = self._contents or self._lay_out(layout_of(rollout, extras))
-            write = store.prepare(rollout, info, extras)
-
-            def commit() -> None:
-                slots = write()
-                if isinstance(sampler, Prioritized):
-                    sampler.admit(slots)
-                self._contents = store, sampler
-
+            contents = self._contents or self._lay_out(layout_of(rollout, extras))
+            prepared = contents[0].prepare(rollout, info, extras)
             try:
-                commit()
+                self._commit(contents, rollout, prepared)
             except KeyboardInterrupt:
-                commit()  # The caller may well save the buffer on the way out, so leave no row half written.
+                # The caller may well save the buffer on the way out, so leave no row half written.
+                self._commit(contents, rollout, prepared)
                 raise
+
+    def _commit(self, contents: tuple[Transitions, Sampler], rollout: Rollout, prepared: Prepared) -> None:
+        store, sampler = contents
+        store.write(rollout, prepared)
+        if type(sampler) is Prioritized:
+            sampler.admit(prepared[0].table[:, SLOT].copy())
+        self._contents = contents
 
     def sample(
         self, batch_size: int, device: Any = None, sequence: int | None = None, *, pad: bool = False
@@ -217,7 +220,7 @@ class ReplayBuffer:
         """The ids to read, and the batch's index and weight."""
         _, sampler = self._filled()
         drawn, index = (sampler.draw(n), None) if length is None else draw_windows(sampler, n, length, pad)
-        weight = sampler.weights(drawn, self.beta) if isinstance(sampler, Prioritized) else np.ones(n)
+        weight = sampler.weights(drawn, self.beta) if isinstance(sampler, Prioritized) else _ones(n)
         if index is None:
             return drawn, drawn, weight
         # Ids rise along an episode, so the running maximum repeats the last step over the padding.
@@ -227,6 +230,13 @@ class ReplayBuffer:
         fields = self._filled()[0].read(ids, self._settings["n_step"], self._settings["gamma"])
         fields["index"], fields["weight"] = index, weight
         return fields
+
+
+def _ones(n: int) -> np.ndarray:
+    """`np.ones`, at a third of its cost."""
+    ones = np.empty(n)
+    ones.fill(1.0)
+    return ones
 
 
 def _number(name: str, value: Any, most: float) -> float:

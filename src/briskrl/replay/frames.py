@@ -5,22 +5,23 @@ frame is free again when nothing points to it. The first `capacity` frames are i
 frame more than it has steps, and those go to `spare`, which can grow without moving the rest.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numba
 import numpy as np
 
 from briskrl.replay.archive import Filled
-from briskrl.replay.links import NONE, Placement
+from briskrl.replay.links import NONE, PREVIOUS, SLOT, SOURCE, SUCCESSOR, Placement
 from briskrl.replay.storage import Storage, chunks, row_bytes
 
 _NO_BYTES = np.empty((0, 1, 0), np.uint8)
 
+# The rows of a plan, each with room for `2 * depth` entries a transition.
+_POINTERS = 0  # Those of each transition, where `~j` stands for the j-th new frame.
+_NEW = 1  # Where each new frame is in the rollout.
+_HOMES = 2  # Where each goes, once `write` has decided.
 
-class Pending(NamedTuple):
-    pointers: np.ndarray  # [transitions, 2, depth], where `~j` stands for `frames[j]`
-    frames: np.ndarray
-    homes: np.ndarray  # Where each of `frames` goes, once `write` has decided.
+Pending: TypeAlias = tuple[np.ndarray, np.ndarray]  # A plan, and the new frames.
 
 
 class Frames:
@@ -41,35 +42,40 @@ class Frames:
 
     def prepare(self, place: Placement, rows: np.ndarray, finals: np.ndarray) -> Pending:
         """Finds the frames that are new and makes room for them."""
-        stacks = rows.reshape(rows.shape[0] * rows.shape[1], *self.shape)
-        if len(finals):
+        shape = rows.shape
+        stacks = rows.reshape((shape[0] * shape[1], *self.shape))
+        if place.ends:
             stacks = np.concatenate([stacks, finals])
         raw = _NO_BYTES
         if self.depth > 1:
             raw = np.ascontiguousarray(stacks).view(np.uint8).reshape(len(stacks), self.depth, -1)
             stacks = stacks.reshape(-1, *self.frame)
-        pointers, new, homes = _share(
-            raw, place.source, place.successor, place.previous, place.first_id, self.pointers
-        )
-        num_free, top = self.counts.tolist()
-        self._reserve(top + len(new) - num_free)
-        return Pending(pointers, stacks.take(new, 0), homes)
+        plan = np.empty((3, 2 * self.depth * len(place.table)), np.int64)
+        found, needed = _share(raw, place.table, place.first_id, self.pointers, self.counts, plan)
+        if needed > len(self.uses):
+            self._reserve(needed)
+        return plan, stacks.take(plan[_NEW, :found], 0)
 
     def write(self, place: Placement, pending: Pending, filled: int) -> None:
-        homes, pool = pending.homes, (self.uses, self.free, self.counts)
-        if _assign(self.pointers, place.slot, filled, pending.pointers, homes, *pool) >= len(self.main):
+        plan, frames = pending
+        found = len(frames)
+        spills = _assign(self.pointers, place.table, filled, plan, found, self.uses, self.free, self.counts)
+        homes = plan[_HOMES, :found]
+        if spills:
             over = homes >= len(self.main)
-            self.main[homes[~over]] = pending.frames[~over]
-            self.spare[homes[over] - len(self.main)] = pending.frames[over]
+            self.main[homes[~over]] = frames[~over]
+            self.spare[homes[over] - len(self.main)] = frames[over]
         else:
-            self.main[homes] = pending.frames
+            self.main[homes] = frames
 
     def read(self, first: np.ndarray, last: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
         """`[2, *batch, ...]`: the observations of the slots `first`, and the next observations of `last`."""
-        homes, spills, spare_homes = _locate(self.pointers, first, last)
+        homes = np.empty(2 * len(first) * self.depth, np.int64)
+        in_spare = np.empty((2, len(homes)), np.int64)
+        spills = _locate(self.pointers, first, last, homes, in_spare)
         frames = self.main.take(homes, 0)
-        if len(spills):
-            frames[spills] = self.spare.take(spare_homes, 0)
+        if spills:
+            frames[in_spare[0, :spills]] = self.spare.take(in_spare[1, :spills], 0)
         return frames.reshape((2, *batch, *self.shape))
 
     def columns(self, filled: int) -> dict[str, Filled]:
@@ -115,88 +121,101 @@ def _same(a: np.ndarray, b: np.ndarray) -> bool:
 @numba.njit(cache=True)
 def _share(
     raw: np.ndarray,
-    source: np.ndarray,
-    successor: np.ndarray,
-    previous: np.ndarray,
+    table: np.ndarray,
     first_id: int,
     stored: np.ndarray,
-) -> tuple[np.ndarray, ...]:
-    """Frames of a stack are shared only if their bytes are equal, so data that is no stack stays exact."""
+    counts: np.ndarray,
+    plan: np.ndarray,
+) -> tuple[int, int]:
+    """Fills in `plan`. Returns the number of new frames, and of homes that the pool then needs at most.
+
+    Frames of a stack are shared only if their bytes are equal, so data that is no stack stays exact.
+    """
     depth = stored.shape[2]
-    pointers = np.empty((len(source), 2, depth), np.int64)
-    new = np.empty(pointers.size, np.int64)
+    pointers, new = plan[_POINTERS], plan[_NEW]
     found = 0
-    for j in range(len(source)):
-        now, after = source[j], successor[j]
+    for j in range(len(table)):
+        now, after, previous = table[j, SOURCE], table[j, SUCCESSOR], table[j, PREVIOUS]
+        at = 2 * j * depth
         for k in range(depth):
-            if previous[j] >= first_id:
-                pointers[j, 0, k] = pointers[previous[j] - first_id, 1, k]
-            elif previous[j] != NONE:
-                pointers[j, 0, k] = stored[previous[j] % len(stored), 1, k]
+            if previous >= first_id:
+                pointers[at + k] = pointers[(2 * (previous - first_id) + 1) * depth + k]
+            elif previous != NONE:
+                pointers[at + k] = stored[previous % len(stored), 1, k]
             elif k > 0 and _same(raw[now, k], raw[now, k - 1]):
-                pointers[j, 0, k] = pointers[j, 0, k - 1]
+                pointers[at + k] = pointers[at + k - 1]
             else:
-                pointers[j, 0, k], new[found] = ~found, now * depth + k
+                pointers[at + k], new[found] = ~found, now * depth + k
                 found += 1
         for k in range(depth):
             if k < depth - 1 and _same(raw[after, k], raw[now, k + 1]):
-                pointers[j, 1, k] = pointers[j, 0, k + 1]
+                pointers[at + depth + k] = pointers[at + k + 1]
             else:
-                pointers[j, 1, k], new[found] = ~found, after * depth + k
+                pointers[at + depth + k], new[found] = ~found, after * depth + k
                 found += 1
-    return pointers, new[:found], np.full(found, NONE)
+    plan[_HOMES, 0] = NONE
+    return found, counts[1] + found - counts[0]
 
 
 @numba.njit(cache=True)
 def _assign(
     stored: np.ndarray,
-    slots: np.ndarray,
+    table: np.ndarray,
     filled: int,
-    pointers: np.ndarray,
-    homes: np.ndarray,
+    plan: np.ndarray,
+    found: int,
     uses: np.ndarray,
     free: np.ndarray,
     counts: np.ndarray,
-) -> int:
-    """Frees the frames of the overwritten rows and fills in `homes`, once. Returns the highest home."""
-    if homes[0] != NONE:
-        return homes.max()
-    num_free, top = counts
-    for slot in slots:
-        if slot < filled:
-            for old in stored[slot].flat:
+) -> bool:
+    """Frees the frames of the overwritten rows and fills in the homes, once. Returns whether any is spare."""
+    depth, homes = stored.shape[2], plan[_HOMES]
+    if homes[0] == NONE:
+        num_free, top = counts[0], counts[1]
+        for j in range(len(table)):
+            if table[j, SLOT] >= filled:
+                continue
+            for old in stored[table[j, SLOT]].flat:
                 uses[old] -= 1
                 if uses[old] == 0:
                     free[num_free] = old
                     num_free += 1
-    for j in range(len(homes)):
-        if num_free:
-            num_free -= 1
-            homes[j] = free[num_free]
-        else:
-            homes[j] = top
-            top += 1
-    counts[0], counts[1] = num_free, top
-    for row, side, part in np.ndindex(pointers.shape):
-        pointer = pointers[row, side, part]
-        home = pointer if pointer >= 0 else homes[~pointer]
-        stored[slots[row], side, part] = home
-        uses[home] += 1
-    return homes.max()
+        for j in range(found):
+            if num_free:
+                num_free -= 1
+                homes[j] = free[num_free]
+            else:
+                homes[j] = top
+                top += 1
+        counts[0], counts[1] = num_free, top
+        for j in range(len(table)):
+            for side in range(2):
+                for k in range(depth):
+                    pointer = plan[_POINTERS, (2 * j + side) * depth + k]
+                    home = pointer if pointer >= 0 else homes[~pointer]
+                    stored[table[j, SLOT], side, k] = home
+                    uses[home] += 1
+    highest = 0
+    for j in range(found):
+        highest = max(highest, homes[j])
+    return highest >= len(stored)
 
 
 @numba.njit(cache=True)
-def _locate(stored: np.ndarray, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The frames' homes in `main`; then which of them are in `spare` instead, and where."""
-    depth = stored.shape[2]
-    homes = np.empty(2 * len(first) * depth, np.int64)
+def _locate(
+    stored: np.ndarray, first: np.ndarray, last: np.ndarray, homes: np.ndarray, in_spare: np.ndarray
+) -> int:
+    """Fills in the frames' homes in `main`. Counts those in `spare` instead, and notes which, and where."""
+    depth, n = stored.shape[2], len(first)
     # The batch is the inner loop, so that its cache misses overlap.
-    for side, slots in enumerate((first, last)):
-        for k in range(depth):
-            for j in range(len(slots)):
-                homes[(side * len(slots) + j) * depth + k] = stored[slots[j], side, k]
-    spills = np.flatnonzero(homes >= len(stored))
-    spare_homes = homes[spills] - len(stored)
-    for spill in spills:
-        homes[spill] = 0
-    return homes, spills, spare_homes
+    for k in range(depth):
+        for j in range(n):
+            homes[j * depth + k] = stored[first[j], 0, k]
+            homes[(n + j) * depth + k] = stored[last[j], 1, k]
+    spills = 0
+    for j in range(len(homes)):
+        if homes[j] >= len(stored):
+            in_spare[0, spills], in_spare[1, spills] = j, homes[j] - len(stored)
+            homes[j] = 0
+            spills += 1
+    return spills

@@ -4,7 +4,8 @@ Transition number `id` lives in slot `id % capacity` until it is overwritten. Li
 that is below the oldest id is known to be dead.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numba
 import numpy as np
@@ -18,16 +19,31 @@ ROW = np.dtype(
 )
 
 
-class Placement(NamedTuple):
-    """Where the transitions of a rollout will go. The arrays have one entry for each that is kept."""
+# The columns of `Placement.table`.
+SLOT = 0
+SOURCE = 1  # The transition's place in the rollout, with steps and columns flattened.
+SUCCESSOR = 2  # Its next observation's place in `obs_rows` followed by `final_obs`.
+PREVIOUS = 3
 
-    slot: np.ndarray
-    source: np.ndarray  # Its place in the rollout, with steps and columns flattened.
-    successor: np.ndarray  # Its next observation's place in `obs_rows` followed by `final_obs`.
-    previous: np.ndarray
+
+@dataclass(slots=True)
+class Placement:
+    """Where the transitions of a rollout will go."""
+
+    table: np.ndarray  # A row for each transition that is kept.
+    slots: np.ndarray | slice  # That column of the table, or a slice if every step is kept, in one piece.
+    sources: np.ndarray | None  # Likewise, or `None`.
     first_id: int
     ends: int
-    streams: dict[int, tuple[int, int]]
+    streams: list[int]
+    tails: np.ndarray  # [streams, 2]: the step that continues each, and its last id.
+
+
+def by_cell(leaf: np.ndarray) -> np.ndarray:
+    """`[steps, num_envs, ...]` with its first two axes flattened."""
+    if len(leaf) == 1:  # A quarter of the cost of a reshape.
+        return leaf[0]
+    return leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:])
 
 
 class Links:
@@ -35,7 +51,9 @@ class Links:
         self.rows = rows
         self.capacity = len(rows)
         self.oldest = self.added = 0
-        self.streams: dict[int, tuple[int, int]] = {}  # The step that continues each, and its last id.
+        self._tails: dict[int, tuple[int, int]] = {}  # By stream.
+        # The last rollout's streams and tails. They reach `_tails` only when other streams come.
+        self._latest: tuple[list[int], np.ndarray] = [], np.empty((0, 2), np.int64)
         self._sweep_at = 0
 
     def __len__(self) -> int:
@@ -43,30 +61,30 @@ class Links:
 
     def place(self, rollout: Rollout) -> Placement:
         """Changes nothing, so that the rollout can still be refused."""
-        ids, starts = rollout.stream_id.tolist(), rollout.start_step.tolist()
-        tails = []
-        for stream, start in zip(ids, starts, strict=True):
-            step, last = self.streams.get(stream, (start, NONE))
-            tails.append((start, last if step == start else NONE))
-        after = np.array(tails, np.int64)
-        flags = rollout.valid, rollout.terminated, rollout.truncated
-        table, first_id, ends = _place(*flags, after, self.added, self.capacity)
-        streams = dict(zip(ids, after.tolist(), strict=True))
-        return Placement(table[0], table[1], table[2], table[3], first_id, ends, streams)
+        streams, valid = rollout.stream_id.tolist(), rollout.valid
+        tails = self._latest[1].copy() if streams == self._latest[0] else self._look_up(streams)
+        table = np.empty((valid.size, 4), np.int64)
+        flags = valid, rollout.terminated, rollout.truncated
+        kept, first_id, ends = _place(*flags, rollout.start_step, tails, self.added, self.capacity, table)
+        slot = first_id % self.capacity
+        if kept == len(table) and slot + kept <= self.capacity:
+            return Placement(table, slice(slot, slot + kept), None, first_id, ends, streams, tails)
+        table = table[:kept]
+        return Placement(table, table[:, SLOT], table[:, SOURCE], first_id, ends, streams, tails)
 
     def write(self, place: Placement, rollout: Rollout) -> None:
-        outcome = rollout.reward.astype(np.float64, copy=False), rollout.terminated, rollout.truncated
-        _write(self.rows, place.source, place.previous, place.first_id, *outcome)
-        self.added = place.first_id + len(place.slot)
-        self.oldest = max(0, self.added - self.capacity)
-        self.streams.update(place.streams)
-        if len(self.streams) > self._sweep_at:
-            self.streams = self._open_streams()
-            self._sweep_at = 2 * len(self.streams) + 64
+        reward = rollout.reward.astype(np.float64, copy=False)
+        _write(self.rows, place.table, place.first_id, reward, rollout.terminated, rollout.truncated)
+        self.added = added = place.first_id + len(place.table)
+        self.oldest = added - self.capacity if added > self.capacity else 0
+        self._latest = place.streams, place.tails
 
     def follow(self, ids: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, ...]:
         """Up to `n_step` steps from each id: the first and last slots, reward, discount and termination."""
-        return _follow(self.rows, ids, n_step, gamma)
+        n = len(ids)
+        found = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(n), np.empty(n), np.empty(n, bool)
+        _follow(self.rows, ids, n_step, gamma, *found)
+        return found
 
     def windows(self, ids: np.ndarray, lead: np.ndarray, length: int) -> np.ndarray:
         """`[length, len(ids)]` consecutive ids, from `lead` steps before each of `ids` where that fits.
@@ -86,65 +104,98 @@ class Links:
         return {"added": self.added, "streams": self._open_streams()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.added, self.streams = state["added"], state["streams"]
+        self.added, self._tails = state["added"], state["streams"]
         self.oldest = max(0, self.added - self.capacity)
 
+    def _look_up(self, streams: list[int]) -> np.ndarray:
+        self._file_latest()
+        if len(self._tails) > self._sweep_at:
+            self._tails = self._open_streams()
+            self._sweep_at = 2 * len(self._tails) + 64
+        return np.array([self._tails.get(stream, (0, NONE)) for stream in streams], np.int64).reshape(-1, 2)
+
+    def _file_latest(self) -> None:
+        streams, tails = self._latest
+        self._tails.update(zip(streams, tails.tolist(), strict=True))
+
     def _open_streams(self) -> dict[int, tuple[int, int]]:
-        return {stream: tail for stream, tail in self.streams.items() if tail[1] >= self.oldest}
+        self._file_latest()
+        return {stream: tail for stream, tail in self._tails.items() if tail[1] >= self.oldest}
 
 
+# The loops of `add` and `sample` fill arrays that they are given. Returning new ones is slower to call, and
+# much slower to compile.
 @numba.njit(cache=True)
 def _place(
-    valid: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, tails: np.ndarray, added: int, size: int
-) -> tuple[np.ndarray, int, int]:
-    """Also moves `tails`, each column's next step and last id, past the rollout."""
+    valid: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    start_step: np.ndarray,
+    tails: np.ndarray,
+    added: int,
+    size: int,
+    table: np.ndarray,
+) -> tuple[int, int, int]:
+    """Fills `table` and moves `tails` past the rollout. Returns the rows filled, the first id and the ends."""
     steps, width = valid.shape
-    total = added + valid.sum()
+    total = added
+    for i in range(width):
+        if tails[i, 0] != start_step[i]:
+            tails[i, 0], tails[i, 1] = start_step[i], NONE
+        for t in range(steps):
+            total += valid[t, i]
     oldest = max(0, total - size)
     first_id = max(added, oldest)
-    table = np.empty((4, total - first_id), np.int64)
     ends = 0
     for t in range(steps):
         for i in range(width):
             done = terminated[t, i] or truncated[t, i]
             if valid[t, i] and added >= first_id:
                 row = added - first_id
-                table[0, row] = added % size
-                table[1, row] = t * width + i
-                table[2, row] = (steps + 1) * width + ends if done else (t + 1) * width + i
-                table[3, row] = tails[i, 1] if tails[i, 1] >= oldest else NONE
+                table[row, SLOT] = added % size
+                table[row, SOURCE] = t * width + i
+                table[row, SUCCESSOR] = (steps + 1) * width + ends if done else (t + 1) * width + i
+                table[row, PREVIOUS] = tails[i, 1] if tails[i, 1] >= oldest else NONE
             tails[i, 0] += valid[t, i]
             tails[i, 1] = added if valid[t, i] and not done else NONE
             added += valid[t, i]
             ends += done
-    return table, first_id, ends
+    return total - first_id, first_id, ends
 
 
 @numba.njit(cache=True)
 def _write(
     rows: np.ndarray,
-    source: np.ndarray,
-    previous: np.ndarray,
+    table: np.ndarray,
     first_id: int,
     reward: np.ndarray,
     terminated: np.ndarray,
     truncated: np.ndarray,
 ) -> None:
-    for j in range(len(source)):
-        t, i = divmod(source[j], reward.shape[1])
-        row = rows[(first_id + j) % len(rows)]
+    for j in range(len(table)):
+        t, i = divmod(table[j, SOURCE], reward.shape[1])
+        row, previous = rows[table[j, SLOT]], table[j, PREVIOUS]
         row["reward"], row["terminated"], row["truncated"] = reward[t, i], terminated[t, i], truncated[t, i]
-        row["previous"], row["next"] = previous[j], NONE
-        if previous[j] != NONE:
-            rows[previous[j] % len(rows)]["next"] = first_id + j
+        row["previous"], row["next"] = previous, NONE
+        if previous != NONE:
+            rows[previous % len(rows)]["next"] = first_id + j
 
 
 @numba.njit(cache=True)
-def _follow(rows: np.ndarray, ids: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, ...]:
-    first = ids % len(rows)
-    last = first.copy()
-    reward, discount = np.empty(len(ids)), np.full(len(ids), gamma)
-    terminated = np.empty(len(ids), np.bool_)
+def _follow(
+    rows: np.ndarray,
+    ids: np.ndarray,
+    n_step: int,
+    gamma: float,
+    first: np.ndarray,
+    last: np.ndarray,
+    reward: np.ndarray,
+    discount: np.ndarray,
+    terminated: np.ndarray,
+) -> None:
+    for j in range(len(ids)):
+        first[j] = last[j] = ids[j] % len(rows)
+        discount[j] = gamma
     for j in range(len(ids)):
         reward[j] = rows[first[j]]["reward"]
     # Step by step across the batch, so that the cache misses overlap.
@@ -158,7 +209,6 @@ def _follow(rows: np.ndarray, ids: np.ndarray, n_step: int, gamma: float) -> tup
         terminated[j] = rows[last[j]]["terminated"]
         if terminated[j]:
             discount[j] = 0
-    return first, last, reward, discount, terminated
 
 
 @numba.njit(cache=True)

@@ -84,9 +84,7 @@ class Prioritized:
         return _weights(self.tree.masses, ids, beta)
 
     def admit(self, slots: np.ndarray) -> None:
-        # Clear first: the rows that these replace must not pass their priority on.
-        self.tree.set(slots, np.zeros(len(slots)))
-        self.tree.set(slots, np.full(len(slots), self.tree.largest or 1.0))
+        self.tree.set_to_largest(slots)  # The rows that these replace do not pass their priority on.
 
     def update(self, ids: np.ndarray, masses: np.ndarray) -> None:
         self.tree.set(*_live(ids, masses, self.links.oldest, self.links.capacity))

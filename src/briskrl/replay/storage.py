@@ -28,8 +28,8 @@ class ListColumn:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __setitem__(self, slots: np.ndarray, values: np.ndarray) -> None:
-        for i, slot in enumerate(slots.tolist()):
+    def __setitem__(self, slots: np.ndarray | slice, values: np.ndarray) -> None:
+        for i, slot in enumerate(range(len(self))[slots] if isinstance(slots, slice) else slots.tolist()):
             self._rows[slot] = values[i : i + 1].astype(self.dtype)
 
     def take(self, slots: np.ndarray, axis: int) -> np.ndarray:

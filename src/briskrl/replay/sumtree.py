@@ -27,7 +27,11 @@ class SumTree:
         return self._maxima[_ROOT]
 
     def set(self, slots: np.ndarray, masses: np.ndarray) -> None:
-        _set(self._sums, self._maxima, self._depth, slots, masses)
+        _set(self._sums, self._maxima, self._depth, slots, masses, False)
+
+    def set_to_largest(self, slots: np.ndarray) -> None:
+        """Gives these slots the largest mass that any other has, or 1 if that is 0."""
+        _set(self._sums, self._maxima, self._depth, slots, np.zeros(len(slots)), True)
 
     def find(self, shares: np.ndarray) -> np.ndarray:
         """The slot at each share of the way through the total. It never has a mass of zero."""
@@ -40,25 +44,31 @@ def _aligned_zeros(size: int) -> np.ndarray:
 
 
 @numba.njit(cache=True)
-def _set(sums: np.ndarray, maxima: np.ndarray, depth: int, slots: np.ndarray, masses: np.ndarray) -> None:
-    nodes = slots + len(maxima)
-    for j in range(len(nodes)):
-        sums[nodes[j]] = masses[j]
-    for level in range(depth):
-        below, width = (maxima if level else sums), 1 << 3 * (depth - 1 - level)
-        if level and width < len(nodes):  # Near the root, it is less work to redo the whole level.
-            nodes = _children(_ROOT + (width - 1) // 7) + 8 * np.arange(width)
+def _set(
+    sums: np.ndarray, maxima: np.ndarray, depth: int, slots: np.ndarray, masses: np.ndarray, to_largest: bool
+) -> None:
+    """With `to_largest`, a second pass gives the slots the largest mass that the first one left."""
+    for second in range(1 + to_largest):
+        nodes, fresh = slots + len(maxima), maxima[_ROOT] or 1.0
         for j in range(len(nodes)):
-            family = nodes[j] & ~7
-            nodes[j] = (family >> 3) + _ROOT - 1
-            if j > 0 and nodes[j] == nodes[j - 1]:
-                continue
-            total = largest = 0.0
-            for k in range(8):
-                child = np.uint64(family + k)  # Unsigned, which spares the test for a negative index.
-                total += sums[child]
-                largest = below[child] if below[child] > largest else largest
-            sums[nodes[j]], maxima[nodes[j]] = total, largest
+            sums[nodes[j]] = fresh if second else masses[j]
+        for level in range(depth):
+            below, width = (maxima if level else sums), 1 << 3 * (depth - 1 - level)
+            if level and width < len(nodes):  # Near the root, it is less work to redo the whole level.
+                nodes = nodes[:width]
+                for j in range(width):
+                    nodes[j] = _children(_ROOT + (width - 1) // 7 + j)
+            for j in range(len(nodes)):
+                family = nodes[j] & ~7
+                nodes[j] = (family >> 3) + _ROOT - 1
+                if j > 0 and nodes[j] == nodes[j - 1]:
+                    continue
+                total = largest = 0.0
+                for k in range(8):
+                    child = np.uint64(family + k)  # Unsigned, which spares the test for a negative index.
+                    total += sums[child]
+                    largest = below[child] if below[child] > largest else largest
+                sums[nodes[j]], maxima[nodes[j]] = total, largest
 
 
 @numba.njit(cache=True)

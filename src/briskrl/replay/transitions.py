@@ -1,19 +1,25 @@
 """Everything that a buffer stores, laid out after the first rollout that it is given."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from briskrl import tree
 from briskrl.collect.rollout import Rollout
 from briskrl.replay.archive import Filled
-from briskrl.replay.frames import Frames
+from briskrl.replay.frames import Frames, Pending
 from briskrl.replay.infos import Infos
-from briskrl.replay.links import ROW, Links
+from briskrl.replay.links import ROW, Links, Placement, by_cell
 from briskrl.replay.storage import Column, Storage, row_bytes
 from briskrl.tree import Path, Tree
+
+# What `prepare` hands to `write`: the placement, each pool's new frames, the other columns' new rows, and
+# the number of rows stored before.
+Prepared: TypeAlias = tuple[Placement, list[tuple[Frames, Pending]], list[tuple[Column, np.ndarray]], int]
+
+_BOOL = np.dtype(bool)
 
 
 def layout_of(rollout: Rollout, extras: Tree) -> dict[str, Tree]:
@@ -25,8 +31,8 @@ def layout_of(rollout: Rollout, extras: Tree) -> dict[str, Tree]:
 class Transitions:
     def __init__(self, storage: Storage, capacity: int, frame_stack: int, layout: dict[str, Tree]) -> None:
         self.layout = layout
-        self._leaves = {root: tree.flatten(data) for root, data in layout.items()}
-        obs = self._leaves["obs"]
+        self._expected = {root: _Expected(root, data) for root, data in layout.items()}
+        obs = tree.flatten(layout["obs"])
         depths = {path: _depth(like, frame_stack) for path, like in obs.items()}
         if frame_stack > 1 and frame_stack not in depths.values():
             shapes = ", ".join(f"{tree.name('obs', path)} is {like.shape[1:]}" for path, like in obs.items())
@@ -43,56 +49,51 @@ class Transitions:
         self.frames = {path: Frames(storage, capacity, obs[path], depths[path]) for path in obs}
         self.plain = tree.map(lambda like: storage.column((capacity, *like.shape[1:]), like.dtype), plain)
         self.infos = Infos(storage, capacity)
-        self._frame_tree = tree.unflatten(layout["obs"], self.frames.values())
-        self._plain_leaves = {root: tree.flatten(columns) for root, columns in self.plain.items()}
+        self._pools, self._columns = list(self.frames.values()), tree.leaves(self.plain)
+        self._as_obs = tree.builder(layout["obs"])
+        self._as_action = tree.builder(layout["action"])
+        self._actions = tree.leaves(self.plain["action"])
 
-    def prepare(self, rollout: Rollout, info: dict[str, Tree], extras: Tree) -> Callable[[], np.ndarray]:
-        """Does all that can refuse the rollout, and changes no stored value.
-
-        The function that it returns stores the rollout and gives the slots written. It may be called again.
-        """
-        grid = _check_grid(rollout)
+    def prepare(self, rollout: Rollout, info: dict[str, Tree], extras: Tree) -> Prepared:
+        """Does all that can refuse the rollout, and changes no stored value."""
+        grid, expected = _check_grid(rollout), self._expected
         place = self.links.place(rollout)
-        rows = self._check("obs", rollout.obs_rows, (grid[0] + 1, grid[1]))
-        finals = self._check("obs", rollout.final_obs, (place.ends,))
-        plain = {
-            "action": self._check("action", rollout.action, grid),
-            "extras": self._check("extras", extras, grid),
-        }
-        if not len(place.slot):
-            self.links.write(place, rollout)  # Skipped steps still break their streams.
-            return lambda: place.slot
-
-        def kept(leaf: np.ndarray) -> np.ndarray:
-            return leaf.reshape(grid[0] * grid[1], *leaf.shape[2:]).take(place.source, 0)
-
-        filled = len(self.links)
-        pending = [
-            (pool, pool.prepare(place, rows[path], finals[path])) for path, pool in self.frames.items()
-        ]
+        rows = expected["obs"].leaves(rollout.obs_rows, (grid[0] + 1, grid[1]))
+        finals = expected["obs"].leaves(rollout.final_obs, (place.ends,))
+        plain = expected["action"].leaves(rollout.action, grid)
+        if extras or self.layout["extras"]:
+            plain += expected["extras"].leaves(extras, grid)
+        filled, frames, values = self.links.added - self.links.oldest, [], []
+        if not len(place.table):  # Skipped steps still break their streams.
+            return place, [], [], filled
+        for i, pool in enumerate(self._pools):
+            frames.append((pool, pool.prepare(place, rows[i], finals[i])))
+        for i, column in enumerate(self._columns):
+            values.append((column, _kept(plain[i], place)))
         if info or self.infos.columns:
             for path, leaf in tree.flatten(info).items():
                 _check_leading("info", path, leaf, grid)
-            info = self.infos.prepare(tree.map(kept, info), len(place.slot), filled)
+            info = self.infos.prepare(tree.map(partial(_kept, place=place), info), len(place.table), filled)
+            values += zip(tree.leaves(self.infos.columns), tree.leaves(info), strict=True)
+        return place, frames, values, filled
 
-        def write() -> np.ndarray:
-            for pool, frames in pending:
-                pool.write(place, frames, filled)
-            for root, columns in self._plain_leaves.items():
-                for path, column in columns.items():
-                    column[place.slot] = kept(plain[root][path])
-            if info:
-                for column, values in zip(tree.leaves(self.infos.columns), tree.leaves(info), strict=True):
-                    column[place.slot] = values
-            self.links.write(place, rollout)
-            return place.slot
-
-        return write
+    def write(self, rollout: Rollout, prepared: Prepared) -> None:
+        """Stores the rollout. After an interruption, it may be called again."""
+        place, frames, values, filled = prepared
+        for pool, pending in frames:
+            pool.write(place, pending, filled)
+        for column, rows in values:
+            column[place.slots] = rows
+        self.links.write(place, rollout)
 
     def read(self, ids: np.ndarray, n_step: int, gamma: float) -> dict[str, Tree]:
         """The transitions that begin at `ids`, which may have any shape."""
         first, last, reward, discount, terminated = self.links.follow(ids.ravel(), n_step, gamma)
-        pairs = tree.map(lambda pool: pool.read(first, last, ids.shape), self._frame_tree)
+        obs, next_obs = [], []
+        for pool in self._pools:
+            pair = pool.read(first, last, ids.shape)
+            obs.append(pair[0])
+            next_obs.append(pair[1])
         if ids.ndim > 1:
             first, reward, discount, terminated = (
                 x.reshape(ids.shape) for x in (first, reward, discount, terminated)
@@ -102,10 +103,10 @@ class Transitions:
             return column.take(first, 0)
 
         return {
-            "obs": tree.map(lambda pair: pair[0], pairs),
-            "action": tree.map(take, self.plain["action"]),
+            "obs": self._as_obs(obs),
+            "action": self._as_action(list(map(take, self._actions))),
             "reward": reward,
-            "next_obs": tree.map(lambda pair: pair[1], pairs),
+            "next_obs": self._as_obs(next_obs),
             "discount": discount,
             "terminated": terminated,
             "info": tree.map(take, self.infos.columns) if self.infos.columns else {},
@@ -139,20 +140,38 @@ class Transitions:
         columns = {"rows": self.links.rows, "plain": self.plain, "info": self.infos.columns}
         tree.map(lambda column, saved: saved.read_into(column), columns, state)
 
-    def _check(self, root: str, data: Tree, leading: tuple[int, ...]) -> dict[Path, np.ndarray]:
-        leaves, expected = tree.flatten(data), self._leaves[root]
-        if leaves.keys() != expected.keys():
+
+class _Expected:
+    """The keys, shapes and dtypes that one field of every rollout must have."""
+
+    def __init__(self, root: str, layout: Tree) -> None:
+        self.root = root
+        self.likes = {path: (like.shape[1:], like.dtype) for path, like in tree.flatten(layout).items()}
+        self.lone = self.likes.get(())
+
+    def leaves(self, data: Tree, leading: tuple[int, ...]) -> list[np.ndarray]:
+        """Those of `data`, checked, in the layout's order."""
+        lone = self.lone
+        if lone and type(data) is np.ndarray and (data.shape, data.dtype) == (leading + lone[0], lone[1]):
+            return [data]
+        root, leaves = self.root, tree.flatten(data)
+        if leaves.keys() != self.likes.keys():
             have, want = (
-                ", ".join(tree.name(root, path) for path in x) or "none" for x in (leaves, expected)
+                ", ".join(tree.name(root, path) for path in x) or "none" for x in (leaves, self.likes)
             )
             raise _changed(have, want)
         for path, leaf in leaves.items():
-            like = expected[path]
-            if leaf.shape != leading + like.shape[1:] or leaf.dtype != like.dtype:
+            shape, dtype = self.likes[path]
+            if leaf.shape != leading + shape or leaf.dtype != dtype:
                 _check_leading(root, path, leaf, leading)
                 have = f"{tree.name(root, path)} as {leaf.dtype} of shape {leaf.shape[len(leading) :]}"
-                raise _changed(have, f"{like.dtype} of shape {like.shape[1:]}")
-        return leaves
+                raise _changed(have, f"{dtype} of shape {shape}")
+        return [leaves[path] for path in self.likes]
+
+
+def _kept(leaf: np.ndarray, place: Placement) -> np.ndarray:
+    rows = by_cell(leaf)
+    return rows if place.sources is None else rows.take(place.sources, 0)
 
 
 def _depth(like: np.ndarray, frame_stack: int) -> int:
@@ -176,7 +195,24 @@ def _check_leading(root: str, path: Path, leaf: np.ndarray, leading: tuple[int, 
 
 def _check_grid(rollout: Rollout) -> tuple[int, int]:
     """The compiled loops check no bounds, so this comes before any of them."""
-    grid = (len(rollout.reward), len(rollout.stream_id))
+    reward, terminated, truncated, valid = (
+        rollout.reward,
+        rollout.terminated,
+        rollout.truncated,
+        rollout.valid,
+    )
+    grid = (len(reward), len(rollout.stream_id))
+    if rollout.start_step.shape != grid[1:] or rollout.start_step.dtype.kind not in "iu":
+        raise ValueError(
+            f"The rollout's start_step is {rollout.start_step.dtype} of shape {rollout.start_step.shape}. "
+            f"It needs a whole number for each of the {grid[1]} entries of stream_id."
+        )
+    if (
+        grid == reward.shape == terminated.shape == truncated.shape == valid.shape
+        and _BOOL is terminated.dtype is truncated.dtype is valid.dtype
+        and reward.dtype.kind == "f"
+    ):
+        return grid
     for name in ("reward", "terminated", "truncated", "valid"):
         array = getattr(rollout, name)
         if array.shape != grid or array.dtype.kind not in ("biuf" if name == "reward" else "b"):
