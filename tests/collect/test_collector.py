@@ -13,6 +13,7 @@ from toys import Counter
 
 import briskrl
 from briskrl import Collector
+from briskrl.collect.collector import Pauses
 from briskrl.spaces import OneHot
 
 FIELDS = [
@@ -398,3 +399,58 @@ def test_from_arrays_keeps_true_successors_and_refuses_an_unmarked_jump():
         briskrl.Rollout.from_arrays(**arrays, terminated=[[0]] * 3, truncated=[[0]] * 3)
     with pytest.raises(ValueError, match=r"terminated has shape \(3,\)"):
         briskrl.Rollout.from_arrays(**arrays, terminated=[0] * 3, truncated=[[0]] * 3)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_rollouts_with_pauses_and_of_any_length_hold_the_steps_of_single_ones(workers):
+    def open_collector():
+        return Collector(
+            "CartPole-v1", lambda obs: np.full(3, weights[0]), steps=1, num_envs=3, workers=workers, seed=0
+        )
+
+    def learn(t=None):
+        weights[0] = rng.integers(2)
+
+    def joined(rollouts):
+        names = ("obs", "action", "reward", "next_obs", "terminated", "first", "valid")
+        return {name: np.concatenate([getattr(x, name) for x in rollouts]).tolist() for name in names}
+
+    results = []
+    for lengths in ([1] * 60, [16, 1, 7, 16, 20]):
+        weights, rng, rollouts = [0], np.random.default_rng(0), []
+        with open_collector() as collector:
+            for steps in lengths:
+                rollouts.append(collector.take(steps, Pauses(learn, print)) if steps > 1 else next(collector))
+                learn()
+        assert rollouts[-1].start_step.tolist() == [60 - lengths[-1]] * 3
+        results.append((joined(rollouts), np.concatenate([x.episodes.lengths for x in rollouts]).tolist()))
+    assert results[0] == results[1]
+    assert results[0][1]
+
+
+def test_the_time_of_a_pause_is_neither_the_environments_nor_the_policys(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr("briskrl.collect.collector.perf_counter", lambda: clock[0])
+    with Collector("CartPole-v1", steps=1, workers=0) as collector:
+        collector.take(4, Pauses(lambda t: clock.__setitem__(0, t), print))
+    assert (clock, collector.seconds) == ([3], {"env": 0, "policy": 0})
+
+
+@pytest.mark.parametrize(
+    ("second", "dtype"), [(np.float32([3]), np.float32), (np.int64([3]), float), (np.ones((1, 2)), object)]
+)
+def test_extras_that_change_their_dtype_or_shape_lose_nothing(second, dtype):
+    values = [np.float32([0.5]), second]
+
+    class Changing:
+        def initial_state(self, n):
+            return 0
+
+        def act(self, obs, state, **_):
+            return np.zeros(1, int), {"pair": (values[state], {"t": state})}, state + 1
+
+    with Collector(Counter, Changing(), steps=2, workers=0) as collector:
+        stacked, rest = next(collector).extras["pair"]
+    assert (stacked.dtype, rest["t"].tolist()) == (dtype, [[0], [1]])
+    for row, value in zip(stacked, values, strict=True):
+        np.testing.assert_array_equal(row[0], value[0])

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from briskrl import specs, tree
 from briskrl.collect.policy import Policy
 from briskrl.envs import columns
 from briskrl.tree import Tree
+
+_NUMERIC = frozenset(np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"])
+_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 
 class Actor:
@@ -52,7 +56,7 @@ class Actor:
         if self.state is not None and not all(map(_is_own, tree.leaves(self.state))):
             self.state = copy.deepcopy(self.state)
         self.extras.append(snapshot(extras, self.num_envs) if extras else {})
-        return as_numpy(action)
+        return action if type(action) is np.ndarray else as_numpy(action)
 
 
 def check_policy(policy: Any) -> None:
@@ -103,16 +107,13 @@ class RandomActions:
 
 def snapshot(extras: Tree, num_envs: int) -> Tree:
     """A copy of one step's extras, as arrays over the environments. A lone value is everyone's."""
-    # Not `tree.map`, which would cost as much as a small network's forward pass.
-    if (
-        type(extras) is np.ndarray
-        and extras.ndim
-        and len(extras) == num_envs
-        and extras.dtype.kind in "biufc"
-    ):
-        return extras.copy()
+    # Not `tree.map`, nor a call for each plain array, which would cost as much as a small network's forward pass.
     if isinstance(extras, dict):
-        return {key: snapshot(sub, num_envs) for key, sub in extras.items()}
+        copies = {}
+        for key, x in extras.items():
+            plain = type(x) is np.ndarray and x.ndim and len(x) == num_envs and x.dtype in _NUMERIC
+            copies[key] = x.copy() if plain else snapshot(x, num_envs)
+        return copies
     if isinstance(extras, tuple):
         return tuple([snapshot(sub, num_envs) for sub in extras])
     array = columns.batch(as_numpy(extras), num_envs)
@@ -130,9 +131,16 @@ def stack(steps: list[Tree]) -> dict[str, Tree]:
         raise ValueError(
             "The policy's extras changed their keys within a rollout. Return the same keys each step."
         )
+    return _stacked(steps)
 
-    def join(*rows: np.ndarray) -> np.ndarray:
-        dtype = columns.common_dtype(list(rows))
-        return np.array(rows, dtype) if dtype is not None else np.stack([specs.objects(row) for row in rows])
 
-    return tree.map(join, *steps)
+def _stacked(rows: list[Any]) -> Tree:
+    """No Python runs for each row, as it would in `tree.map`, unless the rows differ in dtype or shape."""
+    first = rows[0]
+    if isinstance(first, dict):
+        return {key: _stacked(list(map(itemgetter(key), rows))) for key in first}
+    if isinstance(first, tuple):
+        return tuple([_stacked(list(members)) for members in zip(*rows, strict=True)])
+    alike = len(set(map(_DTYPE, rows))) == 1 == len(set(map(_SHAPE, rows)))
+    dtype = columns.common_dtype(rows[:1] if alike else rows)
+    return np.array(rows, dtype) if dtype is not None else np.stack([specs.objects(row) for row in rows])

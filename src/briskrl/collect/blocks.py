@@ -1,6 +1,7 @@
 """Which block a collector fills next, and how its observations leave it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,11 +36,12 @@ class Blocks:
         self.lends = copy and plan.obs_bytes >= _LEND_FROM_BYTES
         self.all: list[Access] = []
 
-    def free(self) -> "Access":
+    def free(self, steps: int) -> "Access":
+        """A block of `steps` rows that no rollout has borrowed."""
         for access in self.all:
-            if not (self.lends and access.block.lent):
+            if access.block.plan.steps == steps and not (self.lends and access.block.lent):
                 return access
-        self.all.append(Access(self.source.allocate(self.plan)))
+        self.all.append(Access(self.source.allocate(replace(self.plan, steps=steps))))
         return self.all[-1]
 
     def take_obs(self, block: Block) -> list[np.ndarray]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Self
 
@@ -21,6 +22,18 @@ from briskrl.envs.foreign import is_vector, wrappers_refused
 from briskrl.envs.opening import open_envs
 from briskrl.envs.pool import Pool
 from briskrl.envs.sources import Wrapper
+
+
+@dataclass(frozen=True)
+class Pauses:
+    """What `Collector.take` does between the steps of one rollout.
+
+    `between(t)` runs after `t` steps and before the policy sees their result, so it may change the policy's
+    weights. If anything raises later, `failed` is first given a rollout in which those `t` steps are valid.
+    """
+
+    between: Callable[[int], None]
+    failed: Callable[[Rollout], None]
 
 
 class Collector:
@@ -132,13 +145,13 @@ class Collector:
         plan = Plan(source.obs_spec, source.action_spec, self.steps, self.num_envs, source.mode, keys)
         self._blocks = Blocks(source, plan, self._copy)
         self._streams = Streams(plan)
-        self._paced = source if isinstance(source, Pool) and source.can_fill(plan) else None
-        self._random: acting.RandomActions | None = None
+        self._paced: dict[int, bool] = {}  # These two are by the length of the rollout.
+        self._random: dict[int, acting.RandomActions] = {}
         self.reset(self._seed)
 
     def reset(self, seed: int | None = None, mask: Any = None) -> None:
         """Starts new episodes and streams, in all environments or where `mask` is true. The old ones stay cut."""
-        block = self._open_blocks().free().block
+        block = self._open_blocks().free(self.steps).block
         columns = (
             np.arange(self.num_envs) if mask is None else np.arange(self.num_envs)[np.asarray(mask, bool)]
         )
@@ -154,22 +167,34 @@ class Collector:
             raise RuntimeError("This collector is closed. Create another.")
         return self._blocks
 
+    @property
+    def can_pause(self) -> bool:
+        """Whether `take` serves: all environments finish a step together, and every step is valid."""
+        return not (self._overlap or self._streams.has_fillers)
+
     def __next__(self) -> Rollout:
+        return self.take(self.steps)
+
+    def take(self, steps: int, pauses: Pauses | None = None) -> Rollout:
+        """The next rollout, of any length. One with pauses costs much less than as many short ones."""
         started, source, actor = perf_counter(), self._source, self._actor
         # No stream can go on after a rollout that raised, or after someone else has used the pool.
         if self._interrupted or self._resets != source.resets:
             self.reset()
         blocks = self._open_blocks()
-        access = blocks.free() if self.store_device is None else self._to_device(blocks.free())
+        access = blocks.free(steps) if self.store_device is None else self._to_device(blocks.free(steps))
         block = access.block
         self._interrupted = True
         self._streams.enter(block)
+        self._policy_s = self._paused_s = 0.0
         try:
-            if actor and actor.threads:
+            if pauses:
+                self._fill_with_pauses(access, pauses)
+            elif actor and actor.threads:
                 with actor.threads():
-                    policy_s = self._fill(access)
+                    self._fill(access, self._decider(access))
             else:
-                policy_s = self._fill(access)
+                self._fill(access, self._decider(access))
         except specs.SpaceMismatch as error:
             raise ValueError(f"The policy returned {error}.") from None
         extras = acting.stack(actor.extras) if actor and any(actor.extras) else {}
@@ -177,8 +202,8 @@ class Collector:
         if source.reports_episodes and GAME_KEY in rollout.info:
             self._report_games(rollout)
         self._interrupted, self._resets = False, source.resets
-        self.seconds["policy"] += policy_s
-        self.seconds["env"] += perf_counter() - started - policy_s
+        self.seconds["policy"] += self._policy_s
+        self.seconds["env"] += perf_counter() - started - self._policy_s - self._paused_s
         if self.store_device is None:
             return rollout
         return access.uploads.complete(rollout) if access.uploads else rollout.to(self.store_device)
@@ -195,49 +220,67 @@ class Collector:
 
         return Access(access.block, uploads=uploads_for(access.block, self.device, self.store_device))
 
-    def _fill(self, access: Access) -> float:
-        """Takes every step of a rollout, and returns the seconds spent in the policy."""
-        block, step, actor = access.block, self._source.step, self._actor
+    def _fill(self, access: Access, decide: Callable[[int], None], pausing: bool = False) -> None:
+        """Takes every step of a rollout."""
+        block, actor, plan = access.block, self._actor, access.block.plan
+        source: Any = self._source
+        steps = plan.steps
         if actor:
             actor.extras = []
         else:
-            self._random = self._random or acting.RandomActions(
-                block.plan.action_spec, self.steps, self.num_envs
-            )
-            self._random.fill(block.action, self._rng)
-            if not self._source.restarts_left:  # nothing to wait for: each process runs through on its own
-                step(block, 0, self.steps)
-                return 0.0
+            if steps not in self._random:
+                self._random[steps] = acting.RandomActions(plan.action_spec, steps, self.num_envs)
+            self._random[steps].fill(block.action, self._rng)
+            if not (pausing or source.restarts_left):  # nothing to wait for: each process runs through
+                source.step(block, 0, steps)
+                return
         if actor and self._overlap:
             options: Any = {"deterministic": self.deterministic, "rng": self._rng}
-            pool: Any = self._source
-            return two_groups.fill(pool, access, actor, self._streams.first_at, **options)
-        decide = self._decider(access)
-        self._policy_s = 0.0
-        if self._paced:
-            self._paced.fill(block, decide)
-            return self._policy_s
-        for t in range(self.steps):
+            self._policy_s = two_groups.fill(source, access, actor, self._streams.first_at, **options)
+            return
+        if steps not in self._paced:
+            self._paced[steps] = isinstance(source, Pool) and source.can_fill(plan)
+        if self._paced[steps]:
+            source.fill(block, decide)
+            return
+        for t in range(steps):
             decide(t)
-            replaced = step(block, t, t + 1)
+            replaced = source.step(block, t, t + 1)
             while replaced:
                 self.restarts += len(replaced)
                 self._recover(access, t, np.concatenate([member.ids for member in replaced]))
-                replaced = step(block, t, t + 1, replaced)
-        return self._policy_s
+                replaced = source.step(block, t, t + 1, replaced)
+
+    def _fill_with_pauses(self, access: Access, pauses: Pauses) -> None:
+        decide, between, taken = self._decider(access), pauses.between, 0
+        if self._actor and self._actor.threads:  # The policy's thread count must not reach `between`.
+            decide = self._actor.threads()(decide)
+
+        def pause_and_decide(t: int) -> None:
+            nonlocal taken
+            if t:
+                taken, started = t, perf_counter()
+                between(t)
+                self._paused_s += perf_counter() - started
+            decide(t)
+
+        try:
+            self._fill(access, pause_and_decide, pausing=True)
+        except Exception:
+            pauses.failed(self._streams.unfinished(access.block, taken))
+            raise
 
     def _decider(self, access: Access) -> Callable[[int], None]:
         """`decide(t)`, which shows the policy row `t` and writes its actions."""
         actor, observe, put_action = self._actor, access.observe, access.put_action
-        function = actor and actor.function
+        function, first_at, block = actor and actor.function, self._streams.first_at, access.block
 
         def decide(t: int) -> None:
             started = perf_counter()
             if function:
                 put_action(t, function(observe(t)))
             elif actor:
-                first = self._streams.first_at(access.block, t)
-                put_action(t, actor.act(observe(t), first, self.deterministic, self._rng))
+                put_action(t, actor.act(observe(t), first_at(block, t), self.deterministic, self._rng))
             self._policy_s += perf_counter() - started
 
         return decide

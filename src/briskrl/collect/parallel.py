@@ -175,7 +175,7 @@ class ParallelCollector:
         return rollout if self.store_device is None else rollout.to(self.store_device)
 
     def _order(self, team: _Team) -> None:
-        data, block = transport.pack(("collect", (self.deterministic,))), team.blocks.free().block
+        data, block = transport.pack(("collect", (self.deterministic,))), team.blocks.free(self.steps).block
         team.number, self._ordered = self._ordered, self._ordered + 1
         offset = team.seats[0].ids.start
         for seat in team.seats:

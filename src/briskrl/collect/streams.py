@@ -1,6 +1,7 @@
 """Where each of a collector's columns stands between two rollouts."""
 
 import copy
+import functools
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,7 @@ class Streams:
         self.episodes = EpisodeTracker(n)
         self.has_fillers = plan.mode is AutoresetMode.NEXT_STEP
         self.as_obs, self.as_action = tree.builder(plan.obs_spec), tree.builder(plan.action_spec)
-        # Copying one of these costs a fraction of computing it, which counts when a rollout is one step.
-        self.env_ids, self.all_valid = np.arange(n), np.ones((plan.steps, n), bool)
-        self.all_steps = np.full(n, plan.steps)
+        self.env_ids = np.arange(n)
         self.no_finals = [obs[:0].copy() for obs in self.obs]
 
     def start(self, block: Block, columns: np.ndarray) -> None:
@@ -49,7 +48,7 @@ class Streams:
     ) -> Rollout:
         """The rollout of a full block."""
         reward, terminated, truncated = block.reward.copy(), block.terminated.copy(), block.truncated.copy()
-        valid, steps = self.all_valid.copy(), self.all_steps
+        valid, steps = _all_valid(reward.shape)
         if self.has_fillers or any(block.ends.data):
             began = done = terminated | truncated
             if self.has_fillers:
@@ -75,7 +74,7 @@ class Streams:
             terminated=terminated,
             truncated=truncated,
             first=first,
-            valid=valid,
+            valid=valid.copy(),
             info=info,
             extras=extras,
             env_ids=self.env_ids.copy(),
@@ -83,6 +82,13 @@ class Streams:
             start_step=start_step,
             episodes=episodes,
         )
+
+    def unfinished(self, block: Block, steps: int) -> Rollout:
+        """The rollout of a block that an error stopped after `steps` rows. The streams cannot go on from it."""
+        block.flags[:, steps:] = False  # The row that failed may have an end with no final observation.
+        rollout = self.leave(block, block.obs, {}, {})
+        rollout.valid[steps:] = False
+        return rollout
 
     def _arrays(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("first", "stream_id", "start_step")}
@@ -97,3 +103,9 @@ class Streams:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         tree.map(np.copyto, self._arrays(), state)
+
+
+@functools.lru_cache(32)
+def _all_valid(shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """`valid` and its sum over the steps. Making them anew would count when a rollout is one step."""
+    return np.ones(shape, bool), np.full(shape[1], shape[0])

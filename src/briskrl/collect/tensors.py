@@ -28,6 +28,7 @@ class TensorCollector(Collector):
     """What `Collector` gives for a vector environment with `metadata["torch"]`. No step waits for the device."""
 
     _source: Any
+    can_pause = False
 
     def _set_up(self) -> None:
         source = self._source
