@@ -31,10 +31,11 @@ BUDGETS = {
     "collect, pooled, the same string in the info": (27, 5800, 0, 0),
     "collect, pooled, new strings in the info": (32, 6500, 23, 0),
     "make_vec, pooled, numbers in the info": (24, 5500, 0, 0),
-    "uniform add": (130, 5000, 0, 0),
-    "uniform sample": (78, 46_000, 0, 0),
-    "prioritized add": (150, 5000, 0, 0),
-    "prioritized sample": (122, 72_000, 0, 0),
+    "uniform add": (56, 3700, 0, 0),
+    "uniform sample": (55, 46_000, 0, 0),
+    "prioritized add": (64, 3700, 0, 0),
+    "prioritized sample": (99, 72_000, 0, 0),
+    "an off-policy step, apart from the algorithm": (48, 14_500, 0, 0),
     "ppo": (25, 3000, 0, 7.6),
     "dqn": (520, 18_000, 0, 59),
 }
@@ -174,6 +175,27 @@ def test_replay_is_within_its_budget_and_costs_no_more_as_it_fills(sampler):
         assert not over_budget(f"{sampler} {call}", large[call])
         assert large[call]["calls"] <= 1.05 * small[call]["calls"]
         assert large[call]["allocated"] <= 1.05 * small[call]["allocated"] + 1000
+
+
+class Idle:
+    """An algorithm that does nothing, so that only the loop is counted."""
+
+    Settings = briskrl.algos.OffPolicySettings
+
+    def __init__(self, *_, network):
+        self.policy = lambda obs: ACTIONS[:1]
+
+    def update(self, batch):
+        return {}
+
+
+def test_the_off_policy_loop_is_within_its_budget():
+    options = {"workers": 0, "device": "cpu", "eval_every_steps": 0, "progress": False} | SETTINGS["dqn"]
+    with closing(briskrl.train_iter(Idle, partial(Plain, 4), steps=10**6, **options)) as rounds:
+        while next(rounds).agent.updates < 100:
+            pass
+        counts = measure(rounds.__next__, 25, 16)
+    assert not over_budget("an off-policy step, apart from the algorithm", counts)
 
 
 SETTINGS = {

@@ -6,10 +6,12 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from streams import everything
 from toys import Counter
 
 import briskrl
 from briskrl import algos, cli
+from briskrl.errors import EnvError
 from briskrl.interop.minari import to_minari
 from briskrl.training.run import Run
 
@@ -53,6 +55,85 @@ def test_actions_are_random_during_the_warm_up_and_the_policys_after_it():
     [episode] = run.feed.buffer.episodes()
     assert 10 < episode.action[:40].sum() < 30
     assert episode.action[40:].all()
+
+
+class Follower(Watcher):
+    """Its action is the number of its updates so far, modulo 2."""
+
+    def __init__(self, *_, network):
+        super().__init__(network=network)
+        self.policy = lambda obs: np.full(len(obs), len(self.batches) % 2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("num_envs", "every", "per_round"), [(1, 1, 1), (3, 1, 1), (2, 3, 1), (2, 2, 3)])
+def test_every_step_is_stored_and_was_taken_after_the_latest_update(num_envs, every, per_round, workers):
+    ratio = {"num_envs": num_envs, "update_every_steps": every, "updates_per_round": per_round}
+    options = QUICK | {"workers": min(workers, num_envs)}
+    run = finish(Run(Follower, partial(Counter, 5), steps=150, warmup_steps=0, **ratio, **options))
+    expected, updates = [], 0
+    for t in range(run.agent.steps // num_envs):
+        obs = t // 5 * 100 + t % 5
+        expected += [(obs, updates % 2, obs + 1, t % 5 == 4)] * num_envs
+        if (t + 1) % -(-every // num_envs) == 0:
+            updates = (t + 1) * num_envs // every * per_round
+    stored = everything(run.feed.buffer)
+    assert list(zip(stored.obs, stored.action, stored.next_obs, stored.terminated, strict=True)) == expected
+    assert (run.agent.updates, run.episodes) == (updates, len(expected) // num_envs // 5 * num_envs)
+
+
+@pytest.mark.parametrize("mode", list(gym.vector.AutoresetMode))
+def test_a_vector_environment_earns_updates_only_with_real_steps(mode):
+    envs = gym.vector.SyncVectorEnv([partial(Counter, 3), partial(Counter, 5)], autoreset_mode=mode)
+    run = finish(Run(Watcher, envs, steps=99, warmup_steps=10, update_every_steps=1, **QUICK))
+    stored = everything(run.feed.buffer)
+    assert len(stored.obs) == run.agent.steps == run.agent.updates + 10
+    assert (stored.next_obs == stored.obs + 1).all()
+
+
+@pytest.mark.parametrize("num_envs", [1, 3, 8])
+def test_a_transition_waits_at_most_16_updates_to_be_drawn(num_envs):
+    options = QUICK | {"batch_size": 2000, "num_envs": num_envs, "update_every_steps": 1}
+    run = finish(Run(Watcher, Counter, steps=100, warmup_steps=0, updates_per_round=1, **options))
+    for update, batch in enumerate(run.algo.batches):  # Update `k` is earned by transition `k`.
+        assert update - 16 <= batch.index.max() < update + num_envs
+
+
+class Spoiled(gym.Env):
+    """Its 21st step gives a NaN observation. If it is `strict`, it raises at the step after."""
+
+    observation_space, action_space = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(2)
+
+    def __init__(self, strict):
+        self.strict, self.count = strict, 0
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action):
+        assert not (self.strict and self.count == 21)
+        self.count += 1
+        return np.full(2, np.nan if self.count == 21 else 0, np.float32), 0.0, False, False, {}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_nan_in_the_middle_of_a_round_is_named_and_never_learned_from(strict):
+    ratio = {"warmup_steps": 0, "update_every_steps": 1, "updates_per_round": 1}
+    run = Run(Watcher, partial(Spoiled, strict), steps=99, **ratio, **QUICK)
+    with pytest.raises(EnvError, match="Environment 0 returned a NaN or infinite obs at its step 21,"):
+        finish(run)
+    assert all(batch.next_obs.isfinite().all() for batch in run.algo.batches)
+    assert np.isfinite(everything(run.feed.buffer).next_obs).all()
+
+
+def test_an_error_in_an_update_within_a_rollout_reaches_the_caller():
+    class Fails(Watcher):
+        def update(self, batch):
+            super().update(batch)
+            return {"loss": 1 / (20 - len(self.batches))}
+
+    with pytest.raises(ZeroDivisionError):
+        finish(Run(Fails, Counter, steps=99, warmup_steps=0, update_every_steps=1, **QUICK))
 
 
 def test_batches_have_the_runs_discount_and_n_steps():

@@ -56,6 +56,8 @@ class Acting:
                 "act_device needs actors, or an algorithm whose policy is a briskrl.nn.ActorPolicy."
             )
         envs.policy = policy
+        # Within a rollout, only a policy that shares the learner's weights sees them change.
+        self.can_pause: bool = not (settings.actors or self.copied) and envs.can_pause
 
     def collect(self, updates: int) -> Rollout:
         """The next rollout. `updates` is the learner's count, which tells whether there are new weights."""

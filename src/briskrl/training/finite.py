@@ -13,7 +13,7 @@ from briskrl.errors import EnvError
 
 def check_finite(rollout: Rollout) -> None:
     everything = (rollout.obs_rows, rollout.final_obs, rollout.action, rollout.reward)
-    if all(_finite(leaf) for leaf in everything):
+    if all(map(_finite, everything)):
         return
     rollout = rollout.to(None)
     # The earliest is the cause: a NaN observation makes a NaN action, and the other way round.

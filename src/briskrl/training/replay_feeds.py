@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile
@@ -12,8 +12,10 @@ import numpy as np
 
 from briskrl import specs, tree
 from briskrl.algos.schedules import scheduled
+from briskrl.collect.rollout import Rollout
 from briskrl.errors import require
 from briskrl.replay import Batch, ReplayBuffer
+from briskrl.replay.batch import split
 from briskrl.spaces import observes_mask
 
 if TYPE_CHECKING:
@@ -37,11 +39,17 @@ def _buffer_options(settings: Any) -> dict[str, Any]:
 
 
 class Replay:
-    """Off-policy: after the warm-up, each `update_every_steps` steps earn `updates_per_round` updates."""
+    """Off-policy: after the warm-up, each `update_every_steps` steps earn `updates_per_round` updates.
+
+    A round is several turns, and a turn is `rollout_steps` steps and the updates that they earn. The cost of
+    a draw, of a rollout and of adding it is nearly all fixed. So small uniform batches are drawn several at a
+    time, and the turns that use them share one rollout, which pauses for the updates.
+    """
 
     def __init__(self, settings: Any) -> None:
         self.rollout_steps = math.ceil(settings.update_every_steps / settings.num_envs)
         self.buffer: ReplayBuffer | None = None  # The settings are final only once the spaces are known.
+        self._ahead = 0  # how many batches are drawn at a time
 
     def advance(self, run: "Run") -> None:
         settings: Any = run.settings
@@ -53,31 +61,65 @@ class Replay:
                     f"{settings.warmup_steps:,}. Raise steps, or lower warmup_steps.",
                     stacklevel=2,
                 )
+        buffer, agent = self.buffer, run.agent
         if settings.prioritized:
-            self.buffer.beta = scheduled("linear", run.algo.progress, settings.priority_beta, 1.0)
+            buffer.beta = scheduled("linear", run.algo.progress, settings.priority_beta, 1.0)
         turns = math.ceil(_ROUND / max(settings.update_every_steps, settings.updates_per_round))
-        batches = self._batches(run, self.buffer, min(turns * settings.updates_per_round, _ROUND))
-        for _ in range(turns):
-            self._collect(run, self.buffer, warming_up=run.agent.steps < settings.warmup_steps)
-            earned = (run.agent.steps - settings.warmup_steps) // settings.update_every_steps
-            for _ in range(earned * settings.updates_per_round - run.agent.updates):
-                run.update(batch := next(batches))
-                if settings.prioritized:
-                    self.buffer.update_priorities(batch.index, _priority(run.algo) + _LEAST_PRIORITY)
-            if run.finished:
-                break
+        self._ahead = self._ahead or _batches_ahead(run, turns)
+        batches = _batches(run, buffer, self._ahead)
 
-    def _batches(self, run: "Run", buffer: ReplayBuffer, count: int) -> Iterator[Batch]:
-        """Small uniform batches are drawn `count` at a time, since the cost of a draw is nearly all fixed."""
+        every, per_round, warmup = (
+            settings.update_every_steps,
+            settings.updates_per_round,
+            settings.warmup_steps,
+        )
+        num_envs, prioritized, rollout_steps = settings.num_envs, settings.prioritized, self.rollout_steps
+
+        def earned(rows: int) -> int:
+            """The run's updates after `rows` more steps of each environment than `agent.steps` has counted."""
+            return (agent.steps + rows * num_envs - warmup) // every * per_round
+
+        def learn(rows: int = 0) -> None:
+            due = 0 if rows % rollout_steps else earned(rows)
+            while agent.updates < due:
+                run.update(batch := next(batches))
+                if prioritized:
+                    buffer.update_priorities(batch.index, _priority(run.algo) + _LEAST_PRIORITY)
+
+        while turns:
+            shared = self._shared_turns(run, turns) if len(buffer) else 1
+            if shared > 1 and (count := earned(shared * rollout_steps) - agent.updates) > 0:
+                batches = _batches(run, buffer, count)
+            buffer.add(self._collect(run, shared, learn))
+            learn()
+            turns = 0 if run.finished else turns - shared
+
+    def _shared_turns(self, run: "Run", most: int) -> int:
+        """How many turns go into the next rollout. It stops at the end of the warm-up, and of the run."""
         settings: Any = run.settings
-        length, size = settings.sequence_length if settings.recurrent else None, settings.batch_size
-        obs_bytes = sum(leaf.nbytes for leaf in tree.leaves(specs.of(run.envs.observation_space)))
-        while length or settings.prioritized or count * size * obs_bytes > _AHEAD_BYTES:
-            yield buffer.sample(size, run.device, length, pad=True)
-        while True:
-            fields = vars(buffer.sample(count * size, run.device))
-            parts = tree.map(lambda leaf: iter(leaf.reshape(count, size, *leaf.shape[1:])), fields)
-            yield from [Batch(**tree.map(next, parts)) for _ in range(count)]
+        if self._ahead == 1 or not run.can_pause:
+            return 1
+        turn_steps, steps = self.rollout_steps * settings.num_envs, run.agent.steps
+        turn_updates = math.ceil(turn_steps / settings.update_every_steps) * settings.updates_per_round
+        end = min(settings.steps, settings.warmup_steps) if steps < settings.warmup_steps else settings.steps
+        return max(1, min(most, self._ahead // turn_updates, math.ceil((end - steps) / turn_steps)))
+
+    def _collect(self, run: "Run", turns: int, between: Callable[[int], None]) -> Rollout:
+        def collect() -> Rollout:
+            return (
+                run.collect() if turns == 1 else run.collect_with_pauses(turns * self.rollout_steps, between)
+            )
+
+        settings: Any = run.settings
+        warming_up = run.agent.steps < settings.warmup_steps
+        # Only the policy knows which actions a mask allows, and what its memory holds.
+        if not warming_up or settings.recurrent or observes_mask(run.envs.observation_space):
+            return collect()
+        policy, run.envs.policy = run.envs.policy, None
+        try:
+            return collect()
+        finally:
+            run.envs.policy = policy
 
     def _new_buffer(self, settings: Any) -> ReplayBuffer:
         options = _buffer_options(settings)
@@ -86,22 +128,28 @@ class Replay:
         sampler = "prioritized" if settings.prioritized else "uniform"
         return ReplayBuffer(settings.buffer_size, sampler=sampler, alpha=settings.priority_alpha, **options)
 
-    def _collect(self, run: "Run", buffer: ReplayBuffer, warming_up: bool) -> None:
-        # Only the policy knows which actions a mask allows, and what its memory holds.
-        if not warming_up or run.settings.recurrent or observes_mask(run.envs.observation_space):
-            buffer.add(run.collect())
-            return
-        policy, run.envs.policy = run.envs.policy, None
-        try:
-            buffer.add(run.collect())
-        finally:
-            run.envs.policy = policy
-
     def state_dict(self) -> dict[str, Any]:
         return {"buffer": self.buffer}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.buffer = state["buffer"]
+
+
+def _batches_ahead(run: "Run", turns: int) -> int:
+    settings: Any = run.settings
+    count = min(turns * settings.updates_per_round, _ROUND)
+    obs_bytes = sum(leaf.nbytes for leaf in tree.leaves(specs.of(run.envs.observation_space)))
+    small = count * settings.batch_size * obs_bytes <= _AHEAD_BYTES
+    return count if small and not (settings.recurrent or settings.prioritized) else 1
+
+
+def _batches(run: "Run", buffer: ReplayBuffer, count: int) -> Iterator[Batch]:
+    """Endless batches, drawn `count` at a time when the first of them is asked for."""
+    settings: Any = run.settings
+    length = settings.sequence_length if settings.recurrent else None
+    while True:
+        drawn = buffer.sample(count * settings.batch_size, run.device, length, pad=True)
+        yield from split(drawn, count) if count > 1 else [drawn]
 
 
 def _priority(algo: Any) -> Any:

@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from briskrl import algos, devices
+from briskrl.collect.collector import Pauses
 from briskrl.collect.rollout import Rollout
 from briskrl.envs.sources import is_atari
 from briskrl.nn import Randomness
@@ -122,7 +123,19 @@ class Run:
 
     def collect(self) -> Rollout:
         """The next rollout, checked and counted. It is valid until the one after."""
-        rollout = self._acting.collect(self.agent.updates)
+        return self._counted(self._acting.collect(self.agent.updates))
+
+    @property
+    def can_pause(self) -> bool:
+        """Whether `collect_with_pauses` serves."""
+        return self._acting.can_pause
+
+    def collect_with_pauses(self, steps: int, between: Callable[[int], None]) -> Rollout:
+        """`collect` for `steps` steps. `between(t)` runs after `t` of them, and may update."""
+        # If the policy or an environment fails on a NaN from an earlier step, the error names that step.
+        return self._counted(self.envs.take(steps, Pauses(between, failed=check_finite)))
+
+    def _counted(self, rollout: Rollout) -> Rollout:
         check_finite(rollout)
         valid = rollout.valid
         self.agent.steps += int(np.count_nonzero(valid) if isinstance(valid, np.ndarray) else valid.sum())
@@ -185,8 +198,10 @@ class Run:
     @contextmanager
     def _own_torch(self) -> Iterator[None]:
         """This run's thread count and random state. Between rounds, torch's are the caller's."""
-        with ExitStack() as stack:
-            stack.enter_context(devices.threads(self.threads))
-            for random in self._random:
-                stack.enter_context(random.as_global())
+        on_cpu, *on_gpu = self._random
+        with (
+            devices.threads(self.threads),
+            on_cpu.as_global(),
+            on_gpu[0].as_global() if on_gpu else nullcontext(),
+        ):
             yield
