@@ -18,6 +18,19 @@ def usable_cores() -> int:
     return cores
 
 
+def cpu_use() -> list[tuple[float, float]]:
+    """Each limit on this process as a number of cores, with the CPU seconds that all programs have used of it."""
+    times = psutil.cpu_times(percpu=True)
+    ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
+    used_s = sum(t.user + t.system + getattr(t, "nice", 0) for core, t in enumerate(times) if core in ours)
+    limits: list[tuple[float, float]] = [(len(ours), used_s)]
+    for group in _cgroups():
+        match _numbers(group / "cpu.max"):
+            case [quota, period]:
+                limits += [(quota / period, used_us / 1e6) for used_us in _numbers(group / "cpu.stat")[:1]]
+    return limits
+
+
 def free_memory() -> int:
     """Bytes that can still be allocated."""
     free = psutil.virtual_memory().available

@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
@@ -14,6 +15,7 @@ from briskrl import errors, machine, specs, tree
 from briskrl.envs import ipc, placement, records, transport
 from briskrl.envs.block import Block, Plan
 from briskrl.envs.decoding import Reader
+from briskrl.envs.load import Load
 from briskrl.envs.shard import Pace, check_same
 from briskrl.envs.worker import Local, Member, Worker, WorkerLost, shut_down
 from briskrl.errors import EnvError
@@ -22,7 +24,10 @@ _LOST = object()
 
 
 class Pool:
-    """Each process holds a *group* of consecutive environments. The caller's own group, if any, is the first."""
+    """Each process holds a *group* of consecutive environments. The caller's own group, if any, is the first.
+
+    While other programs keep the cores busy, the caller may hold every group, with the workers `parked`.
+    """
 
     mode = AutoresetMode.SAME_STEP  # of the blocks that a collector asks for
 
@@ -36,17 +41,21 @@ class Pool:
         self.factories, self.num_envs, self.timeout_s = factories, len(factories), timeout_s
         self.restarts_left = errors.count("restarts", restarts, least=0)
         self.groups, local = placement.split(factories, workers, timeout_s, self.restarts_left)
-        self.spin = len(self.groups) - local < machine.usable_cores()
+        self.in_caller = len(self.groups) == local  # whether there is no worker
+        self.may_gather = local
+        self.load: Load | None = None
+        self.parked: list[Member] = []
         self.members: list[Member] = [Local(ids, self.num_envs) for ids in self.groups[:local]]
         self.tables = [table for ids in self.groups for table in [dict[int, Any]()] * len(ids)]
         self.blocks: dict[int, tuple[Block, Any, Reader]] = {}
         self.resets = 0  # tells one user of the pool that another has moved it
         self.attributes: dict[str, dict[int, Any]] = {}
-        self._close = weakref.finalize(self, shut_down, self.members, os.getpid())
+        self._close = weakref.finalize(self, shut_down, self.members, self.parked, os.getpid())
         try:
             for ids in self.groups[local:]:
                 self.members.append(self._spawn(ids))
             self._adopt(self._create(self.members))
+            self._watch_load()
         except BaseException:
             self._abandon()
             raise
@@ -62,13 +71,16 @@ class Pool:
 
     def wrap(self, wrapper: Callable[[Any], Any]) -> None:
         """Puts one more wrapper around each running environment. Blocks made before no longer fit."""
+        self.spread()  # they may not be movable afterwards
         self._adopt(self._ask(self.members, "wrap", lambda _: [wrapper]))
         self.factories = [partial(wrapped, factory, wrapper) for factory in self.factories]
 
     def _spawn(self, ids: range) -> Worker:
-        return Worker(
-            ids, self.num_envs, spin=self.spin, eager=self.restarts_left > 0, timeout_s=self.timeout_s
-        )
+        return Worker(ids, self.num_envs, eager=self.restarts_left > 0, timeout_s=self.timeout_s)
+
+    @property
+    def _workers(self) -> list[Worker]:
+        return [member for member in self.members if isinstance(member, Worker)]
 
     def _create(self, members: Sequence[Member]) -> list[Any]:
         workers = [member for member in members if isinstance(member, Worker)]
@@ -80,9 +92,47 @@ class Pool:
 
     def _watch(self) -> None:
         """With no restart left, one worker's death must end the wait for any other."""
-        workers = [member for member in self.members if isinstance(member, Worker)]
+        workers = self._workers
         for worker in workers:
             worker.watch = [worker] if self.restarts_left else workers
+
+    def _watch_load(self) -> None:
+        """With more processes than cores there is nothing to watch for: they always sleep."""
+        if 0 < len(self._workers) < machine.usable_cores():
+            self.load = Load([worker.process.popen.pid for worker in self._workers])
+            for worker in self._workers:
+                worker.set_spin(True)
+
+    def _follow(self, load: Load) -> None:
+        """Takes the advice of `load`. Only for a moment when every member is idle and no block is half full."""
+        load.look()
+        if not load.gather:
+            self.spread()
+        elif self.may_gather and not self.parked:
+            # A refusal is for good, as looking through an environment takes time.
+            self.may_gather = all(self._ask(self._workers, "can_give", lambda _: [0]))
+            if self.may_gather:
+                self._move([Local(range(self.num_envs), self.num_envs)])
+        for worker in self._workers:
+            worker.set_spin(load.spin)
+
+    def spread(self) -> bool:
+        """Returns gathered environments to their workers. False if they have become unfit to move."""
+        if self.parked and self._ask(self.members, "can_give", lambda _: [self.groups[1].start])[0]:
+            self._move([Local(self.groups[0], self.num_envs), *self.parked])
+        return not self.parked
+
+    def _move(self, members: list[Member]) -> None:
+        """Hands all environments from the present members to these."""
+        try:
+            held = list(itertools.chain(*self._ask(self.members, "give", lambda _: [])))
+            self.members[:], self.parked[:] = members, self._workers
+            self._ask(members, "take", lambda ids: [held[ids.start : ids.stop]])
+            for block, *_ in self.blocks.values():
+                self._attach(members, block)
+        except BaseException:
+            self._abandon()
+            raise
 
     def allocate(self, plan: Plan) -> Block:
         memory = None if self.in_caller else ipc.Memory(plan.nbytes)
@@ -112,6 +162,10 @@ class Pool:
 
     def step(self, block: Block, start: int, stop: int, members: Sequence[Member] = ()) -> list[Member]:
         """Steps through rows `start` to `stop`. Returns the members that replace crashed ones, yet to be reset."""
+        if load := self.load:
+            if start == 0 and not members and perf_counter() > load.due:
+                self._follow(load)
+            load.rows += stop - start
         members = members or self.members
         try:
             self.begin(block, start, stop, members)
@@ -127,11 +181,6 @@ class Pool:
             if result is _LOST
         ]
 
-    @property
-    def in_caller(self) -> bool:
-        """Whether there is no worker."""
-        return all(isinstance(member, Local) for member in self.members)
-
     def can_fill(self, plan: Plan) -> bool:
         """Whether `fill` serves: the caller holds a shard, and nothing need cross a pipe between two rows."""
         numeric = all(leaf.numeric for leaf in tree.leaves((plan.obs_spec, plan.action_spec)))
@@ -142,6 +191,10 @@ class Pool:
         if not self.members:
             raise self.closed_error()
         key, steps = id(block), block.plan.steps
+        if load := self.load:
+            if perf_counter() > load.due:
+                self._follow(load)
+            load.rows += steps
         workers: list[Any] = self.members[1:]
 
         def pace(t: int) -> None:
@@ -209,10 +262,11 @@ class Pool:
         return results
 
     def _deliver(self, mail: records.Mail, member: Member, block: Block) -> None:
-        table = self.tables[member.ids.start]
-        if mail.fresh_table:
-            table.clear()
-        table.update(mail.entries)
+        for ids in self.groups if self.parked else [member.ids]:
+            table = self.tables[ids.start]
+            if mail.fresh_table:
+                table.clear()
+            table.update(mail.entries)
         for array, leaf, cell, reference in mail.observations:
             getattr(block, array)[leaf][divmod(cell, self.num_envs)] = records.thaw(table[reference])
 
@@ -252,6 +306,7 @@ class Pool:
                 self._attach([worker], block)
             for name, values in self.attributes.items():
                 self._set(name, values, [worker])
+            self._watch_load()
         except BaseException:
             self._abandon()
             raise
@@ -295,6 +350,7 @@ class Pool:
 
     def close(self) -> None:
         self.blocks.clear()
+        self.load = None
         self._close()
 
     def _abandon(self) -> None:

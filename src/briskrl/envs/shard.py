@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
 from briskrl import specs, tree
+from briskrl.envs import moving
 from briskrl.envs.block import Block, Plan
 from briskrl.envs.records import Encoder, Mail
 from briskrl.envs.view import View
@@ -17,6 +18,7 @@ from briskrl.errors import EnvError
 
 IDLE = -1
 Pace = Callable[[int], None]
+Held = tuple[gym.Env[Any, Any], bool]  # an environment, and whether its next step is to be a reset
 _STEP = "step() or the reset after it"
 
 
@@ -58,6 +60,25 @@ class Shard:
         return {name: getattr(first, name) for name in names} | {
             "reports_episodes": first.has_wrapper_attr("reports_episodes")
         }
+
+    def can_give(self, first: int) -> bool:
+        """Whether the environments from id `first` on can go to another process."""
+        return moving.is_movable(self.envs[max(first - self.ids.start, 0) :])
+
+    def give(self) -> list[Held]:
+        """Lets go of the environments, without closing them, for other shards to `take`."""
+        held = [(env, step != env.step) for env, step in zip(self.envs, self.steppers, strict=True)]
+        self.envs, self.steppers, self.views = [], [], {}
+        return held
+
+    def take(self, held: list[Held]) -> None:
+        self.envs = [env for env, _ in held]
+        self.steppers = [
+            partial(self._reset_instead, index) if ended else env.step
+            for index, (env, ended) in enumerate(held)
+        ]
+        self.encoder = Encoder(self.encoder.local)
+        self.encoder.mail.fresh_table = True
 
     def attach(self, key: int, plan: Plan, buffer: Any) -> None:
         self.views[key] = View(Block(plan, buffer), self.ids, self.encoder)

@@ -37,7 +37,8 @@ def make_vec(
     Args:
         env: A Gymnasium id, a factory, or a list of factories, which sets `num_envs`.
         workers: Processes that hold all the environments; 0 keeps them in this one. "auto" splits them over
-            `min(usable cores, num_envs)` processes, this one included unless `timeout_s` is set.
+            `min(usable cores, num_envs)` processes, this one included unless `timeout_s` is set. While
+            other programs keep the cores busy, it moves cheap ones into this process if that is safe.
         autoreset_mode: "NextStep", "SameStep" or "Disabled".
         copy: With False, arrays are views that are valid until the next call.
         env_kwargs: Keyword arguments for `gymnasium.make` or the factory.
@@ -122,6 +123,11 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         if group not in range(len(self.groups)):
             raise ValueError(
                 f"There is no group {group!r}: there are {len(self.groups)}, one for each process."
+            )
+        if not self.pool.spread():
+            raise RuntimeError(
+                "These environments moved into this process while the cores were busy, and now hold something "
+                "that cannot move back. To step in groups, give workers a number."
             )
         self._submit(self._parts[group], actions)
         self.pool.begin(self._block, 0, 1, self.pool.members[group : group + 1])

@@ -18,7 +18,7 @@ from briskrl.envs.shard import IDLE, Pace, Shard
 from briskrl.errors import EnvError
 
 # The words that each side writes lie in cache lines of their own.
-KEY, START, STOP, PACED, REPLY, RUNNING = 0, 1, 2, 3, 8, 16
+KEY, START, STOP, PACED, REPLY, RUNNING, SPIN = 0, 1, 2, 3, 8, 16, 24
 _ASK, _ASK_WITH_MEMORY, _NEXT_ROW = -1, -2, -3  # in place of a block's key
 SPIN_S = 1e-3
 _CHECK_EVERY_S = 0.05
@@ -66,18 +66,20 @@ class Local:
 class Worker:
     """A shard in a process of its own. While waiting for it, those in `watch` are checked."""
 
-    def __init__(
-        self, ids: range, num_envs: int, *, spin: bool, eager: bool, timeout_s: float | None
-    ) -> None:
+    def __init__(self, ids: range, num_envs: int, *, eager: bool, timeout_s: float | None) -> None:
         self.ids, self.num_envs, self.timeout_s = ids, num_envs, timeout_s
-        self.spin_s = SPIN_S if spin else 0.0
+        self.spin_s = 0.0
         self.process = Process(_serve)
         self.link = self.process.link
         self.link.words[RUNNING] = IDLE
-        self.setup = transport.pack((ids, num_envs, self.spin_s, eager))
+        self.setup = transport.pack((ids, num_envs, eager))
         self.watch: list[Worker] = [self]
         self.orders, self.busy, self.paced = 0, False, False
         self.progress, self.progress_at = (0, IDLE), 0.0
+
+    def set_spin(self, spin: bool) -> None:
+        """Whether both sides spin before they sleep."""
+        self.spin_s, self.link.words[SPIN] = SPIN_S * spin, spin
 
     def introduce(self, surroundings: bytes) -> None:
         self._send(lambda pipe: pipe.send_bytes(self.setup))
@@ -176,10 +178,12 @@ class Worker:
 Member = Local | Worker
 
 
-def shut_down(members: list[Member], owner: int) -> None:
+def shut_down(members: list[Member], parked: list[Member], owner: int) -> None:
     """Lets idle environments close in their own time, as one may be writing a video. Busy ones get a second."""
     if os.getpid() != owner:  # a forked child must leave its parent's workers alone
         return
+    members += parked
+    parked.clear()
     workers = [member for member in members if isinstance(member, Worker)]
     closing = [m for m in members if isinstance(m, Local) or (m.orders and not m.busy)]
     members.clear()
@@ -208,21 +212,21 @@ def shut_down(members: list[Member], owner: int) -> None:
 
 def _serve(link: Link) -> None:
     """The worker's whole life."""
-    ids, num_envs, spin_s, eager = transport.unpack(link.pipe.recv_bytes())
+    ids, num_envs, eager = transport.unpack(link.pipe.recv_bytes())
     transport.unpack(link.pipe.recv_bytes()).install()
     shard = Shard(ids, num_envs, link.words[RUNNING:], local=False, eager=eager)  # type: ignore[arg-type]
     words, acquire, release = link.words, link.go.acquire, link.done.release
 
     def pace(row: int) -> None:
         release()
-        if not (spin_s and ipc.spin(acquire, spin_s)):
+        if not (words[SPIN] and ipc.spin(acquire, SPIN_S)):
             acquire()
         if words[KEY] != _NEXT_ROW:
             raise _Overtaken
 
     try:
         while True:
-            if not (spin_s and ipc.spin(acquire, spin_s)):
+            if not (words[SPIN] and ipc.spin(acquire, SPIN_S)):
                 acquire()
             key, reply = words[KEY], None
             if paced := words[PACED]:
