@@ -9,6 +9,7 @@ import io
 import pickle
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 # Not `set`, whose order differs between processes.
@@ -42,9 +43,32 @@ class _Inspector(pickle.Pickler):
         if type(value) in _PLAIN or value is iter:  # a tuple's iterator pickles as a call of `iter`
             return None
         owner = value if isinstance(value, type) or inspect.isroutine(value) else type(value)
-        # Not inherited: a subclass may add state of any kind.
-        declared = isinstance(owner, type) and vars(owner).get("briskrl_movable") is True
-        known = declared or f"{owner.__module__}.".startswith(_SAFE_MODULES)
-        if not known or owner is np.random.RandomState:  # which may be the process's global generator
+        if not _is_safe(owner):
             raise pickle.PicklingError(owner)
         return "class" if isinstance(value, type) else None
+
+
+def _is_safe(owner: Any) -> bool:
+    if owner is np.random.RandomState:  # it may be the process's global generator
+        return False
+    # Not inherited: a subclass may add state of any kind.
+    declared = isinstance(owner, type) and vars(owner).get("briskrl_movable") is True
+    return declared or f"{owner.__module__}.".startswith(_SAFE_MODULES)
+
+
+def reduce(value: Any) -> Any:
+    """How to pickle a movable environment so that it is as fast as before, or None for any other value.
+
+    Pickle would fill its `__dict__`, after which Python 3.11 takes a slower way to each of its attributes.
+    """
+    if not isinstance(value, gym.Env) or not _is_safe(type(value)) or hasattr(value, "__setstate__"):
+        return None
+    match value.__reduce_ex__(4):
+        case (create, arguments, dict(attributes), None, None):
+            return create, arguments, attributes, None, None, _set_attributes
+    return None
+
+
+def _set_attributes(env: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        object.__setattr__(env, name, value)

@@ -16,6 +16,8 @@ import gymnasium as gym
 from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from briskrl.envs import moving
+
 # A class from `__main__` or a function body travels by value. It must come home by reference: unpickling it
 # there would overwrite the methods of the caller's own class with copies.
 _lent: dict[int, type] = {}
@@ -35,7 +37,9 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if self.homeward and isinstance(value, type) and value in _borrowed:
             return _lent_class, (_borrowed[value],)
-        reduced = (self.reduce and self.reduce(value)) or super().reducer_override(value)
+        reduced = (
+            (self.reduce and self.reduce(value)) or moving.reduce(value) or super().reducer_override(value)
+        )
         if isinstance(value, type) and reduced is not NotImplemented:
             self.by_value[id(value)] = value
         return reduced
