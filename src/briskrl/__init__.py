@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from briskrl.collect.parallel import ParallelCollector
     from briskrl.collect.policy import Policy
     from briskrl.collect.rollout import Rollout
+    from briskrl.compiler import jit
     from briskrl.envs.torch_pendulum import TorchPendulum
     from briskrl.envs.vector import make_vec
     from briskrl.errors import EnvError
@@ -25,6 +26,7 @@ _HOMES = {
     "Agent": "training.agent",
     "evaluate": "training.evaluation",
     "export": "interop.onnx_export",
+    "jit": "compiler",
     "load": "training.loading",
     "resume": "training.train",
     "train": "training.train",
@@ -57,6 +59,7 @@ __all__ = [
     "as_torchrl",
     "evaluate",
     "export",
+    "jit",
     "load",
     "losses",
     "make_vec",

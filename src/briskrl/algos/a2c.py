@@ -1,39 +1,23 @@
 """The plain policy gradient, with a learned value as its baseline: A2C and REINFORCE."""
 
 import math
-from typing import Any
 
-from gymnasium import spaces
-from torch import Tensor, nn
+from torch import Tensor
 
 from briskrl import losses
-from briskrl.algos.onpolicy import Batch, Learner
-from briskrl.algos.settings import A2CSettings, OnPolicySettings, ReinforceSettings
+from briskrl.algos.onpolicy import Batch, OnPolicy
+from briskrl.algos.settings import A2CSettings, ReinforceSettings
 from briskrl.collect.rollout import Rollout
-from briskrl.nn import ActorPolicy
-from briskrl.nn.trunk import Network
 
 
-class PolicyGradient(nn.Module):
+class PolicyGradient(OnPolicy):
     """One gradient step on each whole rollout."""
-
-    def __init__(
-        self,
-        obs_space: spaces.Space[Any],
-        action_space: spaces.Space[Any],
-        settings: OnPolicySettings,
-        network: Network | None = None,
-    ) -> None:
-        super().__init__()
-        self.progress = 0.0
-        self.learner = Learner(obs_space, action_space, settings, network, self)
-        self.policy, self.device = ActorPolicy(self.learner.model.actor), self.learner.device
 
     def policy_loss(self, log_prob: Tensor, batch: Batch) -> Tensor:
         return losses.policy_gradient(log_prob, batch["advantage"])
 
     def update(self, rollout: Rollout) -> dict[str, Tensor]:
-        return self.learner.learn(rollout, self.progress, epochs=1, minibatch_size=math.inf)
+        return self.learn(rollout, epochs=1, minibatch_size=math.inf)
 
 
 class A2C(PolicyGradient):

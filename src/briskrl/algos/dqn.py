@@ -3,25 +3,25 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
-from torch import Tensor, nn
+from torch import Tensor
 
 from briskrl import losses, tree
 from briskrl.algos.offpolicy import DISCRETE, Choices, Every, check_actions, gaussian
 from briskrl.algos.offpolicy_settings import DQNSettings, RainbowSettings
 from briskrl.algos.onpolicy import _rows
-from briskrl.algos.parts import compiled, make_trunk, replayed
+from briskrl.algos.parts import Algorithm, make_trunk
 from briskrl.algos.schedules import scheduled
-from briskrl.nn import ActorPolicy, Adam, EpsilonGreedy, Randomness, Target, choose_device, masked
+from briskrl.nn import Adam, EpsilonGreedy, Randomness, Target, choose_device, masked
 from briskrl.nn.heads import has_mask
 from briskrl.nn.q_network import QActor, QLayers
 from briskrl.nn.trunk import Network
-from briskrl.nn.twin import library
 from briskrl.replay import Batch
 
 
-class QLearning(nn.Module):
+class QLearning(Algorithm):
     """Moves the score of each action taken towards the reward and the target network's score of the next best."""
 
     def __init__(
@@ -31,8 +31,7 @@ class QLearning(nn.Module):
         settings: DQNSettings,
         network: Network | None = None,
     ) -> None:
-        super().__init__()
-        self.settings, self.progress = settings, 0.0
+        super().__init__(settings)
         self.choices = Choices(check_actions(self, action_space, DISCRETE))
         self.random = Randomness(settings.seed)
         with self.random.as_global():
@@ -41,13 +40,11 @@ class QLearning(nn.Module):
             options: Any = {"dueling": settings.dueling, "noisy": settings.noisy, "support": self.support()}
             body = QLayers(trunk, head.size, settings.hidden, settings.activation, **options)
         self.model = QActor(trunk, body, head, has_mask(obs_space, action_space))
-        self.device = choose_device(settings.device, self.model)
+        self.act_with(self.model, choose_device(settings.device, self.model))
         self.to(self.device)
-        self.optimizer = Adam(self.model.parameters(), settings.lr, max_grad_norm=settings.max_grad_norm)
-        self.target, self.target_is_due = Target(self.model), Every(settings.target_every_updates)
-        self.policy, self.loss = ActorPolicy(self.model), compiled(self._loss, settings)
-        self.step = replayed(self._step, self, settings)
-        self.epsilon, self._scheduled_at = settings.epsilon_start, -1.0
+        self.optimizer = Adam(self.model.parameters, settings.lr, max_grad_norm=settings.max_grad_norm)
+        self.target, self.target_is_due = Target(self.model), Every()
+        self.epsilon, self.priority = settings.epsilon_start, torch.empty(0)
 
     def support(self) -> Tensor | None:
         """The returns that scores are logits of, or `None` if a score is the value itself."""
@@ -62,31 +59,33 @@ class QLearning(nn.Module):
 
     def update(self, batch: Batch) -> dict[str, Any]:
         settings = self.settings
-        if self.progress != self._scheduled_at:
-            self._follow_schedules()
+        self.follow()
         noise = (
             gaussian(self.random, self.device, 3, self.model.body.noise_size)
             if settings.noisy
             else (None,) * 3
         )
-        loss, priority = self.step(batch, noise)
+        loss, priority = self.step(batch, noise, self.target_is_due(settings.target_every_updates))
         if settings.prioritized:
             self.priority = priority
-        if self.target_is_due():
-            self.target.update(settings.tau)
         return {"critic_loss": loss, "epsilon": self.epsilon}
 
-    def _step(self, batch: Batch, noise: Any) -> tuple[Tensor, Any]:
+    def _step(self, batch: Batch, noise: Any, with_target: bool) -> tuple[Tensor, Any]:
         settings = self.settings
         if settings.normalize_obs:
             self.model.trunk.normalizer.update(_rows(batch.obs) if settings.recurrent else batch.obs)
-        loss, errors = self.loss(batch, noise)
+        loss, errors = self.compiled(self.loss)(batch, noise)
         self.optimizer.minimize(loss)
+        if with_target:
+            self.target.update(settings.tau)
         priority = self.priorities(errors.detach()).view_as(batch.weight) if settings.prioritized else None
         return loss.detach(), priority
 
+    def _take_settings(self) -> None:
+        self.optimizer.max_grad_norm = self.settings.max_grad_norm
+
     def _follow_schedules(self) -> None:
-        settings, self._scheduled_at = self.settings, self.progress
+        settings = self.settings
         fallen = self.progress / settings.epsilon_share if settings.epsilon_share else 1.0
         self.epsilon = scheduled(
             settings.epsilon_schedule, fallen, settings.epsilon_start, settings.epsilon_end
@@ -94,7 +93,7 @@ class QLearning(nn.Module):
         self.model.head.epsilon.fill_(self.epsilon)
         self.optimizer.lr.fill_(scheduled(settings.lr_schedule, self.progress, settings.lr))
 
-    def _loss(self, batch: Batch, noise: Any) -> tuple[Tensor, Tensor]:
+    def loss(self, batch: Batch, noise: Any) -> tuple[Tensor, Tensor]:
         settings, model = self.settings, self.model
         rows, scores, choosing, valuing = (self._sequences if settings.recurrent else self._transitions)(
             batch, noise
@@ -125,7 +124,7 @@ class QLearning(nn.Module):
                 "and draw with buffer.sample(n, device, sequence=length, pad=True)."
             )
         length, n = batch.reward.shape
-        obs = _rows(tree.map(lambda a, b: library(a).concatenate([a[:1], b]), batch.obs, batch.next_obs))
+        obs = _rows(tree.map(_first_then, batch.obs, batch.next_obs))
         memory = batch.extras["state"][0], torch.zeros(length + 1, n, dtype=torch.bool, device=self.device)
         model, target = self.model, self.target.module
         scores = model.scores(obs, noise[0], *memory)
@@ -166,6 +165,13 @@ class Rainbow(QLearning):
         support = self.model.body.support
         target = losses.categorical_target(batch.reward, batch.discount, next_score.softmax(1), support)
         return losses.cross_entropy(score, target)
+
+
+def _first_then(obs: Any, next_obs: Any) -> Any:
+    parts = [obs[:1], next_obs]
+    if isinstance(obs, Tensor):
+        return torch.cat(parts)
+    return np.concatenate(parts)
 
 
 def _pick(scores: Tensor, action: Tensor) -> Tensor:

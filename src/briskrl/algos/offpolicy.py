@@ -1,11 +1,11 @@
 """What the off-policy and offline algorithms share.
 
-An update first does the host's part: schedules, counters and drawing noise on the CPU. The rest is a fixed
-sequence of kernels that changes its state in place and never waits for the device.
+An update first does Python's part: schedules, counters and drawing noise on the CPU. The rest is one compiled step,
+which changes its state in place and never waits for the device.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from briskrl import losses
 from briskrl.algos.offpolicy_settings import SoftSettings
-from briskrl.algos.parts import make_trunk
+from briskrl.algos.parts import Algorithm, make_trunk
 from briskrl.algos.schedules import scheduled
 from briskrl.nn import Actor, Adam, Ensemble, Randomness, Target, choose_device, mlp
 from briskrl.nn.heads import ToBox, has_mask
@@ -61,18 +61,18 @@ def gaussian(random: Randomness, device: torch.device, *shape: int) -> Tensor:
 
 
 class Every(nn.Module):
-    """True at every `n`-th call. The count is in the `state_dict`."""
+    """`every(n)` is true at every `n`-th call. The count is in the `state_dict`."""
 
     # nn.Module's would cost more than all else here.
     __setattr__ = object.__setattr__  # type: ignore[assignment]
 
-    def __init__(self, n: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.n, self.calls = n, 0
+        self.calls = 0
 
-    def __call__(self) -> bool:
+    def __call__(self, n: int) -> bool:
         self.calls += 1
-        return self.calls % self.n == 0
+        return self.calls % n == 0
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.calls)
@@ -90,12 +90,12 @@ class Temperature(nn.Module):
         super().__init__()
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.alpha), device=device))
         self.register_buffer("alpha", self.log_alpha.detach().exp())
-        self.optimizer = Adam([self.log_alpha], settings.lr) if settings.learn_alpha else None
+        self.optimizer = Adam(self.parameters, settings.lr) if settings.learn_alpha else None
 
     def learn(self, entropy: Tensor, target_entropy: float | Tensor) -> None:
         if self.optimizer is not None:
             self.optimizer.minimize(losses.temperature_loss(self.log_alpha, entropy, target_entropy))
-            torch.exp(self.log_alpha.detach(), out=self.alpha)
+            self.alpha.copy_(self.log_alpha.detach().exp())
 
 
 class Learner(nn.Module):
@@ -134,19 +134,29 @@ class Learner(nn.Module):
             )
         self.device = choose_device(settings.device, self)
         self.to(self.device)
-        self.actor_optimizer = self.optimizer(body, head)
-        self.critic_optimizer = self.optimizer(trunk, self.critics)
-        self.target = Target(nn.ModuleDict({"trunk": trunk, "critics": self.critics}))
+        self.actor_optimizer = self.optimizer(self._actor_weights)
+        self.critic_optimizer = self.optimizer(self._critic_weights)
+        self._critic_parts = (nn.ModuleDict(),)  # In a tuple it is not a part of this module.
+        self.target = Target(self._critic)
 
-    def optimizer(self, *modules: nn.Module) -> Adam:
-        weights = [weight for module in modules for weight in module.parameters()]
+    def optimizer(self, weights: Callable[[], Iterable[Tensor]]) -> Adam:
         return Adam(weights, self.settings.lr, max_grad_norm=self.settings.max_grad_norm)
 
-    def begin(self, batch: Batch, progress: float, *others: Adam) -> None:
-        """Sets the learning rate, of `others` too, and adds the batch to the observations' statistics."""
-        for optimizer in (self.actor_optimizer, self.critic_optimizer, *others):
-            optimizer.lr.fill_(scheduled(self.settings.lr_schedule, progress, self.settings.lr))
-        self.actor.trunk.normalizer.update(batch.obs)
+    def _actor_weights(self) -> list[Tensor]:
+        return [*self.actor.body.parameters(), *self.actor.head.parameters()]
+
+    def _critic_weights(self) -> list[Tensor]:
+        return [*self.actor.trunk.parameters(), *self.critics.parameters()]
+
+    def _critic(self) -> nn.Module:
+        (parts,) = self._critic_parts
+        parts["trunk"], parts["critics"] = self.actor.trunk, self.critics
+        return parts
+
+    def observe(self, batch: Batch) -> None:
+        """Adds the batch to the observations' statistics."""
+        if self.settings.normalize_obs:
+            self.actor.trunk.normalizer.update(batch.obs)
 
     def noise(self, *shape: int) -> Tensor:
         """Standard normal, `[*shape, actions]`."""
@@ -176,6 +186,35 @@ class Learner(nn.Module):
         action, log_prob = self.actor.head.sample(self.actor.body(features), noise)
         q = combine(self.q(features, action), 0)
         return losses.soft_policy_loss(q, log_prob, alpha).mean(), -log_prob.detach().mean()
+
+
+class ActorCriticAlgorithm(Algorithm):
+    """An algorithm that trains a `Learner` whose actor has this `head`."""
+
+    def __init__(
+        self,
+        obs_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        settings: Any,
+        network: Network | None,
+        head: Any,
+    ) -> None:
+        super().__init__(settings)
+        self.learner = Learner(obs_space, action_space, settings, network, head)
+        self.act_with(self.learner.actor, self.learner.device)
+        self.priority = torch.empty(0)
+
+    def _optimizers(self) -> list[Adam]:
+        return [self.learner.actor_optimizer, self.learner.critic_optimizer]
+
+    def _take_settings(self) -> None:
+        self.learner.settings = self.settings
+        for optimizer in self._optimizers():
+            optimizer.max_grad_norm = self.settings.max_grad_norm
+
+    def _follow_schedules(self) -> None:
+        for optimizer in self._optimizers():
+            optimizer.lr.fill_(scheduled(self.settings.lr_schedule, self.progress, self.settings.lr))
 
 
 def critic_loss(q: Tensor, batch: Batch, next_value: Tensor) -> tuple[Tensor, Tensor]:

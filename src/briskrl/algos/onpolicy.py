@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import losses, tree
-from briskrl.algos.parts import compiled, make_trunk, replayed
+from briskrl.algos.parts import Algorithm, make_trunk
 from briskrl.algos.schedules import scheduled
 from briskrl.algos.settings import OnPolicySettings
 from briskrl.collect.rollout import Rollout
@@ -27,8 +27,77 @@ Batch: TypeAlias = dict[str, Tree]
 _PASS_ROWS, _PASS_NUMBERS = 4096, 2**22
 
 
+class OnPolicy(Algorithm):
+    """Steps an actor-critic down `loss`. A subclass has `policy_loss(log_prob, batch)`, which is per sample."""
+
+    def __init__(
+        self,
+        obs_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        settings: OnPolicySettings,
+        network: Network | None = None,
+    ) -> None:
+        super().__init__(settings)
+        self.learner = Learner(obs_space, action_space, settings, network)
+        self.act_with(self.learner.model.actor, self.learner.device)
+
+    def policy_loss(self, log_prob: Tensor, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def learn(self, rollout: Rollout, epochs: int, minibatch_size: float) -> dict[str, Tensor]:
+        """Steps down the loss of each minibatch. The metrics are the last one's."""
+        if not rollout.valid.any():
+            return {}
+        self.follow()
+        learner, rollout = self.learner, rollout.to(self.device)
+        data = learner.prepare(rollout)
+        for batch in learner.minibatches(data, rollout.valid, epochs, minibatch_size):
+            metrics = self.step(batch)
+        # Only now, since the stored memory came from observations under the old statistics.
+        if self.settings.recurrent:
+            learner.model.actor.trunk.normalizer.update(rollout.obs, rollout.valid)
+        return metrics
+
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
+        loss, log_prob, policy_loss, value_loss = self.compiled(self._loss)(batch)
+        self.learner.optimizer.minimize(loss)
+        return {
+            "policy_loss": policy_loss.detach(),
+            "value_loss": value_loss.detach(),
+            "entropy": -_mean(batch["log_prob"], batch),
+            "kl": _mean(losses.approximate_kl(log_prob.detach() - batch["log_prob"]), batch),
+        }
+
+    def _loss(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        settings, model = self.settings, self.learner.model
+        outputs, value = model(*batch["inputs"])
+        if "real" in batch:
+            outputs, value = outputs[batch["real"]], value[batch["real"]]
+        log_prob = model.actor.head.log_prob(outputs, batch["sample"])
+        policy_loss = _mean(self.policy_loss(log_prob, batch), batch)
+        value_loss = _mean(losses.squared_error(value, batch["target"]), batch)
+        loss = policy_loss + settings.value_weight * value_loss
+        if settings.entropy_weight:
+            loss = loss - settings.entropy_weight * _mean(model.actor.head.entropy(outputs), batch)
+        return loss, log_prob, policy_loss, value_loss
+
+    def _take_settings(self) -> None:
+        learner = self.learner
+        learner.settings, learner.optimizer.max_grad_norm = self.settings, self.settings.max_grad_norm
+        if learner.returns is not None:
+            learner.returns.gamma = self.settings.gamma
+
+    def _follow_schedules(self) -> None:
+        self.learner.optimizer.lr.fill_(scheduled(self.settings.lr_schedule, self.progress, self.settings.lr))
+
+
+def _mean(x: Tensor, batch: Batch) -> Tensor:
+    """Over the rows of a batch that are not padding."""
+    return (x * batch["weight"] if "weight" in batch else x).mean()
+
+
 class Learner(nn.Module):
-    """An actor-critic, its optimiser and its statistics. `algo.policy_loss(log_prob, batch)` is per sample."""
+    """An actor-critic, its optimiser and its statistics, and the way from a rollout to minibatches."""
 
     def __init__(
         self,
@@ -36,11 +105,9 @@ class Learner(nn.Module):
         action_space: spaces.Space[Any],
         settings: OnPolicySettings,
         network: Network | None,
-        algo: Any,
     ) -> None:
         super().__init__()
-        self.settings, self.policy_loss = settings, algo.policy_loss
-        self.random = Randomness(settings.seed)
+        self.settings, self.random = settings, Randomness(settings.seed)
         with self.random.as_global():
             head = ActionHead(action_space, settings.log_std)
             trunk = make_trunk(obs_space, action_space, settings, network)
@@ -50,50 +117,8 @@ class Learner(nn.Module):
         self.device = choose_device(settings.device, self.model)
         self.to(self.device)
         self.optimizer = Adam(
-            self.model.parameters(), settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm
+            self.model.parameters, settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm
         )
-        self.loss, self.step = compiled(self._loss, settings), replayed(self._step, algo, settings)
-        self._eval_mode = EvalMode(self.model)
-
-    def learn(
-        self, rollout: Rollout, progress: float, epochs: int, minibatch_size: float
-    ) -> dict[str, Tensor]:
-        """Steps down the loss of each minibatch. The metrics are the last one's."""
-        if not rollout.valid.any():
-            return {}
-        self.optimizer.lr.fill_(scheduled(self.settings.lr_schedule, progress, self.settings.lr))
-        rollout = rollout.to(self.device)
-        data = self.prepare(rollout)
-        for batch in self.minibatches(data, rollout.valid, epochs, minibatch_size):
-            log_prob, policy_loss, value_loss = self.step(batch)
-        with torch.no_grad():
-            # Only now, since the stored memory came from observations under the old statistics.
-            if self.settings.recurrent:
-                self.model.actor.trunk.normalizer.update(rollout.obs, rollout.valid)
-            return {
-                "policy_loss": policy_loss,
-                "value_loss": value_loss,
-                "entropy": -batch["log_prob"].mean(),
-                "kl": losses.approximate_kl(log_prob - batch["log_prob"]).mean(),
-            }
-
-    def _step(self, batch: Batch) -> tuple[Tensor, ...]:
-        loss, *parts = self.loss(batch)
-        self.optimizer.minimize(loss)
-        return tuple(part.detach() for part in parts)
-
-    def _loss(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        head = self.model.actor.head
-        outputs, value = self.model(*batch["inputs"])
-        if "real" in batch:
-            outputs, value = outputs[batch["real"]], value[batch["real"]]
-        log_prob = head.log_prob(outputs, batch["sample"])
-        policy_loss = self.policy_loss(log_prob, batch).mean()
-        value_loss = losses.squared_error(value, batch["target"]).mean()
-        loss = policy_loss.add(value_loss, alpha=self.settings.value_weight)
-        if self.settings.entropy_weight:
-            loss = loss.sub(head.entropy(outputs).mean(), alpha=self.settings.entropy_weight)
-        return loss, log_prob, policy_loss, value_loss
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout) -> Batch:
@@ -109,7 +134,7 @@ class Learner(nn.Module):
         data = _rows({"obs": rollout.obs, "first": rollout.first}) | _rows(rollout.extras)
         data["log_prob"] = actor.head.log_prob(data.pop("outputs"), data["sample"])
         estimate: Any = gae
-        with self._eval_mode:
+        with EvalMode(self.model):
             value, next_value = self._values(rollout)
             if not settings.sync:
                 # V-trace weighs for the actors' older policy, so the loss measures its ratio from the present one.
@@ -165,12 +190,23 @@ class Learner(nn.Module):
         return values
 
     def minibatches(self, data: Batch, valid: Tensor, epochs: int, size: float) -> Iterator[Batch]:
-        """Each valid row once an epoch, in shuffled and even batches of at most `size`."""
+        """Each valid row once an epoch, in shuffled and even batches of at most `size`.
+
+        Filler steps would give the batches ever new shapes, each of which must be compiled. So those of a rollout
+        that has any are padded with repeated rows, whose "weight" is 0.
+        """
         targets = {name: data[name] for name in ("sample", "log_prob", "advantage", "target")}
+        padded = not valid.all()
         if not self.settings.recurrent:
+            leaves = {"inputs": (data["obs"],), **targets}
             for order, count in self._shuffled(valid.flatten().nonzero()[:, 0], epochs, size):
-                parts = tree.map(partial(_parts, order, count), {"inputs": (data["obs"],), **targets})
-                yield from (tree.map(next, parts) for _ in range(count))
+                if padded:
+                    for part in order.tensor_split(count):
+                        rows, weight = _pad(part, int(min(size, valid.numel())))
+                        yield _take(leaves, rows) | weight
+                else:
+                    parts = tree.map(partial(_parts, order, count), leaves)
+                    yield from (tree.map(next, parts) for _ in range(count))
             return
         sequences = _sequences(valid, self.settings.sequence_length)
         orders = self._shuffled(sequences, epochs, max(size / sequences.shape[1], 1))
@@ -178,18 +214,25 @@ class Learner(nn.Module):
             # Padding and filler steps go through the network, to keep sequences in step, but not the loss.
             rows = chosen.T.flatten()
             real = ((rows >= 0) & valid.flatten()[rows]).nonzero()[:, 0]
+            real, weight = _pad(real, len(rows)) if padded or len(valid) % chosen.shape[1] else (real, {})
             inputs = (
                 _take(data["obs"], rows.clamp(min=0)),
                 data["state"][chosen[:, 0]],
                 data["first"][chosen.T],
             )
-            yield {"inputs": inputs, "real": real, **_take(targets, rows[real])}
+            yield {"inputs": inputs, "real": real, **_take(targets, rows[real]), **weight}
 
     def _shuffled(self, items: Tensor, epochs: int, size: float) -> Iterator[tuple[Tensor, int]]:
         """For each epoch, the items in a new order, and the number of batches to make of them."""
         for _ in range(epochs):
             order = torch.randperm(len(items), generator=self.random.generator).to(self.device)
             yield items.index_select(0, order), max(math.ceil(len(items) / size), 1)
+
+
+def _pad(rows: Tensor, size: int) -> tuple[Tensor, Batch]:
+    """`rows`, repeated up to `size`, and the weights with which their mean counts each once."""
+    places = torch.arange(size, device=rows.device)
+    return rows[places % len(rows)], {"weight": (places < len(rows)) * (size / len(rows))}
 
 
 def _passes(obs: Tree) -> list[slice]:

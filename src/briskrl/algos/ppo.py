@@ -4,18 +4,17 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
-from torch import Tensor, nn
+from torch import Tensor
 
 from briskrl import losses
-from briskrl.algos.onpolicy import Batch, Learner
+from briskrl.algos.onpolicy import Batch, OnPolicy
 from briskrl.algos.schedules import scheduled
 from briskrl.algos.settings import PPOSettings
 from briskrl.collect.rollout import Rollout
-from briskrl.nn import ActorPolicy
 from briskrl.nn.trunk import Network
 
 
-class PPO(nn.Module):
+class PPO(OnPolicy):
     """Several passes over each rollout, with a loss that gains nothing from moving the policy far."""
 
     Settings = PPOSettings
@@ -27,17 +26,16 @@ class PPO(nn.Module):
         settings: PPOSettings,
         network: Network | None = None,
     ) -> None:
-        super().__init__()
-        self.settings, self.progress = settings, 0.0
-        self.learner = Learner(obs_space, action_space, settings, network, self)
-        self.policy, self.device = ActorPolicy(self.learner.model.actor), self.learner.device
-        # A tensor, so that a schedule does not make a compiled loss compile again.
+        super().__init__(obs_space, action_space, settings, network)
+        # A tensor, so that a compiled step follows its schedule.
         self.clip = torch.tensor(settings.clip, device=self.device)
 
     def policy_loss(self, log_prob: Tensor, batch: Batch) -> Tensor:
         return losses.clipped_surrogate(log_prob - batch["log_prob"], batch["advantage"], self.clip)
 
     def update(self, rollout: Rollout) -> dict[str, Tensor]:
-        settings = self.settings
-        self.clip.fill_(scheduled(settings.clip_schedule, self.progress, settings.clip))
-        return self.learner.learn(rollout, self.progress, settings.epochs, settings.minibatch_size)
+        return self.learn(rollout, self.settings.epochs, self.settings.minibatch_size)
+
+    def _follow_schedules(self) -> None:
+        super()._follow_schedules()
+        self.clip.fill_(scheduled(self.settings.clip_schedule, self.progress, self.settings.clip))

@@ -5,27 +5,26 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
-from torch import Tensor, nn
+from torch import Tensor
 
 from briskrl import losses
 from briskrl.algos.offpolicy import (
     CONTINUOUS,
     DISCRETE,
+    ActorCriticAlgorithm,
     Choices,
     Every,
-    Learner,
     Temperature,
     check_actions,
     critic_loss,
 )
 from briskrl.algos.offpolicy_settings import DiscreteSACSettings, REDQSettings, SACSettings
-from briskrl.algos.parts import compiled, replayed
-from briskrl.nn import ActionHead, ActorPolicy, SquashedGaussian
+from briskrl.nn import ActionHead, SquashedGaussian
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
 
 
-class SoftActorCritic(nn.Module):
+class SoftActorCritic(ActorCriticAlgorithm):
     """The critics learn the policy's value with its entropy bonus, and the policy climbs `combine` of them."""
 
     combine: Any
@@ -37,39 +36,38 @@ class SoftActorCritic(nn.Module):
         settings: SACSettings,
         network: Network | None = None,
     ) -> None:
-        super().__init__()
-        self.settings, self.progress = settings, 0.0
         head = SquashedGaussian(check_actions(self, action_space, CONTINUOUS))
-        self.learner = Learner(obs_space, action_space, settings, network, head)
-        self.policy, self.device = ActorPolicy(self.learner.actor), self.learner.device
+        super().__init__(obs_space, action_space, settings, network, head)
         self.temperature = Temperature(settings, self.device)
-        self.actor_is_due = Every(settings.actor_every_updates)
-        self.critic_loss = compiled(self._critic_loss, settings)
-        self.actor_loss = compiled(self.learner.soft_actor_loss, settings)
-        self.step = replayed(self._step, self, settings)
+        self.actor_is_due = Every()
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, learner = self.settings, self.learner
-        learner.begin(batch, self.progress)
+        self.follow()
         noise, members = learner.noise(2, len(batch.reward)), None
         if settings.target_critics < settings.critics:
             order = torch.randperm(settings.critics, generator=learner.random.generator)
             members = order[: settings.target_critics].to(self.device, non_blocking=True)
-        self.priority, metrics = self.step(batch, noise, members, self.actor_is_due())
+        self.priority, metrics = self.step(
+            batch, noise, members, self.actor_is_due(settings.actor_every_updates)
+        )
         return metrics
 
     def _step(self, batch: Batch, noise: Tensor, members: Any, with_actor: bool) -> tuple[Tensor, Any]:
         settings, learner = self.settings, self.learner
-        loss, priority, features, q = self.critic_loss(batch, noise[0], members)
+        learner.observe(batch)
+        loss, priority, features, q = self.compiled(self.critic_loss)(batch, noise[0], members)
         learner.critic_optimizer.minimize(loss)
         learner.target.update(settings.tau)
         if with_actor:
-            actor_loss, entropy = self.actor_loss(features, noise[1], self.temperature.alpha, self.combine)
+            actor_loss, entropy = self.compiled(self.actor_loss)(
+                features, noise[1], self.temperature.alpha, self.combine
+            )
             learner.actor_optimizer.minimize(actor_loss)
             self.temperature.learn(entropy, settings.target_entropy * learner.actions)
         return priority, {"critic_loss": loss.detach(), "q": q, "alpha": self.temperature.alpha.clone()}
 
-    def _critic_loss(self, batch: Batch, noise: Tensor, members: Tensor | None) -> tuple[Tensor, ...]:
+    def critic_loss(self, batch: Batch, noise: Tensor, members: Tensor | None) -> tuple[Tensor, ...]:
         learner, actor = self.learner, self.learner.actor
         with torch.no_grad():
             next_action, log_prob = actor.head.sample(actor.body(learner.features(batch.next_obs)), noise)
@@ -78,6 +76,11 @@ class SoftActorCritic(nn.Module):
         features = learner.features(batch.obs)
         q = learner.q(features, learner.unit(batch.action))
         return *critic_loss(q, batch, next_value), features.detach(), q.detach().mean()
+
+    def actor_loss(
+        self, features: Tensor, noise: Tensor, alpha: Tensor, combine: Any
+    ) -> tuple[Tensor, Tensor]:
+        return self.learner.soft_actor_loss(features, noise, alpha, combine)
 
 
 class SAC(SoftActorCritic):
@@ -94,7 +97,7 @@ class REDQ(SoftActorCritic):
     combine = staticmethod(torch.mean)
 
 
-class DiscreteSAC(nn.Module):
+class DiscreteSAC(ActorCriticAlgorithm):
     """Christodoulou (2019): SAC with exact expectations over the actions, in place of samples."""
 
     Settings = DiscreteSACSettings
@@ -106,33 +109,29 @@ class DiscreteSAC(nn.Module):
         settings: DiscreteSACSettings,
         network: Network | None = None,
     ) -> None:
-        super().__init__()
-        self.settings, self.progress = settings, 0.0
-        self.choices = Choices(check_actions(self, action_space, DISCRETE))
-        self.learner = Learner(obs_space, action_space, settings, network, ActionHead(action_space))
-        self.policy, self.device = ActorPolicy(self.learner.actor), self.learner.device
+        check_actions(self, action_space, DISCRETE)
+        super().__init__(obs_space, action_space, settings, network, ActionHead(action_space))
+        self.choices = Choices(action_space)
         self.temperature = Temperature(settings, self.device)
-        self.critic_loss = compiled(self._critic_loss, settings)
-        self.actor_loss = compiled(self._actor_loss, settings)
-        self.step = replayed(self._step, self, settings)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        self.learner.begin(batch, self.progress)
+        self.follow()
         self.priority, metrics = self.step(batch)
         return metrics
 
     def _step(self, batch: Batch) -> tuple[Tensor, Any]:
         learner = self.learner
-        loss, priority, features, q = self.critic_loss(batch)
+        learner.observe(batch)
+        loss, priority, features, q = self.compiled(self.critic_loss)(batch)
         learner.critic_optimizer.minimize(loss)
         learner.target.update(self.settings.tau)
-        actor_loss, entropy = self.actor_loss(features, batch.obs, q)
+        actor_loss, entropy = self.compiled(self.actor_loss)(features, batch.obs, q)
         learner.actor_optimizer.minimize(actor_loss)
         self.temperature.learn(entropy, self.settings.target_entropy * self._most_entropy(batch.obs))
         alpha = self.temperature.alpha.clone()
         return priority, {"critic_loss": loss.detach(), "entropy": entropy, "alpha": alpha}
 
-    def _critic_loss(self, batch: Batch) -> tuple[Tensor, ...]:
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, ...]:
         learner = self.learner
         with torch.no_grad():
             log_probs = learner.actor.outputs(learner.features(batch.next_obs), batch.next_obs).log_softmax(1)
@@ -143,7 +142,7 @@ class DiscreteSAC(nn.Module):
         taken = q.gather(2, self.choices(batch.action).expand(len(q), -1, 1)).squeeze(2)
         return *critic_loss(taken, batch, next_value), features.detach(), q.detach().amin(0)
 
-    def _actor_loss(self, features: Tensor, obs: Any, q: Tensor) -> tuple[Tensor, Tensor]:
+    def actor_loss(self, features: Tensor, obs: Any, q: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = self.learner.actor.outputs(features, obs).log_softmax(1)
         loss = losses.discrete_soft_policy_loss(q, log_probs, self.temperature.alpha).mean()
         return loss, torch.special.entr(log_probs.detach().exp()).sum(1).mean()

@@ -11,9 +11,26 @@ from briskrl.errors import unknown
 
 # The settings that may change when a run resumes, since no checkpoint depends on them.
 CHANGEABLE = (
-    *("steps", "device", "threads", "workers", "compile", "dataset", "info_keys", "target_return"),
+    *("steps", "device", "threads", "workers", "jit", "compile", "dataset", "info_keys", "target_return"),
     *("eval_every_steps", "eval_episodes", "checkpoint_every_steps", "log_every_steps"),
     *("actors", "sync", "backend", "address", "act_device", "cuda_graphs", "overlap"),
+)
+# The settings that an algorithm cannot follow when its `settings` are replaced. They shape its parts, or its data.
+FIXED = (
+    *(name for name in CHANGEABLE if name != "compile"),
+    *("seed", "num_envs", "hidden", "activation", "normalize_obs", "recurrent", "recurrent_size", "log_std"),
+    *(
+        "normalize_returns",
+        "rollout_steps",
+        "dueling",
+        "noisy",
+        "atoms",
+        "min_return",
+        "max_return",
+        "critics",
+    ),
+    *("alpha", "learn_alpha", "batch_size", "n_step", "frame_stack", "buffer_size", "warmup_steps"),
+    *("update_every_steps", "updates_per_round", "prioritized", "priority_alpha", "priority_beta"),
 )
 
 
@@ -43,7 +60,12 @@ class Settings:
     )
     recurrent_size: int = setting(64, "width of that memory")
     sequence_length: int = setting(32, "consecutive steps that a recurrent network's gradient runs through")
-    compile: bool = setting(False, "compile the gradient step, which repays only a long run")
+    jit: bool | Literal["auto"] = setting(
+        "auto", "run acting and updates as native code; with true, what cannot be compiled is an error"
+    )
+    compile: bool = setting(
+        False, "use torch.compile on a loss that jit leaves to torch, which repays a long run"
+    )
     cuda_graphs: bool = setting(False, "on CUDA, replay inference and updates from recorded graphs")
     act_device: str | None = setting(
         None, "where the policy acts; by default on `device`, and actors on the CPU"

@@ -7,16 +7,15 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import losses
-from briskrl.algos.offpolicy import CONTINUOUS, Every, Learner, check_actions, critic_loss
+from briskrl.algos.offpolicy import CONTINUOUS, ActorCriticAlgorithm, Every, check_actions, critic_loss
 from briskrl.algos.offpolicy_settings import DDPGSettings, TD3Settings
-from briskrl.algos.parts import compiled, replayed
 from briskrl.algos.schedules import scheduled
-from briskrl.nn import ActorPolicy, Deterministic, Target
+from briskrl.nn import Deterministic, Target
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
 
 
-class DeterministicActorCritic(nn.Module):
+class DeterministicActorCritic(ActorCriticAlgorithm):
     """The critics learn the value of the target actor, and the actor climbs the first of them."""
 
     def __init__(
@@ -26,35 +25,39 @@ class DeterministicActorCritic(nn.Module):
         settings: TD3Settings,
         network: Network | None = None,
     ) -> None:
-        super().__init__()
-        self.settings, self.progress = settings, 0.0
         head = Deterministic(check_actions(self, action_space, CONTINUOUS), settings.noise)
-        self.learner = Learner(obs_space, action_space, settings, network, head)
-        self.policy, self.device = ActorPolicy(self.learner.actor), self.learner.device
-        self.target_body = Target(self.learner.actor.body)
-        self.actor_is_due = Every(settings.actor_every_updates)
-        self.critic_loss = compiled(self._critic_loss, settings)
-        self.actor_loss = compiled(self._actor_loss, settings)
-        self.step = replayed(self._step, self, settings)
+        super().__init__(obs_space, action_space, settings, network, head)
+        self.target_body = Target(self._body)
+        self.actor_is_due = Every()
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, learner = self.settings, self.learner
-        learner.begin(batch, self.progress)
-        learner.actor.head.deviation.fill_(scheduled(settings.noise_schedule, self.progress, settings.noise))
-        self.priority, metrics = self.step(batch, learner.noise(len(batch.reward)), self.actor_is_due())
+        self.follow()
+        self.priority, metrics = self.step(
+            batch, learner.noise(len(batch.reward)), self.actor_is_due(settings.actor_every_updates)
+        )
         return metrics
+
+    def _body(self) -> nn.Module:
+        return self.learner.actor.body
+
+    def _follow_schedules(self) -> None:
+        super()._follow_schedules()
+        noise = scheduled(self.settings.noise_schedule, self.progress, self.settings.noise)
+        self.learner.actor.head.deviation.fill_(noise)
 
     def _step(self, batch: Batch, noise: Tensor, with_actor: bool) -> tuple[Tensor, Any]:
         settings, learner = self.settings, self.learner
-        loss, priority, features, q = self.critic_loss(batch, noise)
+        learner.observe(batch)
+        loss, priority, features, q = self.compiled(self.critic_loss)(batch, noise)
         learner.critic_optimizer.minimize(loss)
         if with_actor:
-            learner.actor_optimizer.minimize(self.actor_loss(features))
+            learner.actor_optimizer.minimize(self.compiled(self.actor_loss)(features))
             learner.target.update(settings.tau)
             self.target_body.update(settings.tau)
         return priority, {"critic_loss": loss.detach(), "q": q}
 
-    def _critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, ...]:
+    def critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, ...]:
         learner, target, limit = self.learner, self.learner.target.module, self.settings.target_noise_clip
         with torch.no_grad():
             next_features, _ = target.trunk(batch.next_obs)
@@ -65,7 +68,7 @@ class DeterministicActorCritic(nn.Module):
         q = learner.q(features, learner.unit(batch.action))
         return *critic_loss(q, batch, next_value), features.detach(), q.detach().mean()
 
-    def _actor_loss(self, features: Tensor) -> Tensor:
+    def actor_loss(self, features: Tensor) -> Tensor:
         q = self.learner.critics(features, self.learner.actor.body(features).tanh(), members=slice(1))
         return losses.deterministic_policy_gradient(q.flatten()).mean()
 

@@ -1,5 +1,6 @@
 """Policy-gradient losses. All tensors are [B]."""
 
+import torch
 from torch import Tensor
 
 from briskrl.losses.shapes import same_shape
@@ -14,9 +15,8 @@ def policy_gradient(log_prob: Tensor, advantage: Tensor) -> Tensor:
 def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float | Tensor) -> Tensor:
     """PPO's policy loss (Schulman et al. 2017, eq. 7)."""
     same_shape(log_ratio=log_ratio, advantage=advantage)
-    # Equal to min(ratio * advantage, clipped ratio * advantage), with half the kernels to differentiate.
-    most = advantage + clip * advantage.abs()
-    return -(log_ratio.exp() * advantage).clamp(max=most)
+    ratio = log_ratio.exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

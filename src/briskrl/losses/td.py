@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from briskrl.losses.shapes import same_shape
 
@@ -15,8 +16,7 @@ def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
 def huber_error(value: Tensor, target: Tensor) -> Tensor:
     """DQN's loss (Mnih et al. 2015): half the squared error up to 1, and linear beyond."""
     same_shape(value=value, target=target)
-    # The kernel of functional.huber_loss(reduction="none"), whose Python costs twice as much as it does.
-    return torch._C._nn.huber_loss(value, target, 0)  # type: ignore[arg-type]
+    return functional.huber_loss(value, target, reduction="none")
 
 
 def categorical_target(reward: Tensor, discount: Tensor, next_probs: Tensor, support: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """The parts that the algorithms' networks are built from."""
 
+from briskrl.compiler import graphed
 from briskrl.nn.actor import Actor, ActorPolicy
 from briskrl.nn.actor_critic import ActorCritic
 from briskrl.nn.adam import Adam
 from briskrl.nn.critics import Ensemble, Target
 from briskrl.nn.encoders import encoder
 from briskrl.nn.exploration import Deterministic, EpsilonGreedy, SquashedGaussian
-from briskrl.nn.graphs import graphed
 from briskrl.nn.heads import ActionHead, masked
 from briskrl.nn.layers import mlp
 from briskrl.nn.normalizers import ObsNormalizer, ReturnNormalizer

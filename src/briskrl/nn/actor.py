@@ -4,19 +4,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from briskrl import devices
+from briskrl.compiler import Mode, Step
 from briskrl.nn.device_noise import DeviceNoise
-from briskrl.nn.graphs import Graphed
 from briskrl.nn.heads import masked
 from briskrl.nn.modes import EvalMode
 from briskrl.nn.trunk import Trunk
-from briskrl.nn.twin import Array, has_twin, portable, twin
 from briskrl.tree import Tree
 
 
-@portable
 class Actor(nn.Module):
     """Raw observations to the actions that an environment takes, normaliser and action scaling included.
 
@@ -35,7 +33,7 @@ class Actor(nn.Module):
         action, _, state = self.act(obs, state, None, None)
         return action, state
 
-    def outputs(self, features: Any, obs: Tree) -> Array:
+    def outputs(self, features: Any, obs: Tree) -> Tensor:
         return masked(self.body(features), obs["action_mask"] if self.has_mask else None)
 
     def act(
@@ -49,22 +47,20 @@ class Actor(nn.Module):
 
 
 class ActorPolicy:
-    """Runs `module` with its live weights: in NumPy where it has a twin, else in torch on its own device.
+    """Runs `module` in eval mode, with its live weights and on its own device, as a compiled step.
 
     A recurrent policy's extras hold "state", as it was before each step and before `first` cleared it.
-    With `cuda_graphs`, a module on CUDA is replayed from a graph.
+    `cuda_graphs` and `jit` mean what the settings of those names do.
     """
 
-    def __init__(self, module: Actor, cuda_graphs: bool = False) -> None:
+    def __init__(self, module: Actor, cuda_graphs: bool = False, jit: Mode = "auto") -> None:
         self.module, self.cuda_graphs = module, cuda_graphs
-        self._weights = list(module.parameters())
-        self._addresses: list[int] = []
-        self._twin: Actor | None = None
-        self._eval_mode = EvalMode(module)
+        self.step = Step(self._act, jit, cuda_graphs, "The policy")
+        self._weight = next(module.parameters(), torch.empty(0))
+        self._noise: DeviceNoise | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the twin would no longer be a view of the copied weights.
-        return type(self), (self.module, self.cuda_graphs)
+        return type(self), (self.module, self.cuda_graphs, self.step.mode)
 
     def initial_state(self, n: int) -> Tree:
         core = self.module.trunk.core
@@ -73,19 +69,22 @@ class ActorPolicy:
     def act(
         self, obs: Tree, state: Tree, *, first: Any, deterministic: bool, rng: np.random.Generator
     ) -> tuple[Tree, dict[str, Tree], Tree]:
-        # Weights that were moved, say to another device, have left the twin's views behind.
-        if self._addresses != (addresses := list(map(torch.Tensor.data_ptr, self._weights))):
-            self._addresses = addresses
-            self._twin = twin(self.module) if has_twin(self.module) else None
-            self._noise = DeviceNoise(self._weights[0].device) if self._weights[0].is_cuda else None
-            self._act: Any = self.module.act
-            if self._noise and self.cuda_graphs:
-                self._act = Graphed(self._act, [self._noise.generator])
-        noise: Any = None if deterministic else self._noise.following(rng) if self._noise else rng
-        in_numpy = isinstance(first, np.ndarray)
-        if in_numpy and self._twin is not None:
-            return self._twin.act(obs, state, first, noise)
-        obs, state, first = devices.to_torch((obs, state, first), self._weights[0].device)
-        with self._eval_mode, torch.no_grad():
-            result = self._act(obs, state, first, noise)
-        return devices.to_numpy(result) if in_numpy else result
+        noise: Any = None if deterministic else rng
+        if not self._weight.is_cpu:
+            return self._act_on_device(obs, state, first, noise)
+        if type(first) is np.ndarray:
+            return self.step.on_arrays(obs, state, first, noise)
+        return self.step(*devices.to_torch((obs, state, first), "cpu"), noise)
+
+    def _act_on_device(self, obs: Tree, state: Tree, first: Any, rng: Any) -> Any:
+        device = self._weight.device
+        if rng is not None and device.type == "cuda":
+            if self._noise is None or self._noise.device != device:
+                self._noise = DeviceNoise(device)
+            rng = self._noise.following(rng)
+        result = self.step(*devices.to_torch((obs, state, first), device), rng)
+        return devices.to_numpy(result) if type(first) is np.ndarray else result
+
+    def _act(self, obs: Tree, state: Any, first: Any, rng: Any) -> Any:
+        with EvalMode(self.module), torch.no_grad():
+            return self.module.act(obs, state, first, rng)

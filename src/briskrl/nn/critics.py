@@ -1,13 +1,14 @@
 """What learning from bootstrapped targets needs: several critics at the cost of one call, and slow copies."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from briskrl.compiler import kernels
 from briskrl.nn.layers import ACTIVATIONS
 
 
@@ -39,26 +40,55 @@ class _Linears(nn.Module):
         weight, bias = (
             (self.weight, self.bias) if members is None else (self.weight[members], self.bias[members])
         )
-        if weight.shape[2] == 1:  # A batched product with one column is four times slower than this.
-            return (x * weight.mT).sum(2, keepdim=True) + bias
         return torch.baddbmm(bias, x.expand(len(weight), -1, -1) if x.ndim == 2 else x, weight)
 
 
 class Target(nn.Module):
-    """A copy of `module` that takes no gradient and is called like it. Make it after moving that to its device."""
+    """A copy of `module` that takes no gradient, stays in eval mode, and is called like it.
 
-    def __init__(self, module: nn.Module) -> None:
+    Make it after moving that to its device. `module` may be a function that gives the module as it then is.
+    """
+
+    module: Any
+
+    def __init__(self, module: nn.Module | Callable[[], nn.Module]) -> None:
         super().__init__()
-        self.module: Any = copy.deepcopy(module).requires_grad_(False).eval()
-        self._weights: tuple[Any, Any] = list(self.module.parameters()), list(module.parameters())
-        self._statistics = list(self.module.buffers()), list(module.buffers())
+        self._source = (module,)  # In a tuple it is not a part of this module.
+        self._copy(self._original())
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         return self.module(*inputs, **options)
 
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
     @torch.no_grad()
     def update(self, tau: float = 1.0) -> None:
-        """Moves the weights the share `tau` of the way to the original's, and takes its statistics as they are."""
-        torch._foreach_lerp_(*self._weights, tau)
-        if self._statistics[0]:
-            torch._foreach_copy_(*self._statistics)
+        """Moves the weights the share `tau` of the way to the original's, and takes its statistics as they are.
+
+        A layer that was added to the original, or replaced there, is copied whole.
+        """
+        original = self._original()
+        if _outline(original) != _outline(self.module) or list(original.modules())[1:] != self._parts:
+            self._copy(original)
+        kernels.lerp(list(self.module.parameters()), list(original.parameters()), tau)
+        for own, theirs in zip(self.module.buffers(), original.buffers(), strict=True):
+            own.copy_(theirs)
+
+    def _original(self) -> nn.Module:
+        (source,) = self._source
+        return source if isinstance(source, nn.Module) else source()
+
+    def _copy(self, original: nn.Module) -> None:
+        # A pruned layer holds a computed tensor, which torch refuses to copy.
+        held = (x for part in original.modules() for x in vars(part).values() if isinstance(x, Tensor))
+        memo = {id(x): x.detach().clone() for x in held if not x.is_leaf}
+        if "module" in self._modules:
+            pairs = zip(self._weights, self.module.parameters(), strict=False)
+            memo |= {id(theirs): own for theirs, own in pairs if own.shape == theirs.shape}
+        self.module = copy.deepcopy(original, memo).requires_grad_(False).eval()
+        self._parts, self._weights = list(original.modules())[1:], list(original.parameters())
+
+
+def _outline(module: nn.Module) -> list[Any]:
+    return [(name, x.shape) for name, x in (*module.named_parameters(), *module.named_buffers())]

@@ -24,5 +24,7 @@ class DeviceNoise:
     def standard_normal(self, size: tuple[int, ...], dtype: Any) -> Tensor:
         return torch.randn(size, generator=self.generator, device=self.device)
 
-    def gumbel(self, size: tuple[int, ...]) -> Tensor:
-        return -torch.empty(size, device=self.device).exponential_(generator=self.generator).log()
+    def gumbel(self, loc: float, scale: float, size: tuple[int, ...]) -> Tensor:
+        return (
+            loc - scale * torch.empty(size, device=self.device).exponential_(generator=self.generator).log()
+        )

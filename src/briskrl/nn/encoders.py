@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from briskrl import specs, tree
 from briskrl.nn.layers import orthogonal
-from briskrl.nn.twin import Array, cast, library, portable
 from briskrl.spaces import channels_last, is_image
 from briskrl.tree import Tree
 
@@ -37,17 +36,15 @@ def _for_leaf(leaf: specs.Leaf) -> nn.Module:
     return Values(math.prod(leaf.shape))
 
 
-@portable
 class Values(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
 
-    def forward(self, x: Array) -> Array:
-        return cast(x, "float32").reshape(-1, self.size)
+    def forward(self, x: Tensor) -> Tensor:
+        return x.float().reshape(-1, self.size)
 
 
-@portable
 class Categories(nn.Module):
     """One-hot vectors, end to end."""
 
@@ -62,8 +59,8 @@ class Categories(nn.Module):
         self.register_buffer("owner", torch.tensor(owners), persistent=False)
         self.register_buffer("value", torch.tensor(values), persistent=False)
 
-    def forward(self, x: Array) -> Array:
-        return cast(cast(x, "int64").reshape(-1, self.count)[:, self.owner] == self.value, "float32")
+    def forward(self, x: Tensor) -> Tensor:
+        return (x.long().reshape(-1, self.count)[:, self.owner] == self.value).float()
 
 
 class Convolutions(nn.Module):
@@ -97,13 +94,12 @@ class Convolutions(nn.Module):
         return self.layers(floats.mul_(self.scale))
 
 
-@portable
 class Concatenate(nn.Module):
     def __init__(self, leaves: list[specs.Leaf]) -> None:
         super().__init__()
         self.leaves = leaves
         self.parts = nn.ModuleList(_for_leaf(leaf) for leaf in leaves)
 
-    def forward(self, obs: Tree) -> Array:
+    def forward(self, obs: Tree) -> Tensor:
         features = [part(leaf.pick(obs, "obs")) for part, leaf in zip(self.parts, self.leaves, strict=True)]
-        return library(features[0]).concatenate(features, 1)
+        return torch.cat(features, 1)

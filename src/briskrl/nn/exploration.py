@@ -9,16 +9,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import specs
-from briskrl.nn.heads import _FORBIDDEN, _LOG_SQRT_2PI, Categorical, ToBox, _noise
-from briskrl.nn.twin import Array, library, portable
+from briskrl.nn.heads import _FORBIDDEN, _LOG_SQRT_2PI, Categorical, ToBox, drawn, normal
 
 
-def normal(rng: np.random.Generator, shape: tuple[int, ...], like: Array) -> Array:
-    """Standard normal noise in the library, and on the device, of `like`."""
-    return _noise(rng.standard_normal(shape, np.float32), like)
-
-
-@portable
 class EpsilonGreedy(nn.Module):
     """The action of the highest value, or with probability `epsilon` any that is not `masked` out."""
 
@@ -30,15 +23,14 @@ class EpsilonGreedy(nn.Module):
         self.size = self.to_action.size
         self.register_buffer("epsilon", torch.tensor(epsilon))
 
-    def forward(self, q: Array, rng: np.random.Generator | None = None) -> tuple[Array, dict[str, Any]]:
+    def forward(self, q: Tensor, rng: np.random.Generator | None = None) -> tuple[Tensor, dict[str, Any]]:
         if rng is not None:
-            draws = _noise(rng.random((len(q), 1 + self.size), np.float32), q)
+            draws = drawn(q, rng, "random", (len(q), 1 + self.size), np.float32)
             explores = draws[:, :1] < self.epsilon
-            q = library(q).where(explores & (q > _FORBIDDEN / 2), draws[:, 1:], q)
+            q = torch.where(explores & (q > _FORBIDDEN / 2), draws[:, 1:], q)
         return self.to_action(q.argmax(1)[:, None]), {}
 
 
-@portable
 class Deterministic(nn.Module):
     """`tanh` of the outputs, stretched to a Box. It explores by Gaussian noise, in units of half the Box's width."""
 
@@ -49,14 +41,15 @@ class Deterministic(nn.Module):
         self.size, self.to_box = math.prod(space.shape), ToBox(space)
         self.register_buffer("deviation", torch.tensor(deviation))
 
-    def forward(self, outputs: Array, rng: np.random.Generator | None = None) -> tuple[Array, dict[str, Any]]:
-        action = library(outputs).tanh(outputs)
+    def forward(
+        self, outputs: Tensor, rng: np.random.Generator | None = None
+    ) -> tuple[Tensor, dict[str, Any]]:
+        action = outputs.tanh()
         if rng is not None:
             action = action + self.deviation * normal(rng, action.shape, action)
         return self.to_box(action), {}
 
 
-@portable
 class SquashedGaussian(nn.Module):
     """`tanh` of a Gaussian, stretched to a Box. The outputs are the means, then the log deviations."""
 
@@ -65,11 +58,13 @@ class SquashedGaussian(nn.Module):
         self.actions, self.to_box = math.prod(space.shape), ToBox(space)
         self.size = 2 * self.actions
 
-    def forward(self, outputs: Array, rng: np.random.Generator | None = None) -> tuple[Array, dict[str, Any]]:
+    def forward(
+        self, outputs: Tensor, rng: np.random.Generator | None = None
+    ) -> tuple[Tensor, dict[str, Any]]:
         x, log_std = self._split(outputs)
         if rng is not None:
-            x = x + library(x).exp(log_std) * normal(rng, x.shape, x)
-        return self.to_box(library(x).tanh(x)), {}
+            x = x + log_std.exp() * normal(rng, x.shape, x)
+        return self.to_box(x.tanh()), {}
 
     def sample(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The action in [-1, 1] for standard normal `noise`, `[..., batch, actions]`, and its log-probability."""
@@ -79,5 +74,5 @@ class SquashedGaussian(nn.Module):
         at_zero = -0.5 * noise.square() - (_LOG_SQRT_2PI + 2 * math.log(2))
         return x.tanh(), (at_zero - log_std).add(torch.logaddexp(x, -x), alpha=2).sum(-1)
 
-    def _split(self, outputs: Array) -> tuple[Array, Array]:
+    def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         return outputs[:, : self.actions], outputs[:, self.actions :].clip(-20, 2)

@@ -1,7 +1,7 @@
 """From a network's outputs to actions: a distribution over any nested numeric space.
 
-Each part draws by adding noise to its outputs, so acting needs no `torch.distributions`, takes its randomness
-from the collector's generator, and reads the same in NumPy and torch.
+Each part draws by adding noise to its outputs, so acting needs no `torch.distributions`, and takes its randomness
+from the collector's generator.
 """
 
 import math
@@ -14,7 +14,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import specs, tree
-from briskrl.nn.twin import Array, cast, library, portable
+from briskrl.compiler import draw
+from briskrl.devices import torch_dtype
 from briskrl.spaces import OneHot, observes_mask
 from briskrl.tree import Tree
 
@@ -23,9 +24,13 @@ _FORBIDDEN = -1e30
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
-def masked(scores: Array, mask: Array | None) -> Array:
+def masked(scores: Any, mask: Any) -> Any:
     """Logits or Q-values, with those of forbidden actions so low that none is drawn or is the maximum."""
-    return scores if mask is None else library(scores).where(mask != 0, scores, _FORBIDDEN)
+    if mask is None:
+        return scores
+    if isinstance(scores, Tensor):
+        return torch.where(mask != 0, scores, _FORBIDDEN)
+    return np.where(mask != 0, scores, _FORBIDDEN)
 
 
 def has_mask(obs_space: Any, action_space: spaces.Space[Any]) -> bool:
@@ -50,11 +55,15 @@ def _counts(space: Any) -> np.ndarray:
     return np.full(math.prod(space.shape), 2)
 
 
-def _noise(values: np.ndarray, like: Array) -> Array:
-    return values if library(like) is np else torch.as_tensor(values).to(like)
+def drawn(like: Tensor, rng: np.random.Generator, method: str, *args: Any) -> Tensor:
+    """`rng.method(*args)`, with the dtype and device of `like`."""
+    return draw(rng, method, *args).to(like)
 
 
-@portable
+def normal(rng: np.random.Generator, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    return drawn(like, rng, "standard_normal", tuple(shape), np.float32)
+
+
 class Categorical(nn.Module):
     """A Discrete, MultiDiscrete, MultiBinary or OneHot. A sample is `[batch, variables]`."""
 
@@ -70,7 +79,7 @@ class Categorical(nn.Module):
         self.ragged = bool(counts.min() < counts.max())
         self.shape, self.dtype, self.one_hot = (
             (-1, *leaf.shape),
-            leaf.dtype.name,
+            torch_dtype(leaf.dtype),
             isinstance(leaf.space, OneHot),
         )
         choices = torch.arange(self.grid[2])
@@ -80,18 +89,18 @@ class Categorical(nn.Module):
         for name, value in {"choices": choices, "columns": columns, "real": real, "start": start}.items():
             self.register_buffer(name, value, persistent=False)
 
-    def logits(self, outputs: Array) -> Array:
+    def logits(self, outputs: Tensor) -> Tensor:
         """`[batch, variables, choices]`, padded where a variable has fewer choices than another."""
         return masked(outputs[:, self.columns], self.real) if self.ragged else outputs.reshape(self.grid)
 
-    def sample(self, outputs: Array, rng: np.random.Generator | None) -> Array:
+    def sample(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
         if rng is not None:
-            outputs = outputs + _noise(rng.gumbel(size=outputs.shape), outputs)
+            outputs = outputs + drawn(outputs, rng, "gumbel", 0.0, 1.0, tuple(outputs.shape))
         return self.logits(outputs).argmax(-1)
 
-    def forward(self, sample: Array) -> Array:
+    def forward(self, sample: Tensor) -> Tensor:
         action = sample == self.choices if self.one_hot else sample + self.start
-        return cast(action, self.dtype).reshape(self.shape)
+        return action.to(self.dtype).reshape(self.shape)
 
     def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
         if self.grid[1] == 1:
@@ -103,7 +112,6 @@ class Categorical(nn.Module):
         return -(log_probs.exp() * log_probs).sum((1, 2))
 
 
-@portable
 class ToBox(nn.Module):
     """Stretches `[batch, size]` from [-1, 1] to a Box's bounds where it has both, and clips to them."""
 
@@ -114,7 +122,11 @@ class ToBox(nn.Module):
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
-        self.shape, self.dtype, self.whole = (-1, *space.shape), str(space.dtype), space.low.dtype.kind != "f"
+        self.shape, self.dtype, self.whole = (
+            (-1, *space.shape),
+            torch_dtype(space.dtype),
+            space.low.dtype.kind != "f",
+        )
         # Bounds such as the dtype's largest value stand for "none".
         low, high = (
             np.clip(bound.astype(np.float64).ravel(), -1e30, 1e30) for bound in (space.low, space.high)
@@ -131,12 +143,11 @@ class ToBox(nn.Module):
         for name, value in buffers.items():
             self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
 
-    def forward(self, x: Array) -> Array:
+    def forward(self, x: Tensor) -> Tensor:
         action = (self.centre + self.radius * x).clip(self.low, self.high)
-        return cast(action.round() if self.whole else action, self.dtype).reshape(self.shape)
+        return (action.round() if self.whole else action).to(self.dtype).reshape(self.shape)
 
 
-@portable
 class Gaussian(nn.Module):
     """A Box, with a learned deviation that does not depend on the state. A sample is not yet clipped."""
 
@@ -146,13 +157,12 @@ class Gaussian(nn.Module):
         self.log_std = nn.Parameter(torch.full((self.size,), float(log_std)))
         self.to_box = ToBox(space)
 
-    def sample(self, mean: Array, rng: np.random.Generator | None) -> Array:
+    def sample(self, mean: Tensor, rng: np.random.Generator | None) -> Tensor:
         if rng is None:
             return mean
-        noise = _noise(rng.standard_normal(mean.shape, np.float32), mean)
-        return mean + library(mean).exp(self.log_std) * noise
+        return mean + self.log_std.exp() * normal(rng, mean.shape, mean)
 
-    def forward(self, sample: Array) -> Array:
+    def forward(self, sample: Tensor) -> Tensor:
         return self.to_box(sample)
 
     def log_prob(self, mean: Tensor, sample: Tensor) -> Tensor:
@@ -163,7 +173,6 @@ class Gaussian(nn.Module):
         return (self.log_std.sum() + self.size * (0.5 + _LOG_SQRT_2PI)).expand(len(mean))
 
 
-@portable
 class ActionHead(nn.Module):
     """A distribution for each leaf of an action space, from `[batch, size]` outputs of a network."""
 
@@ -176,7 +185,9 @@ class ActionHead(nn.Module):
         edges = [0, *accumulate(part.size for part in self.parts)]
         self.size, self.spans = edges[-1], list(pairwise(edges))
 
-    def forward(self, outputs: Array, rng: np.random.Generator | None = None) -> tuple[Tree, dict[str, Tree]]:
+    def forward(
+        self, outputs: Tensor, rng: np.random.Generator | None = None
+    ) -> tuple[Tree, dict[str, Tree]]:
         """Draws actions, or without `rng` takes the likeliest. Returns them, and what `log_prob` needs."""
         actions, samples = [], []
         for part, own in self._split(outputs):
@@ -186,14 +197,14 @@ class ActionHead(nn.Module):
 
     def log_prob(self, outputs: Tensor, sample: tuple[Tensor, ...]) -> Tensor:
         pairs = zip(self._split(outputs), sample, strict=True)
-        first, *others = [part.log_prob(own, drawn) for (part, own), drawn in pairs]
+        first, *others = [part.log_prob(own, taken) for (part, own), taken in pairs]
         return sum(others, first)
 
     def entropy(self, outputs: Tensor) -> Tensor:
         first, *others = [part.entropy(own) for part, own in self._split(outputs)]
         return sum(others, first)
 
-    def _split(self, outputs: Array) -> list[tuple[Any, Array]]:
+    def _split(self, outputs: Tensor) -> list[tuple[Any, Tensor]]:
         if len(self.spans) == 1:
             return [(self.parts[0], outputs)]
         return [(part, outputs[:, a:b]) for part, (a, b) in zip(self.parts, self.spans, strict=True)]

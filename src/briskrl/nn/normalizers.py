@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from briskrl import specs, tree
 from briskrl.collect.rollout import Rollout
-from briskrl.nn.twin import Array, cast, portable
 from briskrl.returns import gae
 from briskrl.spaces import is_image
 from briskrl.tree import Tree
@@ -17,7 +16,6 @@ from briskrl.tree import Tree
 _LIMIT = 10.0  # standard deviations
 
 
-@portable
 class Standardize(nn.Module):
     """Subtracts the mean and divides by the standard deviation of everything given to `update`."""
 
@@ -33,11 +31,11 @@ class Standardize(nn.Module):
         self.register_buffer("var", torch.ones(shape))
         self.register_buffer("scale", torch.ones(shape))
 
-    def forward(self, x: Array) -> Array:
-        return ((cast(x, "float32") - self.mean) * self.scale).clip(-_LIMIT, _LIMIT)
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x.float() - self.mean) * self.scale).clip(-_LIMIT, _LIMIT)
 
     def update(self, x: Tensor) -> None:
-        """Merges in a batch (Chan et al. 1979). In place, since a NumPy twin holds views of the buffers."""
+        """Merges in a batch (Chan et al. 1979)."""
         var, mean = torch.var_mean(x.float(), 0, correction=0)
         self.count += len(x)
         share, shift = len(x) / self.count, mean - self.mean
@@ -46,13 +44,11 @@ class Standardize(nn.Module):
         self.scale.copy_((self.var + 1e-8).rsqrt())
 
 
-@portable
 class Float32(nn.Module):
-    def forward(self, x: Array) -> Array:
-        return cast(x, "float32")
+    def forward(self, x: Tensor) -> Tensor:
+        return x.float()
 
 
-@portable
 class ObsNormalizer(nn.Module):
     """Makes each Box that is not an image float32 and, if `enabled`, standardises it."""
 

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from briskrl.nn.actor import Actor
-from briskrl.nn.exploration import normal
-from briskrl.nn.heads import masked
+from briskrl.nn.heads import masked, normal
 from briskrl.nn.trunk import Trunk
-from briskrl.nn.twin import Array, library, portable
 from briskrl.tree import Tree
 
 
-@portable
 class NoisyLinear(nn.Module):
     """`mean` with factorised noise on its weights (Fortunato et al. 2018), read from `noise[..., start:end]`."""
 
@@ -26,7 +24,7 @@ class NoisyLinear(nn.Module):
         self.start, self.middle = start, start + mean.in_features
         self.end = self.middle + mean.out_features
 
-    def forward(self, x: Array, noise: Array | None) -> Array:
+    def forward(self, x: Tensor, noise: Tensor | None) -> Tensor:
         if noise is None:
             return self.mean(x)
         # Scaling inputs and outputs equals scaling each weight, and lets every row have noise of its own.
@@ -34,7 +32,6 @@ class NoisyLinear(nn.Module):
         return self.mean(x) + self.deviation(x * inner) * outer
 
 
-@portable
 class NoisyLayers(nn.Module):
     """An `mlp` with noise in each of its linear layers."""
 
@@ -50,13 +47,12 @@ class NoisyLayers(nn.Module):
             self.linears.append(noisy := NoisyLinear(linear, self.end))  # type: ignore[arg-type]
             self.end = noisy.end
 
-    def forward(self, x: Array, noise: Array | None = None) -> Array:
+    def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
         for linear, activation in zip(self.linears, self.activations, strict=True):
             x = activation(linear(x, noise))
         return x
 
 
-@portable
 class QLayers(nn.Module):
     """Features to scores: values, `[batch, actions]`, or logits over a `support`, `[batch, actions, atoms]`."""
 
@@ -84,9 +80,9 @@ class QLayers(nn.Module):
                 self.noise_size = stream.end
             self.streams.append(stream)
 
-    def forward(self, features: Any, noise: Array | None = None) -> Array:
+    def forward(self, features: Any, noise: Tensor | None = None) -> Tensor:
         """`noise` is standard normal, `[noise_size]` or `[batch, noise_size]`. Without it there is none."""
-        inputs = (features,) if noise is None else (features, library(noise).sign(noise) * abs(noise) ** 0.5)
+        inputs = (features,) if noise is None else (features, noise.sign() * abs(noise) ** 0.5)
         outputs = [stream(*inputs) for stream in self.streams]
         if self.atoms > 1:
             outputs = [x.reshape(-1, x.shape[1] // self.atoms, self.atoms) for x in outputs]
@@ -95,15 +91,13 @@ class QLayers(nn.Module):
         advantage, value = outputs
         return advantage + (value - advantage.mean(1)[:, None])
 
-    def values(self, scores: Array) -> Array:
+    def values(self, scores: Tensor) -> Tensor:
         """The expected return of each action, `[batch, actions]`."""
         if self.atoms == 1:
             return scores
-        weights = library(scores).exp(scores - library(scores).amax(scores, 2)[:, :, None])
-        return (weights @ self.support) / weights.sum(2)
+        return (scores.softmax(2) * self.support).sum(2)
 
 
-@portable
 class QActor(Actor):
     """An `Actor` whose body is `QLayers`. With memory, its extras hold the "state" that each step began from."""
 
@@ -112,7 +106,7 @@ class QActor(Actor):
     def scores(self, obs: Tree, noise: Tensor | None, state: Any = None, first: Any = None) -> Tensor:
         return self.body(self.trunk(obs, state, first)[0], noise)
 
-    def outputs(self, features: Any, obs: Tree, noise: Array | None = None) -> Array:
+    def outputs(self, features: Any, obs: Tree, noise: Tensor | None = None) -> Tensor:
         q = self.body.values(self.body(features, noise))
         return masked(q, obs["action_mask"] if self.has_mask else None)
 
@@ -120,7 +114,7 @@ class QActor(Actor):
         self, obs: Tree, state: Any, first: Any, rng: np.random.Generator | None
     ) -> tuple[Tree, dict[str, Tree], Any]:
         if state is not None and first is not None:
-            state = library(state).where(first[:, None], 0, state)
+            state = torch.where(first[:, None], 0, state)
         features, next_state = self.trunk(obs, state)
         noise = None
         if rng is not None and self.body.noise_size:

@@ -15,7 +15,6 @@ from briskrl.nn.layers import mlp
 from briskrl.nn.modes import EvalMode
 from briskrl.nn.normalizers import ObsNormalizer
 from briskrl.nn.recurrent import RecurrentCore
-from briskrl.nn.twin import portable
 from briskrl.tree import Tree
 
 Network: TypeAlias = Callable[[Any, Any], nn.Module]
@@ -23,7 +22,6 @@ Network: TypeAlias = Callable[[Any, Any], nn.Module]
 _PROBE_ROWS = 3
 
 
-@portable
 class Trunk(nn.Module):
     """The normaliser, then the default encoder or a user's `network`, then memory if `recurrent`.
 

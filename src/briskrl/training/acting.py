@@ -35,12 +35,19 @@ def collector_options(settings: Settings, steps: int) -> dict[str, Any]:
     }
 
 
+def use_jit(policy: Any, settings: Settings) -> None:
+    """For the policy of a user's algorithm, which also acts outside the loop: in evaluations, agents and actors."""
+    if isinstance(policy, ActorPolicy) and settings.jit != "auto":
+        policy.step.mode = settings.jit
+
+
 class Acting:
     """Gives the collector `envs` its policy, and keeps that up to date with the one that learns on `device`."""
 
     def __init__(self, envs: Any, policy: Any, device: Any, settings: Settings) -> None:
         self.envs, self.settings, self.updates = envs, settings, -1
         self.copied: tuple[Any, Any] | None = None
+        use_jit(policy, settings)
         act_device = devices.resolve(settings.act_device or device)
         if not settings.actors and isinstance(policy, ActorPolicy):
             module = policy.module
@@ -50,7 +57,7 @@ class Acting:
             elif device.type == "cuda" and settings.learns_from == "rollouts":
                 envs.device = envs.store_device = device  # so that each observation crosses once
             if self.copied or settings.cuda_graphs:
-                policy = ActorPolicy(module, cuda_graphs=settings.cuda_graphs)
+                policy = ActorPolicy(module, settings.cuda_graphs, settings.jit)
         elif not settings.actors and act_device != device:
             raise ValueError(
                 "act_device needs actors, or an algorithm whose policy is a briskrl.nn.ActorPolicy."

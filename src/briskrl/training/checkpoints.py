@@ -20,7 +20,7 @@ from briskrl import jsonable, tree
 from briskrl.replay import ReplayBuffer
 from briskrl.training import disk
 
-VERSION = 1
+VERSION = 2  # `nn.Adam` migrates its state from version 1, in which nothing else differs.
 _MANIFEST, _STATE, _TENSORS = "manifest.json", "state.json", "tensors.safetensors"
 
 

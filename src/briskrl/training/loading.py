@@ -12,6 +12,7 @@ from briskrl.errors import EnvError
 from briskrl.nn.randomness import seeded
 from briskrl.nn.trunk import Network
 from briskrl.training import stored_spaces
+from briskrl.training.acting import use_jit
 from briskrl.training.agent import Agent
 from briskrl.training.checkpoints import Checkpoints
 from briskrl.training.folder import AGENT_KEYS, BEST, LATEST
@@ -52,6 +53,7 @@ def load(
         )
     with fitting():
         learner.load_state_dict(state["algo"])
+    use_jit(learner.policy, settings)
     agent = Agent(learner.policy, obs_space, action_space, atari=record.atari, seed=settings.seed)
     agent.steps, agent.updates = state["steps"], state["updates"]
     return agent

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from briskrl.training.agent import Agent
 
 FILE, CONFIG = "run.json", "config.toml"
-VERSION = 1
+VERSION = 2
 CODE = ("algo", "env", "eval_env", "network", "wrappers", "callback")  # the arguments that can name code
 _LIBRARIES = ("briskrl", "torch", "numpy", "gymnasium", "numba", "safetensors", "ale-py", "mujoco", "box2d")
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,8 +13,10 @@ import torch
 from torch import nn
 
 from briskrl import algos, devices
+from briskrl.algos.parts import Algorithm
 from briskrl.collect.collector import Pauses
 from briskrl.collect.rollout import Rollout
+from briskrl.compiler import Attempt, run_settings
 from briskrl.envs.sources import is_atari
 from briskrl.nn import Randomness
 from briskrl.nn.placement import is_small
@@ -28,6 +31,10 @@ from briskrl.training.finite import check_finite
 from briskrl.training.infos import InfoMeans
 
 COLLECTOR_OPTIONS = ("env_kwargs", "wrappers", "timeout_s", "restarts")
+
+
+def _update(algo: algos.Algo, data: Any) -> Mapping[str, Any]:
+    return algo.update(data)
 
 
 class Run:
@@ -85,6 +92,10 @@ class Run:
         self.infos = InfoMeans(self.settings.info_keys)
         self.evaluation: Evaluation | None = None
         self.scores: dict[str, float] = {}  # the latest and the best evaluation
+        self._update: Callable[[Any], Any] = partial(_update, self.algo)
+        # A rollout holds arrays, which no step takes, and a built-in algorithm has marked its own.
+        if self.settings.learns_from != "rollouts" and not isinstance(self.algo, Algorithm):
+            self._update = Attempt(self._update, name=f"{type(self.algo).__name__}.update")
         self._stopped = False
         self._seconds = 0.0
         self._learned: Mapping[str, Any] = {}
@@ -117,7 +128,7 @@ class Run:
         """One round of collecting and learning."""
         start = time.perf_counter()
         self.algo.progress = self.agent.steps / self.settings.steps
-        with self._own_torch():
+        with self._own_torch(), run_settings(self.settings.jit, self.settings.cuda_graphs):
             self.feed.advance(self)
         self._seconds += time.perf_counter() - start
 
@@ -146,7 +157,7 @@ class Run:
         return rollout
 
     def update(self, data: Any) -> Mapping[str, Any]:
-        self._learned = self.algo.update(data) or {}
+        self._learned = self._update(data) or {}
         self.agent.updates += 1
         return self._learned
 

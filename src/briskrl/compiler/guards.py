@@ -1,0 +1,203 @@
+"""Checks, at each call, that whatever a function's Python read while it was recorded is still the same.
+
+Nearly every guard is one call of Python's C interface, made from native code: `function(holder, key) == expected`.
+"""
+
+import ctypes
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from briskrl.compiler.llvm import Code, host
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
+VALUES = (bool, int, float, complex, str, bytes, np.number, np.bool_)
+
+_KERNEL = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)  # It keeps the interpreter's lock.
+_GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def _cell_contents(cell: Any, _: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+# For each kind of guard: how Python reads it, and the C function that does the same, if there is one.
+_KINDS: dict[str, tuple[Callable[[Any, Any], Any], str | None]] = {
+    "item": (lambda holder, key: dict.get(holder, key, MISSING), "PyDict_GetItem"),
+    "member": (lambda holder, key: holder.get(key, MISSING), "PyDict_GetItem"),  # of a class
+    "size": (lambda holder, _: dict.__len__(holder), "PyDict_Size"),
+    "length": (lambda holder, _: list.__len__(holder), "PyList_Size"),
+    "element": (lambda holder, i: holder[i] if i < len(holder) else MISSING, "PyList_GetItem"),
+    "code": (lambda function, _: function.__code__, "PyFunction_GetCode"),
+    "class": (lambda holder, _: type(holder), "word"),
+    "cell": (_cell_contents, "word"),
+    "slot": (lambda holder, name: getattr(holder, name, MISSING), None),
+    "contents": (lambda holder, read: read(holder), None),
+}
+# Where an object holds its class, and a cell its contents.
+_OFFSETS = {"class": object.__basicsize__ - 8, "cell": object.__basicsize__}
+# Up to Python 3.12 a dict has a version, which every change renews (PEP 509). While that stays, its guards hold.
+_VERSION_OFFSET = object.__basicsize__ + 8 if sys.version_info < (3, 13) else None
+
+
+class Guard:
+    """Remembers one thing that was read. `origin` is the line that first led to it, and `name` what it is called."""
+
+    __slots__ = ("expected", "holder", "key", "kind", "name", "origin")
+
+    def __init__(self, kind: str, holder: Any, key: Any, name: str, origin: tuple[str, int]) -> None:
+        self.kind, self.holder, self.key, self.name, self.origin = kind, holder, key, name, origin
+        self.expected = self.read()
+
+    @property
+    def place(self) -> tuple[str, int, Any]:
+        return self.kind, id(self.holder), id(self.key) if isinstance(self.key, Tensor) else self.key
+
+    @property
+    def is_number(self) -> bool:
+        """Whether this is a number that `write` can replace."""
+        return self.kind in ("item", "cell") and type(self.expected) in (int, float, np.float64)
+
+    def read(self) -> Any:
+        return _KINDS[self.kind][0](self.holder, self.key)
+
+    def write(self, value: Any) -> None:
+        if self.kind == "cell":
+            self.holder.cell_contents = value
+        else:
+            self.holder[self.key] = value
+
+    def holds(self) -> bool:
+        now, then = self.read(), self.expected
+        if now is then or type(now) is not type(then):
+            return now is then
+        # By their text, since 0.0 equals -0.0 and NaN does not equal itself.
+        return repr(now) == repr(then) if isinstance(now, VALUES) else self.kind == "contents" and now == then
+
+    def words(self) -> list[int]:
+        function = _KINDS[self.kind][1]
+        assert function
+        address = _kernels()[1] if function == "word" else _c_function(function)
+        key = self.key if self.kind == "element" else _OFFSETS.get(self.kind, id(self.key))
+        expected = self.expected if self.kind in ("size", "length") else id(self.expected)
+        return [address, id(self.holder), key, 0 if self.expected is MISSING else expected]
+
+
+class TensorState(NamedTuple):
+    """A tensor, as it was before a function ran."""
+
+    tensor: Tensor
+    storage: Any  # kept, so that its address is not used again
+    address: int
+    grad: Tensor | None
+    hooks: Any
+    layout: Any
+    name: str
+
+    @classmethod
+    def of(cls, tensor: Tensor, name: str) -> "TensorState":
+        grad = tensor.grad if tensor.is_leaf else None
+        hooks, layout = _GRADIENT_HOOKS(tensor), (tensor.shape, tensor.stride(), tensor.requires_grad)
+        return cls(tensor, tensor.untyped_storage(), tensor.data_ptr(), grad, hooks, layout, name)
+
+    def holds(self) -> bool:
+        now = self.of(self.tensor, self.name)
+        return (now.address, now.hooks, now.layout) == (self.address, self.hooks, self.layout)
+
+
+class Guards:
+    def __init__(self, guards: Sequence[Guard], tensors: Sequence[TensorState] = ()) -> None:
+        self._native = [guard for guard in guards if _KINDS[guard.kind][1]]
+        self._others = [guard for guard in guards if not _KINDS[guard.kind][1]]
+        self._states = tensors
+        self._tensors = [state.tensor for state in tensors]
+        self._addresses = [state.address for state in tensors]
+        self._trained = [state.tensor for state in tensors if state.tensor.requires_grad]
+        self._hooks = [state.hooks for state in tensors if state.tensor.requires_grad]
+        self._same_layouts = layout_check(self._tensors)
+        self._check = _KERNEL(_kernels()[0])
+        self._write_table()
+
+    def hold(self) -> bool:
+        if self._check(self._table_address):
+            if not all(guard.holds() for guard in self._native):
+                return False
+            for guard in self._native:  # Some number or text was replaced by an equal one.
+                guard.expected = guard.read()
+            self._write_table()
+        return (not self._others or all(guard.holds() for guard in self._others)) and self._tensors_hold()
+
+    def broken(self) -> list[Guard]:
+        return [guard for guard in (*self._native, *self._others) if not guard.holds()]
+
+    def _tensors_hold(self) -> bool:
+        return (
+            self._same_layouts(*self._tensors)
+            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            and list(map(_GRADIENT_HOOKS, self._trained)) == self._hooks
+        )
+
+    def _write_table(self) -> None:
+        groups: dict[int, list[Guard]] = defaultdict(list)
+        for guard in self._native:
+            versioned = _VERSION_OFFSET and guard.kind in ("item", "member", "size")
+            groups[id(guard.holder) + _VERSION_OFFSET if versioned else 0].append(guard)  # type: ignore[operator]
+        entries = [word for group in groups.values() for guard in group for word in guard.words()]
+        self._entries = np.array(entries, np.int64)
+        words, start = [len(groups)], self._entries.ctypes.data
+        for version_address, group in groups.items():
+            words += [version_address, -1, start, len(group)]
+            start += 32 * len(group)
+        self._table = np.array(words, np.int64)
+        self._table_address = self._table.ctypes.data
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that tensors have the classes, dtypes, devices, shapes, strides and `requires_grad` of these."""
+    guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@cache
+def _c_function(name: str) -> int:
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
+@cache
+def _kernels() -> tuple[int, int]:
+    addresses = host().compile([(_write_check,), (_write_word,)])
+    return addresses[_write_check,], addresses[_write_word,]
+
+
+def _write_check(code: Code) -> None:
+    """Checks groups of guards. A list's length comes before its elements, so that none is asked for that it lacks."""
+    (count,), start = code.words(1), code.emit("ptrtoint ptr %words to i64")
+    with code.loop(count) as i:
+        group = code.offset(code.offset(start, 8), i, 32)
+        version_address, checked_version, entries, size = code.read_words(group, 4)
+        unversioned = code.emit(f"icmp eq i64 {version_address}, 0")
+        (version,) = code.read_words(
+            code.emit(f"select i1 {unversioned}, i64 {group}, i64 {version_address}"), 1
+        )
+        with code.when(f"or i1 {unversioned}, {code.emit(f'icmp ne i64 {version}, {checked_version}')}"):
+            with code.loop(size) as j:
+                function, holder, key, expected = code.read_words(code.offset(entries, j, 32), 4)
+                code.fail_if(f"icmp ne i64 {code.call_address(function, holder, key)}, {expected}", "1")
+            code.do(f"store i64 {version}, ptr {code.pointer(code.offset(group, 8))}")
+
+
+def _write_word(code: Code) -> None:
+    """Called as the C functions are, it returns the word at an offset within an object."""
+    code.parameters += ", i64 %offset"
+    (word,) = code.read_words(code.offset(code.emit("ptrtoint ptr %words to i64"), "%offset"), 1)
+    code.fail_if("icmp eq i64 0, 0", word)

@@ -1,0 +1,315 @@
+"""`jit`: chooses, at each call, between a version of a function that still holds and a new recording."""
+
+import os
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial, update_wrapper
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+
+from briskrl.compiler.arguments import Arguments
+from briskrl.compiler.guards import Guard
+from briskrl.compiler.recording import Refusal, is_ordinary
+from briskrl.compiler.trial import Trial, active
+from briskrl.compiler.versions import Graph, Native, Version, to_arrays
+from briskrl.compiler.watching import Transparent, describe
+from briskrl.devices import to_torch
+
+Mode: TypeAlias = bool | Literal["auto"]
+
+_MOST_VERSIONS = 32  # Beyond these, the oldest is dropped.
+_CALLS_TO_REPAY = 100  # A recording costs about as much as this many plain calls.
+_FIRST_CALLS = 2  # that may have side effects, such as making an optimiser's state
+_ALWAYS_CHANGING = "progress"  # `train` sets this attribute of an algorithm before every round.
+_PLAIN: Any = object()
+
+_RUN: ContextVar[tuple[Mode, bool]] = ContextVar("briskrl_jit", default=("auto", False))
+
+
+def jit(function: Callable[..., Any] | None = None, strict: bool = False) -> Any:
+    """`function`, run as native code wherever that gives the same results and effects, up to rounding.
+
+    It takes and returns nested tensors, and may also take flags and numbers. It may run modules, take gradients and
+    step optimisers. What cannot be compiled runs as plain torch with one warning, or with `strict` is an error.
+    `step.explain()` says how it runs.
+    """
+    if function is None:
+        return partial(jit, strict=strict)
+    if not callable(function):
+        raise TypeError(f"jit takes a function, a method or a module, not {function!r}.")
+    return Step(function, True if strict else "auto")
+
+
+@contextmanager
+def run_settings(mode: Mode, cuda_graphs: bool) -> Iterator[None]:
+    """A run's settings, for the steps that are called inside `with`."""
+    token = _RUN.set((mode, cuda_graphs))
+    try:
+        yield
+    finally:
+        _RUN.reset(token)
+
+
+def is_recording() -> bool:
+    return active.trial is not None
+
+
+class Step(Transparent):
+    """A compiled function. `mode` and `cuda_graphs` mean what a run's settings do, and warnings call it `name`."""
+
+    gives_way = False
+
+    def __init__(
+        self, function: Callable[..., Any], mode: Mode = "auto", cuda_graphs: bool = False, name: str = ""
+    ) -> None:
+        self._name = name or getattr(function, "__qualname__", type(function).__name__)
+        if isinstance(function, types.FunctionType | types.MethodType):
+            update_wrapper(self, function, updated=())
+        self.function, self.mode, self.cuda_graphs = function, mode, cuda_graphs
+        self._enabled = os.environ.get("BRISKRL_JIT", "").strip().lower() not in ("0", "false", "off", "no")
+        self._versions: dict[Any, list[Version]] = {}
+        self._oldest_first: list[tuple[Any, Version]] = []
+        self._numbers: dict[int, Any] = {}
+        self._changing: dict[Any, Guard] = {}
+        self._calls = self._recordings = self._unsettled = 0
+        self._given_up: Refusal | None = None
+        self._latest: Refusal | None = None  # the reason for a plain call that has no version
+        self._warned = False
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Machine code holds the addresses of the original's tensors.
+        return type(self), (self.function, self.mode, self.cuda_graphs, self._name)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, it has a step for each instance, which lives and dies with that."""
+        if instance is None:
+            return self
+        if not hasattr(instance, "__dict__"):
+            return types.MethodType(self, instance)
+        steps = vars(instance).setdefault("_briskrl_steps", _Steps())
+        if (step := steps.get(self)) is None or step.function.__self__ is not instance:
+            step = steps[self] = Step(types.MethodType(self.function, instance), self.mode, self.cuda_graphs)
+        return step
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._compiled(args, kwargs, False)
+        return self.function(*args, **kwargs) if result is _PLAIN else result
+
+    def on_arrays(self, *args: Any) -> Any:
+        """A call whose arguments and results are NumPy arrays."""
+        args = to_torch(args)
+        result = self._compiled(args, {}, True)
+        return to_arrays(self.function(*args)) if result is _PLAIN else result
+
+    def explain(self) -> str:
+        """What runs as native code and what as torch, and for plain torch the line that is the reason."""
+        if self.mode is False or not self._enabled:
+            return "Plain torch, because jit is turned off."
+        if self._given_up:
+            return f"Plain torch, because {self._given_up}"
+        lines = [version.explain() for _, version in self._oldest_first]
+        lines += [f"Plain torch, because {self._latest}"] if self._latest else []
+        return (
+            "\n".join(lines) or "It has not been compiled, since it has not been called with jit turned on."
+        )
+
+    def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], as_arrays: bool) -> Any:
+        mode, graphs = _RUN.get()
+        if (outer := active.trial) and (outer.gives_way or outer.watcher.refusal) and outer.is_first:
+            with outer.set_aside():
+                return self._compiled(args, kwargs, as_arrays)
+        if self.mode is False or mode is False or not self._enabled or outer or _torch_is_watching():
+            return _PLAIN
+        if self._given_up:
+            return self._plain(self._given_up)
+        arguments = Arguments(args, kwargs)
+        key = *arguments.key, torch.is_grad_enabled(), torch.get_num_threads(), torch.get_default_dtype()
+        with self._lock:
+            self._calls += 1
+            for i, number in enumerate(arguments.numbers):
+                if repr(self._numbers.get(i)) != repr(number):
+                    self._numbers[i] = number
+            for version in self._versions.get(key, ()):
+                if version.takes(*arguments.tensors) and version.holds():
+                    return (
+                        self._plain(version.refusal) if version.refusal else version.run(arguments, as_arrays)
+                    )
+            self._latest = _unfit(arguments, graphs or self.cuda_graphs)
+            if self._latest or (reason := self._note_changes(key, arguments)):
+                self._given_up = None if self._latest else reason
+                return self._plain(self._latest or reason)
+            return self._record(key, arguments, (args, kwargs), as_arrays)
+
+    @property
+    def _strict(self) -> bool:
+        return self.mode is True or _RUN.get()[0] is True
+
+    def _plain(self, refusal: Any) -> Any:
+        if self._strict and refusal is not _GAVE_WAY:
+            raise RuntimeError(f"{self._name} cannot be compiled, because {refusal}")
+        if refusal.remedy and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{self._name} runs as plain torch, which is slower, because {refusal}", stacklevel=4
+            )
+        return _PLAIN
+
+    def _note_changes(self, key: Any, arguments: Arguments) -> Refusal | None:
+        """Remembers which numbers have changed. If recordings do not repay their cost, it says why."""
+        self._recordings += 1
+        versions = [x for x in self._versions.get(key, ()) if x.takes(*arguments.tensors)]
+        broken = versions[0].guards.broken() if versions else []
+        self._changing.update({guard.place: guard for guard in broken if guard.is_number})
+        if self._recordings <= _MOST_VERSIONS + self._calls // _CALLS_TO_REPAY:
+            return None
+        if broken:
+            problem = f"depends on {broken[0].name}, which keeps changing"
+            return Refusal(
+                describe(*broken[0].origin), problem, "Keep it in a tensor, and change that in place"
+            )
+        return Refusal(
+            "it", "keeps getting other tensors, shapes or flags", "Pad the tensors to a few shapes"
+        )
+
+    def _record(self, key: Any, arguments: Arguments, call: tuple[Any, Any], as_arrays: bool) -> Any:
+        trial = Trial(self.function, call, self._numbers, not self._strict)
+        trial.gives_way = self.gives_way
+        trial.run()
+        refusal = trial.watcher.refusal
+        if self.gives_way and trial.calls_steps:
+            self._given_up = _GAVE_WAY
+            return trial.result
+        if trial.recording.too_large and not refusal:
+            trial.undo()  # Torch may round differently under watch, and a resumed run must not.
+            self._keep(key, Version(trial, _TOO_LARGE))
+            return _PLAIN
+        self._unsettled = self._unsettled + 1 if refusal and trial.may_settle else 0
+        on_cpu = all(x.is_cpu for x in (*trial.inputs, *trial.recording.outside()))
+        if refusal and 0 < self._unsettled <= _FIRST_CALLS:
+            self._latest = refusal
+        elif refusal or not on_cpu:
+            self._keep(key, self._off_cpu(trial, call) if not refusal else Version(trial, refusal))
+        else:
+            version = self._keep(key, self._native(trial, call))
+            if version.refusal:
+                return _PLAIN
+            version.holds()  # which gives it the numbers
+            return version.run(arguments, as_arrays)
+        return to_arrays(trial.result) if as_arrays else trial.result
+
+    def _keep(self, key: Any, version: Version) -> Version:
+        self._versions.setdefault(key, []).insert(0, version)
+        self._oldest_first.append((key, version))
+        if len(self._oldest_first) > _MOST_VERSIONS:
+            key, oldest = self._oldest_first.pop(0)
+            self._versions[key].remove(oldest)
+            if not self._versions[key]:
+                del self._versions[key]
+        if version.refusal:
+            self._plain(version.refusal)
+        return version
+
+    def _off_cpu(self, trial: Trial, call: tuple[Any, Any]) -> Version:
+        if not (self.cuda_graphs or _RUN.get()[1]):
+            return Version(trial, _NO_GRAPHS)
+        if trial.recording.reads_values or trial.recording.literals or trial.arguments.generators:
+            line = trial.recording.reads_values or "it"
+            return Version(
+                trial, Refusal(line, "moves values between Python and the GPU", "Keep them in tensors")
+            )
+        return Graph(trial, call)
+
+    def _native(self, trial: Trial, call: tuple[Any, Any]) -> Version:
+        """For a function without side effects, whose trial is undone. Another may show a better way to run it."""
+        numbers = [guard for guard in trial.guards if guard.is_number]
+        certain = [guard for guard in numbers if guard.name == _ALWAYS_CHANGING]
+        changing = certain + [
+            guard for guard in numbers if guard.place in self._changing and guard not in certain
+        ]
+        needs_another = trial.recording.reads_values or trial.unexplained_literals or certain
+        if not changing and not needs_another:
+            return Native(trial)
+        trial.undo()
+        for sources in [changing, certain] if changing != certain else [certain]:
+            second = Trial(self.function, call, self._numbers, not self._strict, sources)
+            try:
+                second.run()
+                failed = (
+                    second.watcher.refusal
+                    or second.numbers.escaped
+                    or second.watcher.lines != trial.watcher.lines
+                )
+            except Exception:
+                failed = True
+            except BaseException:
+                second.undo()
+                raise
+            if not (failed or second.recording.reads_values or second.unexplained_literals):
+                return Native(second)
+            second.undo()
+        for guard in changing:
+            del trial.watcher.guards[guard.place]
+        if line := second.recording.reads_values:
+            refusal = Refusal(
+                line, "reads a tensor's value in Python", "Keep it a tensor, and choose with torch.where"
+            )
+        elif failed and certain:
+            problem = f"needs {_ALWAYS_CHANGING}, which keeps changing, as a Python number"
+            refusal = Refusal(
+                second.watcher.last_line(), problem, "Work the result out outside the step, and pass it in"
+            )
+        else:
+            line = second.watcher.last_line() if failed else trial.recording.literal_line
+            refusal = Refusal(
+                line, "turns tensors into Python numbers", "Use torch.stack, or keep them tensors"
+            )
+        return Version(trial, refusal)
+
+
+class Attempt(Step):
+    """For a function that nobody has marked. If it calls steps that somebody has, those are compiled in its place."""
+
+    gives_way = True
+
+
+class _Steps(dict[Step, Step]):
+    """An instance's steps. A copy of the instance starts without any."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+
+_GAVE_WAY = Refusal("it", "calls steps that are compiled by themselves", "")
+_TOO_LARGE = Refusal("it", "works on tensors so large that Python's share of the time is small", "")
+_NO_GRAPHS = Refusal("it", "runs on a GPU, where a step is only compiled with cuda_graphs=True", "")
+
+
+def _unfit(arguments: Arguments, graphs: bool) -> Refusal | None:
+    for value in arguments.objects:
+        if isinstance(value, np.ndarray):
+            return Refusal("it", "is given a NumPy array", "" if value.dtype.hasobject else "Pass a tensor")
+    if any(x.requires_grad or not is_ordinary(x) for x in arguments.tensors):
+        return Refusal(
+            "it", "is given a tensor that needs a gradient, or is sparse or complex", "Pass it detached"
+        )
+    return None if all(x.is_cpu or (x.is_cuda and graphs) for x in arguments.tensors) else _NO_GRAPHS
+
+
+def _torch_is_watching() -> bool:
+    """Whether one of torch's own tracers or modes wants to see, or to change, each operator."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.is_anomaly_enabled()
+    )

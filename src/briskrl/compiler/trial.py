@@ -1,0 +1,187 @@
+"""One call of a function under watch: it really runs, and is then either undone and compiled, or left as it is."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from briskrl.compiler.arguments import Arguments, Copies, is_number, members_of, parts_of
+from briskrl.compiler.guards import MISSING, VALUES, Guard
+from briskrl.compiler.numbers import Number, Numbers, Substitutions
+from briskrl.compiler.recording import Recording, Refusal, memory_of
+from briskrl.compiler.watching import Watcher, describe
+
+# A recording keeps every intermediate result. Above this size, Python's share of the time no longer matters.
+_MOST_BYTES = 2**26
+_MOVE_OUT = "Do that outside the step, or keep the value in a tensor and change it in place"
+
+
+class _Active(threading.local):
+    trial: "Trial | None" = None
+
+
+active = _Active()
+
+
+def draw(rng: np.random.Generator, method: str, *args: Any) -> Tensor:
+    """`rng.method(*args)` as a tensor. A compiled function that got `rng` as an argument draws anew at each call."""
+    if active.trial is not None and type(rng) is np.random.Generator:
+        return active.trial.draw(rng, method, args)
+    return torch.as_tensor(getattr(rng, method)(*args))
+
+
+class Trial:
+    """`numbers` holds the arguments that are numbers, by their position. With `changing`, it is a second trial."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        call: tuple[Any, Any],
+        numbers: dict[int, Any],
+        limited: bool,
+        changing: Sequence[Guard] | None = None,
+    ) -> None:
+        self.function, self._call, self._numbers = function, call, numbers
+        self.arguments = Arguments(*call)
+        self.watcher = Watcher()
+        self.recording = Recording(self.watcher, _MOST_BYTES if limited else math.inf, changing is not None)
+        self.numbers = Numbers(changing or [])
+        self._substitutions = None if changing is None else Substitutions(self.numbers, self.recording)
+        # Each gets a storage of its own over the same memory, so that views can be traced to one argument.
+        self.inputs = [torch.from_dlpack(x) if x.is_cpu else x for x in self.arguments.tensors]
+        self._first_states = [rng.bit_generator.state for rng in self.arguments.generators]
+        self._states = list(map(repr, self._first_states))
+        self.result: Any = None
+        self.is_first, self.gives_way, self.calls_steps = changing is None, False, False
+        self.may_settle = (
+            False  # Its side effects may be those of a first call alone, such as filling a cache.
+        )
+
+    def run(self) -> None:
+        watcher, grad_mode = self.watcher, torch.is_grad_enabled()
+        with ExitStack() as stack:
+            stack.enter_context(self.numbers)
+            tensors, numbers = iter(self.inputs), iter(self._numbers.values())
+            copies = Copies(
+                self._call,
+                lambda x: next(tensors) if type(x) is Tensor else next(numbers) if is_number(x) else x,
+            )
+            for i in range(len(self.arguments.numbers)):
+                watcher.follow(self._numbers, i, "a number that it is given")
+            watcher.reach((*self.arguments.objects, *copies.classes), "an argument")
+            # CUDA's backward pass would otherwise run its hooks in another thread, unwatched.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(self.recording)
+            if self._substitutions:
+                stack.enter_context(self._substitutions)
+            active.trial = self
+            try:
+                self.result = watcher.call(self.function, *copies.data)
+            finally:
+                active.trial = None
+                changed_arguments = copies.pass_on_changes()
+            broken = [guard for guard in watcher.guards.values() if not guard.holds()]
+        self._check_generators()
+        self._check_effects(broken)
+        if changed_arguments or grad_mode != torch.is_grad_enabled():
+            watcher.refuse("changes a container that it was given, or torch's gradient mode", _MOVE_OUT)
+        if not watcher.refusal:
+            self._check_result(self.result)
+            self._check_provenance()
+
+    @property
+    def guards(self) -> list[Guard]:
+        return [guard for guard in self.watcher.guards.values() if type(guard.expected) is not Number]
+
+    @property
+    def unexplained_literals(self) -> bool:
+        return len(self.recording.literals) > (
+            self._substitutions.explained_literals if self._substitutions else 0
+        )
+
+    def undo(self) -> None:
+        self.recording.undo()
+        for state in self.watcher.tensors:
+            if state.tensor.is_leaf and state.tensor.grad is not state.grad:
+                state.tensor.grad = state.grad
+        for rng, first in zip(self.arguments.generators, self._first_states, strict=True):
+            rng.bit_generator.state = first
+
+    def draw(self, rng: np.random.Generator, method: str, args: tuple[Any, ...]) -> Tensor:
+        with self.watcher.paused(), self.recording.unseen():
+            self._check_generators()
+            values = torch.as_tensor(getattr(rng, method)(*args))
+            self._states = [repr(each.bit_generator.state) for each in self.arguments.generators]
+            if rng in self.arguments.generators:
+                index = len(self.inputs) + self.arguments.generators.index(rng)
+                self.recording.call_python(partial(_draw_again, index, method), args, values)
+            else:
+                self.watcher.refuse("draws from a generator that it was not given", "Pass it as an argument")
+        return values
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Gives the trial up, so that a step that the function calls can be compiled by itself."""
+        self.watcher.refuse("calls a step that is compiled by itself", "")
+        self.calls_steps, active.trial = True, None
+        try:
+            with self.watcher.paused(), _disable_current_modes():
+                yield
+        finally:
+            active.trial = self
+
+    def _check_generators(self) -> None:
+        if self._states != [repr(rng.bit_generator.state) for rng in self.arguments.generators]:
+            self.watcher.refuse("is in a function that draws NumPy's random numbers", "Draw them with torch")
+
+    def _check_effects(self, broken: list[Guard]) -> None:
+        watcher = self.watcher
+        for guard in broken:
+            del watcher.guards[guard.place]
+        if broken:
+            lasting = [g for g in broken if g.kind != "size" and isinstance(g.expected, VALUES)]
+            self.may_settle = not lasting
+            guard = (lasting or [g for g in broken if g.expected is not MISSING] or broken)[0]
+            line = describe(*watcher.stores.get(guard.name, guard.origin))
+            watcher.refusal = watcher.refusal or Refusal(line, f"changes {guard.name}", _MOVE_OUT)
+        for state in watcher.tensors:
+            if not state.holds():
+                self.may_settle = True
+                watcher.refuse(
+                    f"is in a function that changes what kind of tensor {state.name} is", _MOVE_OUT
+                )
+
+    def _check_result(self, result: Any) -> None:
+        if members_of(result) is not None:
+            for part in parts_of(result):
+                self._check_result(part)
+        elif isinstance(result, Tensor) and result.requires_grad:
+            self.watcher.refuse("returns a tensor that needs a gradient", "Return it detached")
+        elif isinstance(result, Tensor):
+            self.recording.returned.append(result)
+        elif result is not None and not isinstance(result, VALUES):
+            self.watcher.refuse(f"returns a {type(result).__name__}", "Return nested tensors and numbers")
+
+    def _check_provenance(self) -> None:
+        known = [*self.inputs, *self.fixed, *(x.grad for x in self.watcher.tensors if x.grad is not None)]
+        if not set(map(memory_of, self.recording.outside())) <= set(map(memory_of, known)):
+            self.watcher.refuse(
+                "is in a function that uses a tensor of unknown origin", "Make it an argument or an attribute"
+            )
+
+    @property
+    def fixed(self) -> list[Tensor]:
+        """The tensors, other than inputs and gradients, that exist outside a call."""
+        slots = [slot for slot, _ in self.numbers.slots]
+        return [*(state.tensor for state in self.watcher.tensors), *self.recording.literals, *slots]
+
+
+def _draw_again(index: int, method: str, inputs: Sequence[Any], *args: Any) -> np.ndarray:
+    return getattr(inputs[index], method)(*args)

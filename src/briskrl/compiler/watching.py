@@ -1,0 +1,360 @@
+"""Finds everything outside a function that its Python could have read or changed.
+
+Python gets at an outside object only by a chain of names: a global, an argument or a variable of an enclosing
+function, and then attributes and items. So before each line first runs, the names that it mentions join a set, and
+every chain that the set allows is followed and guarded. That is more than was read, and never less. A guard that is
+broken when the function returns shows a side effect.
+"""
+
+import functools
+import gc
+import linecache
+import signal
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from briskrl.compiler import purity
+from briskrl.compiler.guards import MISSING, VALUES, Guard, TensorState
+from briskrl.compiler.recording import Refusal, is_ordinary
+
+_MOST_ITEMS = 4096  # in one container or array, all of which are checked at every call
+_IMMUTABLE_CLASS, _HEAP_CLASS = 1 << 8, 1 << 9
+_PARTS = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+# The order of these does not matter, or a change of it also changes which key has what.
+_UNORDERED = ("_modules", "_parameters", "_buffers", "a default argument")
+_OWN = (
+    "briskrl.compiler",
+    "torch._library.simple_registry",
+)  # Torch calls the second for every recorded operator.
+_OUTSIDE = "Do that outside the step, and pass any result in as a tensor"
+
+
+class Transparent:
+    """One of the compiler's own objects. Only its `function`, if it has one, leads on to a user's."""
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self.guards: dict[Any, Guard] = {}
+        self.tensors: list[TensorState] = []
+        self.generators: list[torch.Generator] = []
+        self.lines: set[tuple[types.CodeType, int]] = set()  # those that ran, outside trusted code
+        self.uses_grad = False  # Whether the function may have read or written a tensor's `grad`.
+        self.refusal: Refusal | None = None
+        self._where: tuple[str, int] = "", 0
+        self.stores: dict[str, tuple[str, int]] = {}  # the last line that assigned to each name
+        self._names: set[str] = set()
+        self._user_names: set[str] = set()  # those that untrusted code mentions
+        self._pairs: dict[str | None, set[str | None]] = defaultdict(
+            set, {None: {None}}
+        )  # as in `purity.Line`
+        self._tables: list[tuple[dict[str, Any], str]] = []  # of attributes, each with the kind of its guards
+        self._modules: dict[
+            tuple[str | None, types.ModuleType], set[Any]
+        ] = {}  # with the names that were followed
+        self._reached: dict[int, Any] = {}
+        self._entered: set[types.CodeType] = set()
+        self._known_code: set[types.CodeType] = set()  # whose enclosing variables are guarded, or are local
+        self._unknown: dict[str, str] = {}  # objects that cannot be guarded, by the name that leads to them
+
+    def line(self) -> str:
+        """The present line. Where briskrl's own code runs for a user's, that is the user's."""
+        frame: Any = sys._getframe(1)
+        own = None
+        while frame and frame.f_code is not _call.__code__:
+            module = frame.f_globals.get("__name__") or ""
+            if not module.startswith(_OWN) and not purity.is_trusted(module, True):
+                own = own or frame
+                if not module.startswith("briskrl."):
+                    return describe(frame.f_code.co_filename, frame.f_lineno)
+            frame = frame.f_back
+        return describe(own.f_code.co_filename, own.f_lineno) if frame and own else describe(*self._where)
+
+    def last_line(self) -> str:
+        return describe(*self._where)
+
+    def refuse(self, problem: str, remedy: str) -> None:
+        self.refusal = self.refusal or Refusal(self.line(), problem, remedy)
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A debugger's or coverage's own tracing is set aside meanwhile, and so are finalisers."""
+        self.reach(function, "function")
+        before, collects = sys.gettrace(), gc.isenabled()
+        gc.disable()
+        sys.settrace(self._on_call)
+        try:
+            return _call(function, args, kwargs)
+        finally:
+            sys.settrace(before)
+            if collects:
+                gc.enable()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before = sys.gettrace()
+        sys.settrace(None)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+
+    def _on_call(self, frame: types.FrameType, *_: Any) -> Any:
+        code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        if self.refusal or module.startswith(_OWN) or self._is_incidental(frame):
+            return None
+        if not _is_trusted(frame):
+            if code not in self._entered:
+                self._enter(code, trusted=False)
+                if code.co_freevars and code not in self._known_code:
+                    self.refuse("is in a function that cannot be traced to its variables", "Make it a method")
+            return self._on_line
+        if code not in self._entered and not module.startswith("torch"):
+            self._entered.add(code)
+        elif code not in self._entered:
+            self._enter(code, trusted=True)
+            self.uses_grad |= "grad" in code.co_names or code.co_name == "backward"
+            if module == "torch._tensor" and code.co_name in purity.HIDDEN_TENSOR_METHODS:
+                self.refuse("reads a tensor's values in Python", "Keep them in tensors")
+            # Such as the tables of hooks for all modules.
+            for name in code.co_names:
+                if name.startswith("_global") and isinstance(frame.f_globals.get(name), dict):
+                    self.follow(frame.f_globals, name, name)
+        return None
+
+    def _is_incidental(self, frame: Any) -> bool:
+        """Whether `frame` runs for an import or a signal handler, which are no part of the function."""
+        if frame.f_code in self._entered:
+            return False
+        handlers = (signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM))
+        codes = {getattr(handler, "__code__", None) for handler in handlers}
+        while frame and frame.f_code is not _call.__code__:
+            if frame.f_code in codes or frame.f_code.co_filename.startswith("<frozen importlib"):
+                return True
+            frame = frame.f_back
+        return False
+
+    def _enter(self, code: types.CodeType, trusted: bool) -> None:
+        self._entered.add(code)
+        self._known_code.update(x for x in code.co_consts if isinstance(x, types.CodeType))
+        names = {code.co_name}
+        if trusted:
+            names.update(code.co_names, code.co_freevars, (x for x in code.co_consts if type(x) is str))
+            names.discard("_non_persistent_buffers_set")  # which affects no tensor, and is slow to check
+        self._mention(names)
+
+    def _on_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        if event == "line" and not self.refusal:
+            self._where = frame.f_code.co_filename, frame.f_lineno
+            if (place := (frame.f_code, frame.f_lineno)) not in self.lines:
+                self.lines.add(place)
+                line = purity.lines_of(frame.f_code)[frame.f_lineno]
+                self.stores.update(dict.fromkeys(line.stores, self._where))
+                self.uses_grad |= line.uses_grad
+                if line.problem:
+                    self.refuse(*line.problem)
+                for name in line.globals:
+                    is_builtin = name not in frame.f_globals and name in frame.f_builtins
+                    self.follow(frame.f_builtins if is_builtin else frame.f_globals, name, name)
+                self._user_names |= line.attributes
+                for name, attribute in line.pairs:
+                    self._pairs[name].add(attribute)
+                self._mention(line.attributes)
+                for name in (line.globals | self._user_names) & self._unknown.keys():
+                    self.refuse(f"uses {name}, {self._unknown[name]}", _OUTSIDE)
+        return None if self.refusal else self._on_line
+
+    def _mention(self, names: set[str]) -> None:
+        if new := names - self._names:
+            self._names |= new
+            for table, kind in list(self._tables):
+                self._follow_all(table, kind, new)
+        self._follow_modules()
+
+    def _follow_modules(self) -> None:
+        """A module has too many names to follow all that are mentioned, unless it is passed around."""
+        count = -1
+        while count != (count := len(self._modules)):
+            for (name, module), followed in list(self._modules.items()):
+                wanted: set[Any] = self._user_names if None in self._pairs[name] else self._pairs[name]
+                for attribute in sorted(wanted - followed):
+                    followed.add(attribute)
+                    if attribute in vars(module):
+                        self.follow(vars(module), attribute, attribute)
+
+    def _add_table(self, table: dict[str, Any], kind: str) -> None:
+        self._tables.append((table, kind))
+        self._follow_all(table, kind, self._names)
+
+    def _follow_all(self, table: dict[str, Any], kind: str, names: set[str]) -> None:
+        for name in sorted(table.keys() & names):
+            if kind == "cell":
+                self.reach(self._guard("cell", table[name], None, name), name, directly=True)
+            elif kind == "slot":
+                self.reach(self._guard("slot", table[name], name, name), name)
+            elif kind != "member" or not name.startswith("__") or callable(table[name]):
+                self.follow(table, name, name, kind)
+
+    def follow(self, table: dict[Any, Any], key: Any, name: str, kind: str = "item") -> None:
+        self.reach(self._guard(kind, table, key, name), name, directly=True)
+
+    def _guard(self, kind: str, holder: Any, key: Any, name: str) -> Any:
+        guard = Guard(kind, holder, key, name, self._where)
+        return self.guards.setdefault(guard.place, guard).expected
+
+    def reach(self, value: Any, name: str, directly: bool = False) -> None:
+        """Guards `value`, which the attribute or variable `name` leads to, and all that it leads to in turn."""
+        if issubclass(type(value), Transparent):
+            return self.reach(vars(value).get("function"), name)
+        if isinstance(value, VALUES + purity.CONSTANTS) or value is MISSING:
+            return None
+        if isinstance(value, types.ModuleType):
+            self._modules.setdefault((name if directly else None, value), set())
+            return None
+        if (known := self._reached.get(id(value))) is None:
+            known = self._reached[id(value)] = [value, None]
+            known[1] = self._open(value, name)
+        if known[1]:
+            self._unknown[name] = known[1]
+            if name.endswith("hooks") or name in self._user_names or name == "function":
+                self.refuse(f"uses {name}, {known[1]}", _OUTSIDE)
+
+    def _open(self, value: Any, name: str) -> str | None:
+        """If `value` cannot be guarded, this says what it is."""
+        kind = type(value)
+        if isinstance(value, Tensor):
+            return self._open_tensor(value, name)
+        if kind is torch.Generator:
+            self.generators.append(value)
+        elif kind in _PARTS:
+            for part in _PARTS[kind]:
+                self.reach(getattr(value, part), name)
+        elif kind is types.FunctionType:
+            self._open_function(value, name)
+        elif isinstance(value, type) and _is_python_class(value):
+            for parent in filter(_is_python_class, value.__mro__):
+                if id(table := gc.get_referents(parent.__dict__)[0]) not in self._reached:
+                    self._reached[id(table)] = [table, None]
+                    self._guard("size", table, None, parent.__name__)
+                    self._add_table(table, "member")
+            return None if purity.is_pure(base := _base(value)) else f"a class derived from {base.__name__}"
+        elif kind is types.BuiltinMethodType and isinstance(value.__self__, dict | list | set | Tensor):
+            self.reach(value.__self__, name)
+            return f"the method {value.__name__}" if isinstance(value.__self__, Tensor) else None
+        elif kind is np.ndarray and value.size <= _MOST_ITEMS and not value.dtype.hasobject:
+            self._guard("contents", value, _array_contents, name)
+        elif kind.__module__ != "typing" and not (callable(value) and purity.is_pure(value)):
+            return self._open_object(value, name)
+        return None
+
+    def _open_tensor(self, tensor: Tensor, name: str) -> str | None:
+        if not is_ordinary(tensor):
+            return "a sparse, complex or subclassed tensor"
+        self.tensors.append(state := TensorState.of(tensor, name))
+        self.reach(state.hooks, "gradient hooks")
+        if vars(tensor):
+            self._add_table(vars(tensor), "item")
+        return None
+
+    def _open_function(self, function: types.FunctionType, name: str) -> None:
+        self._known_code.add(code := function.__code__)
+        if not purity.is_trusted(function.__globals__.get("__name__") or "", True):
+            self._guard("code", function, None, name)
+            self.reach((function.__defaults__, function.__kwdefaults__), "a default argument")
+            if vars(function):
+                self._add_table(vars(function), "item")
+        if function.__closure__:
+            self._add_table(dict(zip(code.co_freevars, function.__closure__, strict=True)), "cell")
+
+    def _open_object(self, value: Any, name: str) -> str | None:
+        kind = type(value)
+        if not issubclass(_base(kind), dict | list | tuple | set | frozenset | types.SimpleNamespace):
+            if _base(kind) is not object:
+                what = f"the function or class {value.__name__}" if hasattr(value, "__name__") else None
+                return f"{what or f'a {kind.__name__}'}, whose effects cannot be followed"
+        elif not isinstance(value, types.SimpleNamespace):
+            if _base(kind).__len__(value) > _MOST_ITEMS:
+                return f"which has over {_MOST_ITEMS:,} items"
+            self._open_container(value, name)
+        if _is_python_class(kind):
+            self._guard("class", value, None, name)
+            self.reach(kind, name)
+            slots = (slot for parent in kind.__mro__ for slot in vars(parent).items())
+            if slots := {key: value for key, x in slots if type(x) is types.MemberDescriptorType}:
+                self._add_table(slots, "slot")
+        if (_is_python_class(kind) or kind is types.SimpleNamespace) and hasattr(value, "__dict__"):
+            self._guard("size", table := vars(value), None, f"the attributes of {name}")
+            self._add_table(table, "item")
+            if is_dataclass(kind):  # whose fields `replace` and its kin read without naming them
+                self._follow_all(table, "item", set(table))
+        return None
+
+    def _open_container(self, container: Any, name: str) -> None:
+        if isinstance(container, dict):
+            self._guard("size", container, None, name)
+            if len(container) > 1 and name not in _UNORDERED:
+                self._guard("contents", container, _key_order, name)
+            items = [(key, self._guard("item", container, key, name)) for key in dict.keys(container)]
+        elif isinstance(container, list):
+            items = [
+                self._guard("element", container, i, name)
+                for i in range(self._guard("length", container, None, name))
+            ]
+        else:
+            items = list(container)
+            if isinstance(container, set):
+                self._guard("contents", container, frozenset, name)
+        for item in items:
+            self.reach(item, name)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The frame at which a search through the stack ends."""
+    return function(*args, **kwargs)
+
+
+def _is_trusted(frame: Any) -> bool:
+    module = frame.f_globals.get("__name__") or ""
+    if module.startswith(_OWN):
+        return frame.f_code is not _call.__code__
+    return purity.is_trusted(module, False) or (purity.is_trusted(module, True) and _is_trusted(frame.f_back))
+
+
+def _is_python_class(kind: type) -> bool:
+    if not kind.__flags__ & _HEAP_CLASS or kind.__flags__ & _IMMUTABLE_CLASS:
+        return False
+    # A class of an extension may be on the heap too, but then it makes its instances in C.
+    return not isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+
+
+def _base(kind: type) -> type:
+    """The nearest class that is not written in Python."""
+    return next(parent for parent in kind.__mro__ if not _is_python_class(parent))
+
+
+def _key_order(table: dict[Any, Any]) -> list[int]:
+    return list(map(id, table))
+
+
+def _array_contents(array: np.ndarray) -> tuple[Any, ...]:
+    return array.shape, array.dtype, array.tobytes()
+
+
+def describe(file: str, number: int) -> str:
+    source = linecache.getline(file, number).strip()
+    return f"{file}:{number}" + f" (`{source}`)" * bool(source)
