@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from benchmarks import timing
 from benchmarks.display import number
-from benchmarks.hot_paths import WORKLOADS
+from benchmarks.hot_paths import ON_REQUEST, WORKLOADS
 from benchmarks.runner import ROOT
 from briskrl.diagnostics.speed import rounds
 
@@ -53,15 +53,20 @@ def judge(old, new):
 
 
 def export(ref, folder):
-    """Copies the source of `ref`, or for None of the working tree, and returns what to put on the path."""
+    """Copies the source and examples of `ref`, or for None of the working tree, and returns what to put on the path."""
     if ref is None:
-        shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
+        for part in "src", "examples":
+            shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("__pycache__"))
     else:
-        command = ["git", "archive", "--format=zip", "--end-of-options", ref, "src/briskrl"]
-        archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-        if archive.returncode:
+        command = ["git", "archive", "--format=zip", "--end-of-options", ref]
+        source, examples = (
+            subprocess.run([*command, part], cwd=ROOT, capture_output=True)
+            for part in ("src/briskrl", "examples")
+        )
+        if source.returncode:
             raise Failure(f"Git has no source at {ref!r}. Name a commit, a branch or a tag.")
-        zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
+        for archive in [source] if examples.returncode else [source, examples]:
+            zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
     return folder / "src"
 
 
@@ -130,13 +135,22 @@ def race(sources, workloads, seconds):
         return {workload: measure(versions, workload, seconds) for workload in workloads}
 
 
-def compare(race, seconds):
+def named(words):
+    """The workloads whose names hold one of `words`, or without any the usual ones."""
+    every = [*WORKLOADS, *ON_REQUEST]
+    for word in words:
+        if not any(word.lower() in name.lower() for name in every):
+            raise Failure(f"No workload has {word!r} in its name. There are: {'; '.join(every)}.")
+    return [name for name in every if any(word.lower() in name.lower() for word in words)] or list(WORKLOADS)
+
+
+def compare(race, seconds, words=()):
     """The table's rows, and whether anything is slower. `race(workloads, seconds of each)` gives their times.
 
     A process can be unlucky for all its life, which no number of turns reveals. So the first pair of processes
     only names suspects, and a second pair takes a longer look at those.
     """
-    times = race(list(WORKLOADS), seconds)
+    times = race(named(words), seconds)
     suspects = [workload for workload, pairs in times.items() if judge(*pairs).median > MARGIN]
     if suspects:
         times |= race(suspects, seconds * min(4, len(WORKLOADS) / len(suspects)))
@@ -156,12 +170,21 @@ def main():
     parser.add_argument(
         "--seconds", type=float, default=2.5, help="for each workload; more sees smaller changes"
     )
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[],
+        metavar="WORD",
+        help=f"the workloads with one of these in their names; these run only so: {', '.join(ON_REQUEST)}",
+    )
     args = parser.parse_args()
     names = [args.base, args.new or "the working tree"]
     try:
         with tempfile.TemporaryDirectory() as folder:
             paths = export(args.base, Path(folder, "old")), export(args.new, Path(folder, "new"))
-            rows, slower = compare(partial(race, list(zip(names, paths, strict=True))), args.seconds)
+            rows, slower = compare(
+                partial(race, list(zip(names, paths, strict=True))), args.seconds, args.only
+            )
     except Failure as failure:
         parser.exit(2, f"{failure}\n")
     print(

@@ -10,6 +10,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 
 import numpy as np
@@ -94,6 +95,14 @@ WORKLOADS = {
     "Workload D": partial(training, workloads.D),
     "Workload S": partial(training, workloads.S),
 }
+# These run only when named, which keeps the usual comparison short.
+ON_REQUEST = {
+    "Workload T": partial(training, workloads.T),
+    "Workload S64": partial(training, workloads.S64),
+    "Recurrent PPO": partial(training, workloads.RECURRENT),
+    # Each version trains its own copy of the example, which may use what an older one lacks.
+    "Soft Q-learning": partial(training, workloads.soft_q(Path(version()).parents[1] / "examples")),
+}
 
 
 @contextmanager
@@ -118,7 +127,7 @@ def serve():
             try:
                 if name != current:
                     stack.close()
-                    current, work = name, WORKLOADS[name](stack)
+                    current, work = name, (WORKLOADS | ON_REQUEST)[name](stack)
                     work()
                     if sys.platform == "linux":
                         stack.enter_context(on_one_core())

@@ -1,6 +1,6 @@
 """The work that every library does, in the names of briskrl's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -30,11 +30,12 @@ class Reacher(gym.Env):
 
 @dataclass(frozen=True)
 class Workload:
-    algo: str
+    algo: object  # a name or a class
     env: object  # an id or a class
     options: dict
     turn_steps: int  # between looks at the clock; with evaluation, there is one in each turn
     warmup_steps: int  # before the turn with which the race itself warms up
+    in_torch: bool = False  # briskrl steps `TorchPendulum`, and the peers their own form of `env`
 
     @property
     def settings(self):
@@ -102,7 +103,24 @@ _FALLING = {"lr_schedule": "linear", "clip_schedule": "linear"}
 P = Workload("ppo", "CartPole-v1", _PPO, 1024, 3072)
 D = Workload("dqn", "CartPole-v1", _DQN | {"hidden": (64, 64), "batch_size": 64}, 50, 200)
 S = Workload("sac", "Pendulum-v1", _SAC | {"hidden": (256, 256), "batch_size": 256}, 10, 110)
-WORKLOADS = {"P": P, "D": D, "S": S}
+T = replace(P, env="Pendulum-v1", in_torch=True)
+S64 = Workload("sac", "Pendulum-v1", _SAC | {"hidden": (64, 64), "batch_size": 100}, 25, 150)
+WORKLOADS = {"P": P, "T": T, "D": D, "S64": S64, "S": S}
+TITLES = {
+    "P": "P: PPO, CartPole",
+    "T": "T: PPO, batched Pendulum",
+    "D": "D: DQN, CartPole",
+    "S64": "S64: SAC, Pendulum",
+    "S": "S: SAC, Pendulum",
+}
+
+RECURRENT = replace(P, options=_PPO | {"recurrent": "lstm", "recurrent_size": 64, "sequence_length": 32})
+
+
+def soft_q(examples):
+    """The algorithm in `new_algorithm.py` of the folder `examples`, with that file's own settings."""
+    return Workload(f"{examples / 'new_algorithm.py'}:SoftQ", "CartPole-v1", _COMMON, 64, 512)
+
 
 # The settings of RL Baselines3 Zoo. DQN's buffer and warm-up are smaller, which changes no step's work.
 ATARI_PPO = Workload(
