@@ -8,6 +8,7 @@ import time
 from fnmatch import fnmatchcase
 
 from benchmarks import display, report, runner, tables
+from benchmarks.trainers import isolated
 
 
 def parse(suites):
@@ -24,6 +25,12 @@ def parse(suites):
     add = parser.add_argument
     add("names", nargs="*", metavar="SUITE_OR_TABLE", help="default: every suite")
     add("--rows", default="*", metavar="PATTERN", help="only the rows that match, as in '*Pong*'")
+    add(
+        "--columns",
+        nargs="+",
+        metavar="PATTERN",
+        help="with --dry: our first column, and only the others that match, as in rejax 'Stable*'",
+    )
     add("--quick", action="store_true", help="fewer rows and repeats; the results are labelled so")
     add("--report", action="store_true", help="measure nothing, and write the docs from the stored results")
     add("--dry", action="store_true", help="print the results, and write nothing")
@@ -35,12 +42,21 @@ def parse(suites):
         default=runner.ROOT / ".venv-myosuite/bin/python",
         metavar="PATH",
     )
+    add(
+        "--peers-python",
+        type=os.path.abspath,
+        default=isolated.interpreter(),
+        metavar="PATH",
+        help="the interpreter that has RLtools, SBX and rejax",
+    )
     args = parser.parse_args()
     known = {*suites, *(table.name for members in suites.values() for table in members)}
     if unknown := [name for name in args.names if name not in known]:
         parser.error(f"there is no suite or table {unknown[0]!r}. There are:\n{listing}")
     if any(x is not None and not x > 0 for x in (args.seconds, args.repeats)):
         parser.error("--seconds and --repeats must be above 0.")
+    if args.columns and not args.dry:
+        parser.error("--columns needs --dry, since a part of a row would replace the stored one.")
     if not args.report and not chosen(suites, args):
         parser.error(f"no row matches {args.rows!r}{' in a quick run' * args.quick}.")
     return args
@@ -59,7 +75,8 @@ def chosen(suites, args):
 
 
 def measure(suites, args):
-    options = {"quick": args.quick, "seconds": args.seconds, "repeats": args.repeats}
+    options = {"quick": args.quick, "seconds": args.seconds, "repeats": args.repeats, "columns": args.columns}
+    os.environ[isolated.PYTHON_VARIABLE] = str(args.peers_python)  # the workers inherit it
     hurried = bool(args.quick or args.seconds or args.repeats)
     print(f"The workers' output goes to {runner.LOG}.", file=sys.stderr)
     for suite, table, rows in chosen(suites, args):

@@ -6,7 +6,20 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from benchmarks import figures
 
 OURS = "#0b62d6"
-OTHERS = ["#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c6d31", "#7f7f7f", "#bcbd22"]
+FASTER = "#d55e00"
+OTHERS = [
+    "#e69f00",
+    "#009e73",
+    "#cc79a7",
+    "#d55e00",
+    "#56b4e9",
+    "#8c6d31",
+    "#7f7f7f",
+    "#bcbd22",
+    "#000000",
+    "#9467bd",
+    "#17becf",
+]
 
 
 def bare(label):
@@ -56,22 +69,25 @@ def table(table, results, path):
 def headlines(top, path):
     """A panel for each workload, with a bar for each library. The fastest fills its panel."""
     columns = 3
-    lines = -(-len(top) // columns)
-    figure = Figure((10, 0.3 + 1.35 * lines), layout="constrained")
-    panels = figure.subplots(lines, columns, squeeze=False).ravel()
-    tallest = 1 + max(len(standing.ran("peer")) for _, standing in top)
+    counts = [1 + len(standing.ran("peer")) for _, standing in top]
+    tallest = [max(counts[k : k + columns]) for k in range(0, len(top), columns)]  # the bars of each line
+    figure = Figure((10, 0.3 + 0.35 * len(tallest) + 0.18 * sum(tallest)), layout="constrained")
+    panels = figure.subplots(len(tallest), columns, squeeze=False, height_ratios=tallest).ravel()
     for axes in panels:
         axes.set_frame_on(False)
         axes.set(xticks=[], yticks=[])
-    for axes, (label, standing) in zip(panels, top, strict=False):
+    for k, (axes, (label, standing)) in enumerate(zip(panels, top, strict=False)):
         peers = {peer.name: standing.ratio(peer, standing.ours).median for peer in standing.ran("peer")}
         speeds = dict(sorted({"briskrl": 1, **peers}.items(), key=lambda item: -item[1]))
-        colours = [OURS if name == "briskrl" else "0.72" for name in speeds]
+        colours = [OURS if name == "briskrl" else FASTER if x > 1 else "0.72" for name, x in speeds.items()]
         bars = axes.barh(range(len(speeds)), list(speeds.values()), 0.75, color=colours)
         axes.bar_label(bars, [f"{speed:.0%}" for speed in speeds.values()], padding=3, fontsize=8.5)
         axes.set_yticks(range(len(speeds)), list(speeds), fontsize=8.5)
         axes.tick_params(length=0)
-        axes.set(xlim=(0, 1.25 * max(speeds.values())), ylim=(tallest - 0.5, -0.5))
+        axes.set(xlim=(0, 1.25 * max(speeds.values())), ylim=(tallest[k // columns] - 0.5, -0.5))
         axes.set_title(bare(label), loc="left", fontsize=10, fontweight="bold")
-    figure.suptitle("Speed on the same work, as a share of briskrl's. Longer is faster.", fontsize=10)
+    figure.suptitle(
+        "Speed on the same work, as a share of briskrl's. Longer is faster, and orange is faster than briskrl.",
+        fontsize=10,
+    )
     figure.savefig(path, dpi=110)

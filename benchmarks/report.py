@@ -117,16 +117,17 @@ def headlines(measured):
 
 
 def headline_table(top):
-    """Our speed as a multiple of each peer's."""
+    """Our speed as a multiple of each peer's, with the cells that we lose in bold."""
+
+    def text(ratio):
+        return display.multiple(ratio) if ratio >= 1 else f"**{display.multiple(ratio)} (slower)**"
+
     ratios = {
         label: {peer.name: standing.ratio(standing.ours, peer).median for peer in standing.ran("peer")}
         for label, standing in top
     }
     peers = figures.commonest(ratios.values())
-    rows = [
-        [label, *(display.multiple(row[p]) if p in row else "" for p in peers)]
-        for label, row in ratios.items()
-    ]
+    rows = [[label, *(text(row[p]) if p in row else "" for p in peers)] for label, row in ratios.items()]
     return timing.table(["Times as fast as", *peers], rows)
 
 

@@ -16,7 +16,7 @@ LOG = ROOT / "build" / "benchmarks.log"  # the simulators' and peers' own output
 
 
 def run(suite, table, rows, myosuite_python, **options):
-    """Yields `(row's name, result)`. The `options` are `quick`, `seconds` and `repeats`."""
+    """Yields `(row's name, result)`. The `options` are `quick`, `seconds`, `repeats` and `columns`."""
     order = {"suite": suite, "table": table.name, "packages": sysconfig.get_path("purelib"), **options}
     for python, myosuite in (sys.executable, False), (myosuite_python, True):
         todo = {row.name: {} for row in rows if row.myosuite == myosuite}

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -76,6 +77,7 @@ class Row:
     seconds: float | None = None  # instead of the table's
     repeats: int | None = None
     myosuite: bool = False  # runs in MyoSuite's own interpreter
+    during: Callable = nullcontext  # gives a context manager, within which the contenders are built and race
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ import os
 import sys
 import warnings
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
 from functools import partial
 from time import perf_counter
 
 from benchmarks.tables import Turn, reason, suite
 from benchmarks.timing import hardware, rate, versions
+from benchmarks.trainers import isolated
 from briskrl.diagnostics.speed import rounds
 
 PER_SECOND = {"s": 1, "ms": 1e3, "µs": 1e6}
@@ -68,12 +70,19 @@ def measured(table, row, order, stack, tell):
     seconds = order["seconds"] or row.seconds or table.seconds
     repeats, failed = order["repeats"] or repeats, order["rows"][row.name]
     contenders = [contender for contender in row.contenders if contender.quick or not order["quick"]]
-    return {"cells": race(contenders, table.unit, seconds, repeats, failed, stack, tell)}
+    if patterns := order.get("columns"):
+        first, *others = contenders
+        contenders = [first, *(one for one in others if any(fnmatchcase(one.name, p) for p in patterns))]
+    with row.during():
+        return {"cells": race(contenders, table.unit, seconds, repeats, failed, stack, tell)}
 
 
 def setting():
     used = [name for name in PACKAGES if name.replace("-", "_") in sys.modules]
-    return {"hardware": hardware(), "versions": versions(*used)}
+    return {
+        "hardware": hardware(),
+        "versions": list(dict.fromkeys([*versions(*used), *sorted(isolated.VERSIONS)])),
+    }
 
 
 def main(order):

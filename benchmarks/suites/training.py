@@ -1,30 +1,38 @@
-"""Whole training loops against Stable-Baselines3, TorchRL and Tianshou."""
+"""Whole training loops against Stable-Baselines3, TorchRL, Tianshou, RLtools, SBX and rejax."""
 
 import importlib
 import itertools
 import time
 from functools import partial
 
+from benchmarks import busy, steppers
 from benchmarks.tables import Row, Table, Turn, bound, ours, peer
-from benchmarks.trainers import compiling, workloads
+from benchmarks.trainers import isolated, workloads
 from benchmarks.trainers.entry import training
 from benchmarks.trainers.flatness import flatness
-from benchmarks.trainers.workloads import ATARI_DQN, ATARI_PPO, TO_TARGET, D, P, S
+from benchmarks.trainers.workloads import ATARI_DQN, ATARI_PPO, TITLES, TO_TARGET, WORKLOADS, P, S
 from briskrl.machine import usable_cores
 
 CORES = usable_cores()
 BOTH = sorted({1, CORES})
 SB3, TUNED_SB3 = "Stable-Baselines3", "Stable-Baselines3 tuned"
 COMPILED = "`compile=True`"
-SMALL = {"P: PPO, CartPole": P, "D: DQN, CartPole": D, "S: SAC, Pendulum": S}
+SMALL = {TITLES[name]: WORKLOADS[name] for name in ("P", "D", "S")}
 ATARI = {"PPO, Pong": ATARI_PPO, "DQN, Pong": ATARI_DQN}
+WHOLE_PROGRAM = (
+    "rejax compiles the environment, acting and learning into one program, and runs no Python between steps. That "
+    "needs an environment written in JAX. briskrl calls the environment from Python at every step."
+)
+
+
+def thread_count(n):
+    return f"{n} thread{'s' * (n > 1)}"
 
 
 def at(threads, side, name, library, workload, label="", quick=True, **options):
     """A variant for each number of `threads`."""
     return [
-        side(name, training(library, workload, n, **options), f"{n} thread{'s' * (n > 1)}{label}", quick)
-        for n in threads
+        side(name, training(library, workload, n, **options), thread_count(n) + label, quick) for n in threads
     ]
 
 
@@ -32,32 +40,53 @@ def briskrl(workload, **settings):
     return ours("briskrl", training("with_briskrl", workload, **settings))
 
 
-def peers(workload, threads, **options):
+def peers(workload, threads, sb3_threads=None, **options):
     return [
-        *at(threads, peer, SB3, "with_sb3", workload, validate=True, **options),
-        *at(threads, peer, TUNED_SB3, "with_sb3", workload, fused=True, **options),
+        *at(sb3_threads or threads, peer, SB3, "with_sb3", workload, validate=True, **options),
+        *at(sb3_threads or threads, peer, TUNED_SB3, "with_sb3", workload, fused=True, **options),
         *at(threads, peer, "TorchRL", "with_torchrl", workload, **options),
         *at(threads, peer, "Tianshou", "with_tianshou", workload, **options),
     ]
 
 
-def compiled_gains(speeds, startup_s):
-    gains = (f"{speeds[COMPILED] / speeds[name]:.2f}x" for name in (SB3, TUNED_SB3, "TorchRL"))
-    return {f"Compiled, against {SB3} / tuned / TorchRL": " / ".join(gains)}
+def fastest_peers(workload, threads):
+    """Each has a process of its own. They compile for long, so a quick run leaves them out."""
+    rltools = [
+        peer("RLtools", isolated.training("with_rltools", workload, threads=n), thread_count(n), False)
+        for n in threads
+    ]
+    in_jax = {"SBX": "with_sbx", "rejax": "with_rejax"}
+    return rltools + [
+        peer(name, isolated.training(module, workload), quick=False) for name, module in in_jax.items()
+    ]
 
 
-def small(name, workload):
-    # Compiling gains TorchRL nothing on D, and is too slow to do for each number of threads.
-    compiled_threads = {"ppo": [1], "dqn": [], "sac": [CORES]}[workload.algo]
+def small(name, headline):
+    workload = WORKLOADS[name]
+    # Sharing out the products of a 64x64 network gains nothing, so there only Stable-Baselines3 tries it.
+    threads = BOTH if workload is S else [1]
+    # Compiling takes TorchRL long, and gains it nothing on D.
+    compiled_threads = {"P": [1], "S": [CORES]}.get(name, [])
     contenders = [
         briskrl(workload),
         ours(COMPILED, training("with_briskrl", workload, compile=True), quick=False),
-        *peers(workload, BOTH),
+        *peers(workload, threads[-1:], sb3_threads=BOTH),
         *at(compiled_threads, peer, "TorchRL", "with_torchrl", workload, ", compiled", False, compiled=True),
-        *at(BOTH, bound, "floor with simulator", "floor", workload, simulator=True),
-        *at(BOTH, bound, "floor", "floor", workload),
+        *fastest_peers(workload, threads),
     ]
-    return Row(name, contenders, derive=compiled_gains, headline=name.partition(": ")[2])
+    if not workload.in_torch:  # the floor steps Gymnasium's environments
+        contenders += at(threads[-1:], bound, "floor with simulator", "floor", workload, simulator=True)
+        contenders += at(threads[-1:], bound, "floor", "floor", workload)
+    return Row(TITLES[name], contenders, headline=headline)
+
+
+def on_busy_cores(name, build):
+    contenders = [ours('`workers="auto"`', build(workers="auto")), bound("`workers=0`", build(workers=0))]
+    return Row(name, contenders, during=busy.every_core, quick=False)
+
+
+def collecting(**options):
+    return partial(steppers.collector, steppers.Case(steppers.CARTPOLE), **options)
 
 
 def atari(name, workload, **row):
@@ -109,11 +138,13 @@ TABLES = [
     Table(
         "small-networks",
         "Training with small networks",
-        """Steady-state speed, with the same networks, batches, updates and gradient clipping in every
-library.
+        """Steady-state speed, with the same networks, batches and updates in every library. Compiling and
+warming up are left out.
 
 - **P**: 8 environments x 128 steps, 4 epochs, minibatches of 256, and separate 64x64 tanh networks.
-- **D**: one environment, 64x64, and an update on 64 transitions at every step.
+- **T**: P on Pendulum. briskrl steps `TorchPendulum(8)`, rejax its own, and the others Gymnasium's.
+- **D**: one environment, 64x64, and an update on 64 transitions at every step, with epsilon at 0.05.
+- **S64**: one environment, 64x64, two critics, and an update on 100 transitions at every step.
 - **S**: one environment, 256x256, two critics, and an update on 256 transitions at every step.
 
 briskrl runs `train_iter`, as it ships and with `compile=True`. Stable-Baselines3 runs `learn`, as it
@@ -121,20 +152,53 @@ ships and *tuned*: with fused Adam, and with the argument checks of `torch.distr
 TorchRL and Tianshou are tuned likewise, in bare loops around their own collectors, buffers and losses.
 On P and S, TorchRL also runs with its update under `torch.compile`.
 
-The **floor** is the workload's matrix products alone,
-forward and backward, as `torch.mm` into outputs that exist. *With simulator* adds the bare environment's
-steps, in the same process. S is mostly those products, so there the floor bounds any gain over a peer.""",
-        [small(*item) for item in SMALL.items()],
-        seconds=0.15,
-        repeats=15,
+RLtools, SBX and rejax need an older Gymnasium. Each runs in a process of another Python environment, takes its
+turns with the rest, and is idle between them. Their work differs from the workload in these ways:
+
+- **RLtools** compiles C++ for each workload, with MKL, and steps Gymnasium's environment. It has no discrete
+  actions. Its PPO does not clip gradients, and uses its fast approximation of tanh. Its SAC computes the target
+  once for each critic.
+- **SBX** has the loops of Stable-Baselines3 and updates in JAX, on every core. Its DQN does not clip gradients.
+- **rejax** runs on every core, and does not step Gymnasium: its environments are gymnax's, written in JAX and
+  compiled with the update. T is the row in which briskrl also steps a batch of tensors. rejax clips each element of
+  a gradient and not its norm, and its DQN has a squared loss. Its time to draw a batch grows with the buffer's
+  capacity, so it gets a buffer of 10,000, where the others have 100,000. With theirs it is slower, and with a still
+  smaller one faster.
+
+The **floor** is the workload's matrix products alone, forward and backward, as `torch.mm` into outputs that exist.
+*With simulator* adds the bare environment's steps, in the same process. It bounds a library that calls torch for
+each product. Compiled code does not pay for those calls, and can pass it.""",
+        [
+            small("P", "PPO, CartPole"),
+            small("T", "PPO, batched Pendulum"),
+            small("D", "DQN, CartPole"),
+            small("S64", "SAC 64x64, Pendulum"),
+            small("S", "SAC 256x256, Pendulum"),
+        ],
+        seconds=0.12,
+        repeats=9,
         patience_s=240,
+        reasons={
+            ("[PTD]:*", "rejax"): WHOLE_PROGRAM,
+            ("S64:*", "rejax"): WHOLE_PROGRAM,
+            (
+                "*",
+                "RLtools",
+            ): "RLtools runs its whole loop as C++ that is compiled for the workload's sizes, and "
+            "enters Python only to step the environment.",
+        },
     ),
     Table(
-        "compiling",
-        "What compiling costs",
-        "`compile=True` in a new process with an empty cache, taking turns with the eager run.",
-        [Row(name, measure=partial(compiling.cost, each), quick=False) for name, each in SMALL.items()],
-        patience_s=240,
+        "busy-cores",
+        "With every core busy",
+        """A process that runs a busy loop is pinned to each core, from before the environments are made until the
+last turn. Collecting is `Collector` on 8 CartPoles, with a plain function as the policy.""",
+        [
+            on_busy_cores(TITLES["P"], partial(training, "with_briskrl", P)),
+            on_busy_cores("Collecting CartPole", collecting),
+        ],
+        seconds=0.5,
+        repeats=11,
     ),
     Table(
         "atari-training",

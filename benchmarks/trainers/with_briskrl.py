@@ -6,8 +6,9 @@ import briskrl
 
 
 def training(stack, workload, device="cpu", **settings):
+    env = briskrl.TorchPendulum(workload.settings.num_envs, device) if workload.in_torch else workload.env
     rounds = briskrl.train_iter(
-        workload.algo, workload.env, device=device, progress=False, **workload.options | settings
+        workload.algo, env, device=device, progress=False, **workload.options | settings
     )
     run = next(stack.enter_context(closing(rounds)))
 

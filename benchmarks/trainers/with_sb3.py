@@ -2,7 +2,6 @@
 
 from contextlib import closing
 
-import ale_py
 import gymnasium as gym
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
@@ -13,8 +12,6 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
 
 from benchmarks.trainers.workloads import PONG
-
-gym.register_envs(ale_py)
 
 
 def training(stack, workload, device="cpu", fused=False, processes=False):
@@ -50,6 +47,9 @@ def to_target(workload, seed, score):
 def _envs(workload, count, seed, processes=False):
     options = {"seed": seed, "vec_env_cls": SubprocVecEnv if processes else DummyVecEnv}
     if workload.env == PONG:
+        import ale_py  # only here, since SBX shares this module in an environment without it
+
+        gym.register_envs(ale_py)
         options["vec_env_kwargs"] = {"start_method": "fork"} if processes else None
         return VecFrameStack(make_atari_env(PONG, count, **options), 4)
     return make_vec_env(workload.make_env, count, **options)
@@ -57,7 +57,7 @@ def _envs(workload, count, seed, processes=False):
 
 def _model(workload, envs, seed, device, fused):
     settings = workload.settings
-    algorithm, options = {"ppo": _ppo, "dqn": _dqn, "sac": _sac}[workload.algo](settings)
+    algorithm, options = configuration(workload)
     adam = {"eps": 1e-5} if algorithm is PPO else {}
     model = algorithm(
         "CnnPolicy" if workload.env == PONG else "MlpPolicy",
@@ -74,6 +74,11 @@ def _model(workload, envs, seed, device, fused):
     )
     model.set_logger(Logger(None, []))
     return model
+
+
+def configuration(workload):
+    """The algorithm's class, and the options that are particular to it."""
+    return {"ppo": _ppo, "dqn": _dqn, "sac": _sac}[workload.algo](workload.settings)
 
 
 def _scheduled(value, schedule):

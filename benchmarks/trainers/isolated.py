@@ -1,0 +1,122 @@
+"""Runs a peer in a process of the peers' own interpreter, which trains during its turns and is idle between them.
+
+That interpreter has no briskrl, and RLtools refuses to share a process with torch, so this module imports neither.
+"""
+
+import importlib
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import psutil
+
+from benchmarks.runner import ROOT
+from benchmarks.tables import NotRun, Turn, reason
+from benchmarks.trainers.workloads import Workload
+
+PYTHON_VARIABLE = "BRISKRL_PEERS_PYTHON"
+PACKAGES = {"rltools": "rltools", "sbx": "sbx-rl", "rejax": "rejax", "gymnax": "gymnax", "jax": "jax"}
+PACKAGES |= {"gymnasium": "gymnasium"}
+VERSIONS = set()  # of the packages that the peers' processes have used, for the results
+
+
+def interpreter():
+    return Path(os.environ.get(PYTHON_VARIABLE) or ROOT / ".venv-peers/bin/python")
+
+
+def training(library, workload, **options):
+    """A contender's `build`, for the module `library` of this package."""
+
+    def build(stack):
+        if not interpreter().exists():
+            raise NotRun("the environment of RLtools, SBX and rejax is not installed")
+        process = stack.enter_context(closing(PeerProcess()))
+        VERSIONS.update(process.ask([library, asdict(workload), options]))
+        return Turn(process.ask)
+
+    return build
+
+
+class PeerProcess:
+    """The first question names the work. Each later one is the seconds of a turn, and its answer is steps/s."""
+
+    def __init__(self):
+        python, pipe = interpreter(), subprocess.PIPE
+        # RLtools loads MKL from the environment's own `lib`.
+        libraries = filter(None, [str(python.parents[1] / "lib"), os.environ.get("LD_LIBRARY_PATH")])
+        env = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries), "JAX_PLATFORMS": "cpu"}
+        self.process = subprocess.Popen(
+            [python, "-m", __name__], cwd=ROOT, env=env, stdin=pipe, stdout=pipe, text=True, bufsize=1
+        )
+
+    def ask(self, question):
+        with suppress(BrokenPipeError):
+            print(json.dumps(question), file=self.process.stdin)
+        if not (line := self.process.stdout.readline()):
+            raise NotRun(f"its process ended with status {self.process.wait()}")
+        if "error" in (answer := json.loads(line)):
+            raise NotRun(answer["error"])
+        return answer["value"]
+
+    def close(self):
+        if self.process.poll() is None:
+            for compiler in psutil.Process(self.process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    compiler.kill()
+        self.process.kill()
+        self.process.communicate()
+
+
+def turn(work, seconds):
+    steps, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds or not steps:
+        steps += work()
+    wait_until_idle()
+    return steps / elapsed
+
+
+def wait_until_idle(limit_s=2):
+    """Thread pools spin for a while after their last task, which would take a core from the next contender."""
+    end = time.monotonic() + limit_s
+    while time.monotonic() < end:
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return
+    raise NotRun("its threads stay busy between turns")
+
+
+def answers(questions, stack):
+    library, fields, options = next(questions)
+    workload = Workload(**fields)
+    work = importlib.import_module(f"benchmarks.trainers.{library}").training(stack, workload, **options)
+    steps = 0
+    while steps <= workload.warmup_steps:
+        steps += work()
+    turn(work, 0)
+    used = [package for module, package in PACKAGES.items() if module in sys.modules]
+    yield [f"{package} {importlib.metadata.version(package)}" for package in used]
+    for seconds in questions:
+        yield turn(work, seconds)
+
+
+def serve():
+    """Ends with its input, and so with the process that started it."""
+    output = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # the peers print
+    with ExitStack() as stack:
+        try:
+            for value in answers(map(json.loads, sys.stdin), stack):
+                print(json.dumps({"value": value}), file=output)
+        except Exception as error:
+            print(json.dumps({"error": reason(error)}), file=output)
+
+
+if __name__ == "__main__":
+    serve()
