@@ -4,10 +4,12 @@ import csv
 import math
 import re
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,8 +19,9 @@ from briskrl.diagnostics.speed import rounds
 ROOT = Path(__file__).parent.parent
 # Only for this import: with the root on the path, other tests' workers would import their test modules.
 with mock.patch.object(sys, "path", [str(ROOT), *sys.path]):
-    from benchmarks import compare, display, figures, report, runner, tables
-    from benchmarks.tables import Row, Table, ours
+    from benchmarks import busy, compare, display, figures, report, runner, tables
+    from benchmarks.tables import NotRun, Row, Table, ours
+    from benchmarks.trainers import compiling, isolated, workloads
 
 
 def cell(name, side, samples, variant=""):
@@ -70,6 +73,13 @@ def test_a_slowdown_must_show_in_a_second_pair_of_processes(again, fails):
     rows, slower = compare.compare(race, 1)
     assert (slower, asked[1:]) == (fails, [["Workload D"]])
     assert [row[0] for row in rows if row[-1] != "same"] == ["Workload D"] * fails
+
+
+def test_words_choose_the_workloads_to_compare():
+    assert compare.named(["soft", "RECURRENT"]) == ["Recurrent PPO", "Soft Q-learning"]
+    assert "Recurrent PPO" not in compare.named([])
+    with pytest.raises(compare.Failure, match="'nonsense'"):
+        compare.named(["soft", "nonsense"])
 
 
 def test_an_unknown_commit_is_named(tmp_path):
@@ -146,6 +156,44 @@ def test_the_report_merges_runs_and_lists_every_cell_that_a_peer_wins(tmp_path, 
     assert lines[-2:] == [["tied", "P", "5.5", "7", "7"], ["free", "MB", "1.5", "2", "2.5"]]
     report.fill(manual, {"setting": report.setting([(table, report.load(table, tmp_path))])})
     assert manual.read_text(encoding="utf-8") == text
+
+
+def test_the_headlines_mark_the_cells_that_we_lose():
+    cells = [cell("we", "ours", [6]), cell("A", "peer", [2]), cell("B", "peer", [12])]
+    table = report.headline_table([("row", figures.Standing(cells, "steps/s"))])
+    assert table.splitlines()[-1] == "| row | 3.0x | **0.50x (slower)** |"
+
+
+@pytest.mark.parametrize(("extra_s", "gain", "steps"), [(2, 2, 4100), (2, 1, "never"), (-1, 2, 100)])
+def test_compiling_is_repaid_when_the_plain_run_is_caught_up(extra_s, gain, steps):
+    # 4,000 more steps take the plain run 4 s, and the compiled one 2 s.
+    assert compiling.repaid_after(100, extra_s, plain_rate=1000, gain=gain) == steps
+
+
+def test_peers_without_their_environment_say_so(tmp_path, monkeypatch):
+    monkeypatch.setenv(isolated.PYTHON_VARIABLE, str(tmp_path / "python"))
+    with ExitStack() as stack, pytest.raises(NotRun, match="not installed"):
+        isolated.training("with_rejax", workloads.D)(stack)
+
+
+def test_a_peer_in_another_interpreter_gives_its_reason_and_leaves_no_process(monkeypatch):
+    monkeypatch.setenv(isolated.PYTHON_VARIABLE, sys.executable)
+    before = set(psutil.Process().children())
+    with ExitStack() as stack, pytest.raises(NotRun, match="no discrete actions"):
+        isolated.training("with_rltools", workloads.D)(stack)
+    assert set(psutil.Process().children()) <= before
+
+
+def test_busy_loops_end_with_a_row_that_fails():
+    with pytest.raises(KeyError), busy.every_core() as loops:
+        raise KeyError
+    assert loops and all(loop.returncode is not None for loop in loops)
+
+
+def test_a_row_that_outlasts_its_busy_loops_has_no_result():
+    with pytest.raises(NotRun, match="ended before"), busy.every_core(limit_s=0) as loops:
+        for loop in loops:
+            loop.wait()
 
 
 SUITE = """

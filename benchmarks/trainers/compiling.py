@@ -1,45 +1,60 @@
-"""What `compile=True` costs on a first run, and when it is repaid."""
+"""What compiling adds to a very short run, and after how many steps it is repaid."""
 
-import multiprocessing
-import os
 import statistics
-import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
+import subprocess
+import sys
 from contextlib import ExitStack
 from functools import partial
+from time import perf_counter
 
+import briskrl
+from benchmarks.runner import ROOT
 from benchmarks.trainers.entry import training
+from benchmarks.trainers.workloads import WORKLOADS
 from briskrl.diagnostics.speed import rate, rounds
 
-
-def cost(workload, quick):
-    """In a new process, since much of a first compilation is work that a process does once."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_cost, workload).result()
+SETTINGS = {"plain": {"jit": False}, "default": {}}
 
 
-def _cost(workload):
+def cost(name, quick):
+    workload = WORKLOADS[name]
     with ExitStack() as stack:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
-        with ExitStack() as first:  # so that neither pays for imports that both need
-            training("with_briskrl", workload)(first)
-        turns, seconds = {}, {}
-        for compiled in False, True:
-            start = time.perf_counter()
-            work = training("with_briskrl", workload, compile=compiled)(stack)
-            seconds[compiled], turns[compiled] = time.perf_counter() - start, partial(rate, work, 0.15)
-        speeds = rounds(turns, 15)
-    gains = [compiled / eager for eager, compiled in zip(speeds[False], speeds[True], strict=True)]
-    eager, gain, cost_s = (
-        statistics.median(speeds[False]),
-        statistics.median(gains),
-        seconds[True] - seconds[False],
-    )
+        works = {key: training("with_briskrl", workload, **SETTINGS[key])(stack) for key in SETTINGS}
+        speeds = rounds({key: partial(rate, work, 0.15) for key, work in works.items()}, 7)
+    # The launches come second, so that none of them pays for reading the packages from the disk.
+    seconds = rounds({key: partial(launch, name, key) for key in SETTINGS}, 3)
+    extra_s = [default - plain for plain, default in zip(*seconds.values(), strict=True)]
+    gain = statistics.median(default / plain for plain, default in zip(*speeds.values(), strict=True))
+    plain_rate = statistics.median(speeds["plain"])
     return {
-        "Eager, steps/s": eager,
-        "Compiled": eager * gain,
-        "Gain": gains,
-        "Compiling, s": cost_s,
-        "Repaid after, steps": round(cost_s * eager / (1 - 1 / gain), -3) if gain > 1 else "never",
+        "Steps": workload.warmup_steps,
+        "`jit=False`, s": statistics.median(seconds["plain"]),
+        "Extra with the default, s": extra_s,
+        "Gain in steady state": f"{gain:.2f}x",
+        "Repaid after, steps": repaid_after(
+            workload.warmup_steps, statistics.median(extra_s), plain_rate, gain
+        ),
     }
+
+
+def repaid_after(steps, extra_s, plain_rate, gain):
+    """When a run catches up that is `extra_s` behind after `steps`, and from there on `gain` times as fast."""
+    if extra_s <= 0:
+        return steps
+    return round(steps + extra_s * plain_rate / (1 - 1 / gain), -1) if gain > 1 else "never"
+
+
+def launch(name, key):
+    """The seconds from starting a new interpreter until it has trained and ended."""
+    start = perf_counter()
+    subprocess.run([sys.executable, "-m", __name__, name, key], cwd=ROOT, check=True)
+    return perf_counter() - start
+
+
+def short_run(workload, settings):
+    options = workload.options | settings | {"steps": workload.warmup_steps}
+    briskrl.train(workload.algo, workload.env, device="cpu", progress=False, **options)
+
+
+if __name__ == "__main__":
+    short_run(WORKLOADS[sys.argv[1]], SETTINGS[sys.argv[2]])

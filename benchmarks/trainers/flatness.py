@@ -3,6 +3,7 @@
 import statistics
 from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise
 
 import psutil
 
@@ -22,3 +23,14 @@ def flatness(workload, steps, quick):
         first, last = rounds(turns, steps // 10 // workload.turn_steps).values()
     ratios = [late / early for early, late in zip(first, last, strict=True)]
     return {"First tenth, steps/s": statistics.median(first), "Last tenth, as a ratio": ratios} | memory
+
+
+def memory_growth(workload, steps, quick):
+    """Resident memory along one run. The first tenth is its warm-up, in which the buffer must fill."""
+    with ExitStack() as stack:
+        work, memory = training("with_briskrl", workload)(stack), {}
+        for before, after in pairwise([0, steps // 10, steps // 2, steps]):
+            advance(work, after - before)
+            memory[f"MB after {after:,} steps"] = psutil.Process().memory_info().rss / 1e6
+    first, *_, last = memory.values()
+    return memory | {"Growth, MB": f"{last - first:+.1f}"}

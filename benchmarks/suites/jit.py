@@ -1,0 +1,78 @@
+"""What the compiled step gives to users' own code, and what it costs in time and memory."""
+
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.runner import ROOT
+from benchmarks.tables import Row, Table, bound, ours
+from benchmarks.trainers import compiling
+from benchmarks.trainers.entry import training
+from benchmarks.trainers.flatness import memory_growth
+from benchmarks.trainers.workloads import RECURRENT, TITLES, WORKLOADS, D, soft_q
+
+DEFAULT, PLAIN = "default", "`jit=False`"
+SMALL_BUFFER = replace(D, options=D.options | {"buffer_size": 10_000})
+
+
+def own_code(name):
+    build = partial(training, "with_encoder", WORKLOADS[name])
+    return Row(
+        TITLES[name], [ours("own class and encoder", build(own=True)), bound("built-in", build(own=False))]
+    )
+
+
+def against_plain(name, workload):
+    def gain(speeds, startup_s):
+        return {"Gain": f"{speeds[DEFAULT] / speeds[PLAIN]:.2f}x"}
+
+    build = partial(training, "with_briskrl", workload)
+    return Row(name, [ours(DEFAULT, build()), ours(PLAIN, build(jit=False))], derive=gain)
+
+
+TABLES = [
+    Table(
+        "own-code",
+        "Your own class and encoder",
+        """The workloads of `small-networks`, with an encoder of width 64 before their hidden layers. The first
+column trains an empty subclass of the algorithm, with a module of its own that calls `Linear`, `LayerNorm` and
+`GELU`. The second trains the built-in class, with a `Sequential` of `Linear` and `ReLU`.""",
+        [own_code(name) for name in ("P", "D", "S64")],
+        seconds=0.15,
+        repeats=11,
+    ),
+    Table(
+        "plain-torch",
+        "Against plain torch",
+        """Recurrent PPO is workload P with `recurrent="lstm"`: a cell of width 64, trained on sequences of 32
+steps. Soft Q-learning is the algorithm in `examples/new_algorithm.py`, on CartPole with that file's settings.""",
+        [
+            against_plain("Recurrent PPO", RECURRENT),
+            against_plain("Soft Q-learning", soft_q(ROOT / "examples")),
+        ],
+        seconds=0.15,
+        repeats=11,
+        patience_s=240,
+    ),
+    Table(
+        "compiling",
+        "What compiling costs",
+        """A run that stops just after its first updates, timed from launching Python until the process ends.
+Launches with the default and with `jit=False` take turns, three of each. The compiled step is not kept on disk, so
+every launch compiles it. The last column is the length of run at which the two take the same time, computed from
+the extra seconds and the two speeds in steady state.""",
+        [
+            Row(TITLES[name], measure=partial(compiling.cost, name), quick=False)
+            for name in ("P", "D", "S64", "S")
+        ],
+        patience_s=240,
+    ),
+    Table(
+        "memory",
+        "Memory over a million steps",
+        """The resident memory of the training process. The buffer holds 10,000 transitions, so it is full long
+before the first reading. Growth is from the first reading to the last.""",
+        [Row(TITLES["D"], measure=partial(memory_growth, SMALL_BUFFER, 1_000_000), quick=False)],
+        patience_s=1800,
+        default=False,
+    ),
+]
