@@ -106,9 +106,11 @@ def gathered(no_leaks, leave):
         yield envs
 
 
-def test_stepping_in_groups_brings_the_workers_back(gathered):
+def test_stepping_in_groups_brings_the_workers_back_for_good(gathered):
     gathered.send([0], 2)
     assert gathered.recv()[1].tolist() == [2]
+    assert processes(gathered) == 3
+    gathered.step([0] * 3)
     assert processes(gathered) == 3
 
 
@@ -143,6 +145,20 @@ def test_ctrl_c_during_a_move_closes_the_pool(gathered, leave, monkeypatch):
     assert not any(map(psutil.pid_exists, workers))
 
 
+def test_environments_that_replayed_an_episode_still_move(leave):
+    def replay(env):
+        env.replaying = env.replay(env.episode())
+        list(env.replaying)
+
+    with Collector("CartPole-v1", steps=2, num_envs=3, seed=0, wrappers=[restoring.record]) as collector:
+        next(collector)
+        collector.call(replay)
+        for free in (1, 3, 1):
+            leave(free)
+            next(collector)
+            assert processes(collector) == free
+
+
 def test_a_class_from_a_script_moves_both_ways_and_is_closed_once(leave, tmp_path):
     log = str(tmp_path / "closed")
 
@@ -174,6 +190,11 @@ def test_a_class_from_a_script_moves_both_ways_and_is_closed_once(leave, tmp_pat
         (lambda: Movable(end=np.random.random), False),
         (lambda: Movable(end=np.random.mtrand._rand), False),
         (lambda: Movable(end=StartsAfresh()), False),
+        (lambda: Movable(end=[state := np.zeros(4), state]), True),
+        (lambda: Movable(end=list(np.zeros((4, 2)))), True),
+        (lambda: Movable(end=[state := np.zeros(4), state[:2]]), False),
+        (lambda: Movable(end=np.zeros(4).view(np.memmap)), False),
+        (lambda: Movable(end=(x for x in "not yet spent")), False),
         (Counter, False),
     ],
 )
@@ -209,6 +230,15 @@ def test_a_pool_that_gathers_again_and_again_stays_longer_each_time():
             load.advise(now := now + 0.25, 2, True)
         stays.append(now - start)
     assert stays == [0.25, 0.5, 1, 2, 4, 8, 8]
+
+
+def test_a_slow_move_makes_the_stay_longer():
+    load = Load([os.getpid()])
+    load.advise(100, 1, True)
+    load.stay(cost_s=0.5)
+    for now, gather in (119, True), (120, False):
+        load.advise(now, 2, True)
+        assert load.gather == gather
 
 
 @pytest.mark.parametrize(("others_s", "gather"), [(0, False), (1, True)])

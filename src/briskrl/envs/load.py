@@ -15,6 +15,7 @@ from briskrl import machine
 LOOK_EVERY_S = 0.25  # the system counts CPU time in hundredths of a second
 _CHEAP_ROW_S = 1e-3  # about a time slice, which a row loses when one of its workers has no core
 _LONGEST_STAY_S = 8.0
+_STAY_PER_MOVE = 40  # so that going there and back takes about a twentieth of the time at most
 
 
 class Load:
@@ -24,7 +25,7 @@ class Load:
         self.pids = pids
         self.spin, self.gather = True, False
         self.rows = 0  # stepped since the last look
-        self.stay_s, self.stay_until = LOOK_EVERY_S, 0.0
+        self.stay_s, self.stay_until, self.advised_at = LOOK_EVERY_S, 0.0, 0.0
         self.last = self._read()
         self.due = self.last[0] + LOOK_EVERY_S
 
@@ -37,7 +38,7 @@ class Load:
 
     def advise(self, now: float, free: float, cheap: bool) -> None:
         """`free` is the number of cores that other programs have left to us."""
-        processes = len(self.pids) + 1
+        processes, self.advised_at = len(self.pids) + 1, now
         self.spin = free > min(processes - 0.5, 0.9 * processes)
         too_few = (processes + 1) / 2
         if self.gather:
@@ -46,6 +47,10 @@ class Load:
             # Longer each time: several runs that gather at once all see the cores come free, and all return.
             self.gather, self.stay_until = True, now + self.stay_s
             self.stay_s = min(2 * self.stay_s, _LONGEST_STAY_S)
+
+    def stay(self, cost_s: float) -> None:
+        """Keeps the environments gathered for long enough to repay a move, or a try at one, that took `cost_s`."""
+        self.gather, self.stay_until = True, max(self.stay_until, self.advised_at + _STAY_PER_MOVE * cost_s)
 
     def _read(self) -> tuple[float, float, list[float]]:
         """The time, the workers' CPU seconds, and the CPU seconds that were spare or ours under each limit."""

@@ -30,26 +30,42 @@ _SAFE_MODULES = (
 
 
 def is_movable(value: Any) -> bool:
+    inspector = _Inspector()
     try:
-        _Inspector(io.BytesIO(), protocol=4).dump(value)
+        inspector.dump(value)
     except Exception:
         return False
-    return True
+    # An array and a view of it would become two arrays.
+    return not any(id(array.base) in inspector.arrays for array in inspector.arrays.values())
 
 
 class _Inspector(pickle.Pickler):
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO(), protocol=4)
+        self.arrays: dict[int, np.ndarray] = {}  # by their ids
+
     def persistent_id(self, value: Any) -> str | None:
         """Pickle calls this with every object that it meets, and goes on into it if the answer is None."""
         if type(value) in _PLAIN or value is iter:  # a tuple's iterator pickles as a call of `iter`
             return None
+        if _is_spent(value):
+            return "spent"
+        if isinstance(value, np.ndarray):
+            self.arrays[id(value)] = value
         owner = value if isinstance(value, type) or inspect.isroutine(value) else type(value)
         if not _is_safe(owner):
             raise pickle.PicklingError(owner)
         return "class" if isinstance(value, type) else None
 
 
+def _is_spent(value: Any) -> bool:
+    """Whether it is a generator that has ended, such as the one that replayed an episode for a resumed run."""
+    return inspect.isgenerator(value) and value.gi_frame is None
+
+
 def _is_safe(owner: Any) -> bool:
-    if owner is np.random.RandomState:  # it may be the process's global generator
+    # The first may be the process's global generator, and the second would be cut off from its file.
+    if owner is np.random.RandomState or owner is np.memmap:
         return False
     # Not inherited: a subclass may add state of any kind.
     declared = isinstance(owner, type) and vars(owner).get("briskrl_movable") is True
@@ -61,6 +77,8 @@ def reduce(value: Any) -> Any:
 
     Pickle would fill its `__dict__`, after which Python 3.11 takes a slower way to each of its attributes.
     """
+    if _is_spent(value):
+        return iter, ((),)
     if not isinstance(value, gym.Env) or not _is_safe(type(value)) or hasattr(value, "__setstate__"):
         return None
     match value.__reduce_ex__(4):

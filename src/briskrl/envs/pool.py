@@ -106,13 +106,16 @@ class Pool:
     def _follow(self, load: Load) -> None:
         """Takes the advice of `load`. Only for a moment when every member is idle and no block is half full."""
         load.look()
+        started = perf_counter()
         if not load.gather:
-            self.spread()
+            if not self.spread():
+                load.stay(perf_counter() - started)
         elif self.may_gather and not self.parked:
             # A refusal is for good, as looking through an environment takes time.
             self.may_gather = all(self._ask(self._workers, "can_give", lambda _: [0]))
             if self.may_gather:
                 self._move([Local(range(self.num_envs), self.num_envs)])
+                load.stay(perf_counter() - started)
         for worker in self._workers:
             worker.set_spin(load.spin)
 

@@ -124,6 +124,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             raise ValueError(
                 f"There is no group {group!r}: there are {len(self.groups)}, one for each process."
             )
+        self.pool.may_gather = False  # or a `step` between two sends would move them back and forth
         if not self.pool.spread():
             raise RuntimeError(
                 "These environments moved into this process while the cores were busy, and now hold something "
