@@ -23,6 +23,10 @@ WHOLE_PROGRAM = (
     "rejax compiles the environment, acting and learning into one program, and runs no Python between steps. That "
     "needs an environment written in JAX. briskrl calls the environment from Python at every step."
 )
+WHOLE_LOOP = (
+    "RLtools runs its whole loop as C++ that is compiled for the workload's sizes, and enters Python only to step "
+    "the environment."
+)
 
 
 def thread_count(n):
@@ -51,19 +55,21 @@ def peers(workload, threads, sb3_threads=None, **options):
 
 def fastest_peers(workload, threads):
     """Each has a process of its own. They compile for long, so a quick run leaves them out."""
-    rltools = [
-        peer("RLtools", isolated.training("with_rltools", workload, threads=n), thread_count(n), False)
-        for n in threads
+    variants = {"RLtools": threads, "SBX": BOTH, "rejax": BOTH}
+    return [
+        peer(name, isolated.training(f"with_{name.lower()}", workload, n), thread_count(n), quick=False)
+        for name, counts in variants.items()
+        for n in counts
     ]
-    in_jax = {"SBX": "with_sbx", "rejax": "with_rejax"}
-    return rltools + [
-        peer(name, isolated.training(module, workload), quick=False) for name, module in in_jax.items()
-    ]
+
+
+def compiled_gain(speeds, startup_s):
+    return {f"{COMPILED} to the default": f"{speeds[COMPILED] / speeds['briskrl']:.2f}x"}
 
 
 def small(name, headline):
     workload = WORKLOADS[name]
-    # Sharing out the products of a 64x64 network gains nothing, so there only Stable-Baselines3 tries it.
+    # Sharing out the products of a 64x64 network gains nothing, so there only Stable-Baselines3 and JAX try it.
     threads = BOTH if workload is S else [1]
     # Compiling takes TorchRL long, and gains it nothing on D.
     compiled_threads = {"P": [1], "S": [CORES]}.get(name, [])
@@ -77,7 +83,7 @@ def small(name, headline):
     if not workload.in_torch:  # the floor steps Gymnasium's environments
         contenders += at(threads[-1:], bound, "floor with simulator", "floor", workload, simulator=True)
         contenders += at(threads[-1:], bound, "floor", "floor", workload)
-    return Row(TITLES[name], contenders, headline=headline)
+    return Row(TITLES[name], contenders, derive=compiled_gain, headline=headline)
 
 
 def on_busy_cores(name, build):
@@ -153,13 +159,14 @@ TorchRL and Tianshou are tuned likewise, in bare loops around their own collecto
 On P and S, TorchRL also runs with its update under `torch.compile`.
 
 RLtools, SBX and rejax need an older Gymnasium. Each runs in a process of another Python environment, takes its
-turns with the rest, and is idle between them. Their work differs from the workload in these ways:
+turns with the rest, and is idle between them. Its thread count is set by the cores that it may use. Their work
+differs from the workload in these ways:
 
 - **RLtools** compiles C++ for each workload, with MKL, and steps Gymnasium's environment. It has no discrete
   actions. Its PPO does not clip gradients, and uses its fast approximation of tanh. Its SAC computes the target
   once for each critic.
-- **SBX** has the loops of Stable-Baselines3 and updates in JAX, on every core. Its DQN does not clip gradients.
-- **rejax** runs on every core, and does not step Gymnasium: its environments are gymnax's, written in JAX and
+- **SBX** has the loops of Stable-Baselines3 and updates in JAX. Its DQN does not clip gradients.
+- **rejax** does not step Gymnasium: its environments are gymnax's, written in JAX and
   compiled with the update. T is the row in which briskrl also steps a batch of tensors. rejax clips each element of
   a gradient and not its norm, and its DQN has a squared loss. Its time to draw a batch grows with the buffer's
   capacity, so it gets a buffer of 10,000, where the others have 100,000. With theirs it is slower, and with a still
@@ -181,11 +188,7 @@ each product. Compiled code does not pay for those calls, and can pass it.""",
         reasons={
             ("[PTD]:*", "rejax"): WHOLE_PROGRAM,
             ("S64:*", "rejax"): WHOLE_PROGRAM,
-            (
-                "*",
-                "RLtools",
-            ): "RLtools runs its whole loop as C++ that is compiled for the workload's sizes, and "
-            "enters Python only to step the environment.",
+            ("*", "RLtools"): WHOLE_LOOP,
         },
     ),
     Table(

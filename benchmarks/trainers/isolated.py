@@ -23,6 +23,7 @@ from benchmarks.trainers.workloads import Workload
 PYTHON_VARIABLE = "BRISKRL_PEERS_PYTHON"
 PACKAGES = {"rltools": "rltools", "sbx": "sbx-rl", "rejax": "rejax", "gymnax": "gymnax", "jax": "jax"}
 PACKAGES |= {"gymnasium": "gymnasium"}
+CACHE = Path(sys.prefix, "compiled")  # in a peer's process: what it compiles is kept for later runs
 VERSIONS = set()  # of the packages that the peers' processes have used, for the results
 
 
@@ -30,14 +31,14 @@ def interpreter():
     return Path(os.environ.get(PYTHON_VARIABLE) or ROOT / ".venv-peers/bin/python")
 
 
-def training(library, workload, **options):
+def training(library, workload, threads=1):
     """A contender's `build`, for the module `library` of this package."""
 
     def build(stack):
         if not interpreter().exists():
             raise NotRun("the environment of RLtools, SBX and rejax is not installed")
         process = stack.enter_context(closing(PeerProcess()))
-        VERSIONS.update(process.ask([library, asdict(workload), options]))
+        VERSIONS.update(process.ask([library, asdict(workload), threads]))
         return Turn(process.ask)
 
     return build
@@ -92,10 +93,19 @@ def wait_until_idle(limit_s=2):
     raise NotRun("its threads stay busy between turns")
 
 
+def prepare(threads):
+    """Before any peer is imported. JAX has no setting for its threads: it starts one for each core that it may use."""
+    os.environ["MKL_NUM_THREADS"] = str(threads)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(CACHE / f"jax-{threads}")
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
+
+
 def answers(questions, stack):
-    library, fields, options = next(questions)
+    library, fields, threads = next(questions)
+    prepare(threads)
     workload = Workload(**fields)
-    work = importlib.import_module(f"benchmarks.trainers.{library}").training(stack, workload, **options)
+    work = importlib.import_module(f"benchmarks.trainers.{library}").training(stack, workload)
     steps = 0
     while steps <= workload.warmup_steps:
         steps += work()

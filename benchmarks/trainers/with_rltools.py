@@ -1,21 +1,20 @@
 """RLtools, which compiles a C++ training loop for each configuration and steps Gymnasium's environment from it."""
 
 import hashlib
-import os
 import tempfile
 
 import gymnasium as gym
 
-from benchmarks.runner import ROOT
 from benchmarks.tables import NotRun
+from benchmarks.trainers.isolated import CACHE
 
 
-def training(stack, workload, threads=1):
+def training(stack, workload):
     if not isinstance(workload.spaces()[1], gym.spaces.Box):
         raise NotRun("RLtools has no discrete actions")
-    os.environ["MKL_NUM_THREADS"] = str(threads)
     # RLtools keeps what it has compiled in the temporary folder, and loads it from there in later runs.
-    tempfile.tempdir = str(ROOT / "build")
+    CACHE.mkdir(exist_ok=True)
+    tempfile.tempdir = str(CACHE)
     import rltools
 
     settings = workload.settings
@@ -28,10 +27,11 @@ def training(stack, workload, threads=1):
     state = algorithm(lambda: _UnitActions(workload.make_env()), interface_name=name, **options).State(0)
 
     def work():
+        before = _UnitActions.steps
         for _ in range(workload.turn_steps // steps):
             if state.step():
                 raise RuntimeError("RLtools has reached its limit of steps.")
-        return workload.turn_steps
+        return _UnitActions.steps - before
 
     return work
 
@@ -39,12 +39,15 @@ def training(stack, workload, threads=1):
 class _UnitActions(gym.Wrapper):
     """RLtools needs actions from -1 to 1. For symmetric bounds this costs less than Gymnasium's `RescaleAction`."""
 
+    steps = 0  # of all instances
+
     def __init__(self, env):
         super().__init__(env)
         self.scale = env.action_space.high
         self.action_space = gym.spaces.Box(-1, 1, env.action_space.shape)
 
     def step(self, action):
+        _UnitActions.steps += 1
         return self.env.step(action * self.scale)
 
 
