@@ -97,6 +97,7 @@ def prepare(threads):
     """Before any peer is imported. JAX has no setting for its threads: it starts one for each core that it may use."""
     os.environ["MKL_NUM_THREADS"] = str(threads)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(CACHE / f"jax-{threads}")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     if sys.platform == "linux":
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
 
