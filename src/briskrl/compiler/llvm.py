@@ -45,8 +45,7 @@ class Processor:
         self.lanes = lanes or (
             16 if "+avx512f" in has else 8 if "+avx" in has else 4
         )  # float32s in a register
-        is_x86 = binding.get_process_triple().startswith("x86")
-        self.registers = 16 if is_x86 and self.lanes < 16 else 32
+        self.registers = 16 if _is_x86() and self.lanes < 16 else 32
         target = binding.Target.from_triple(binding.get_process_triple())
         self._machine = target.create_target_machine(name, features, opt=2, jit=True)
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self._machine)
@@ -89,6 +88,10 @@ class Processor:
 
 
 _CREATING = threading.Lock()
+
+
+def _is_x86() -> bool:
+    return binding.get_process_triple().startswith("x86")
 
 
 def host() -> Processor:
@@ -172,6 +175,15 @@ class Code:
         self._lines += [f"br i1 {self.emit(comparison)}, label %{body}, label %{end}", f"{body}:"]
         yield
         self._lines += [f"br label %{end}", f"{end}:"]
+
+    def spin_while(self, comparison: Callable[[], str]) -> None:
+        test, again, end = (self._name() for _ in range(3))
+        self._lines += [f"br label %{test}", f"{test}:"]
+        goes_on = self.emit(comparison())
+        self._lines += [f"br i1 {goes_on}, label %{again}, label %{end}", f"{again}:"]
+        if _is_x86():
+            self.call("llvm.x86.sse2.pause", "void")
+        self._lines += [f"br label %{test}", f"{end}:"]
 
     def fail_if(self, comparison: str, status: str) -> None:
         with self.when(comparison):

@@ -13,7 +13,7 @@ from briskrl.compiler.plan import Call, Plan
 
 Formula: TypeAlias = Callable[..., Any]
 
-_SHARED_ELEMENTS = 2**15  # From this size on, threads share a loop.
+_SHARED_ELEMENTS = 2**13  # From this size on, threads share a loop.
 _LONGEST_SUM = 2**13  # A plain running sum of more terms loses digits, which torch's does not.
 
 

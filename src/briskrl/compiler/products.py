@@ -16,15 +16,16 @@ from briskrl.compiler.plan import Call, Plan
 
 _ROW, _SCALAR = Operand(torch.float32, 1, torch.float32), Operand(torch.float32, 0, torch.float32)
 _TILE_ROWS = 6
-_SHARED_PRODUCTS = 2**20  # From this many multiplications on, threads share the work.
-_MOST_PRODUCTS, _MOST_TERMS = 2**27, 2**11  # Beyond these, torch's blocking for the caches wins.
+_SHARED_PRODUCTS = 2**17  # From this many multiplications on, threads share the work.
+# Beyond these, torch's blocking for the caches wins, unless there are few products.
+_MOST_PRODUCTS, _MOST_TERMS, _FEW_PRODUCTS = 2**27, 2**11, 2**20
 _CACHED_BYTES = 2**15  # A larger right factor is first copied, so that each tile reads one run of memory.
 
 
 def product(plan: Plan, output: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
     """`output = bias + left @ right`, for matrices or batches of them."""
     work = output.numel() * left.shape[-1]
-    fits = 0 < work <= _MOST_PRODUCTS and (left.shape[-1] <= _MOST_TERMS or work < _SHARED_PRODUCTS)
+    fits = 0 < work <= _MOST_PRODUCTS and (left.shape[-1] <= _MOST_TERMS or work < _FEW_PRODUCTS)
     if output.dtype != torch.float32 or not fits:
         raise NoLowering
     bias = (plan.constant(0, torch.float32) if bias is None else bias).expand(output.shape)

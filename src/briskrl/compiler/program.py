@@ -7,7 +7,7 @@ The only memory that is allocated at a call is what torch's own operators need.
 import ctypes
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from briskrl.compiler import threads
 from briskrl.compiler.llvm import Code, host
 from briskrl.compiler.lowerings import lower
 from briskrl.compiler.plan import Call, Plan, Stage
@@ -37,8 +38,10 @@ class Program:
         outputs: Sequence[Tensor],
         fixed: Sequence[Tensor],
     ) -> None:
-        plan = Plan(host(), torch.get_num_threads() if _openmp() else 1)
-        for operation in operations:
+        self._threads = torch.get_num_threads() if threads.openmp() else 1
+        plan = Plan(host(), self._threads)
+        # Draws in Python need no tensor. When they come first, they do not cut the kernels into several tables.
+        for operation in sorted(operations, key=lambda x: x.is_torch or bool(x.reads)):
             plan.lower(operation, lower)
         self._renamed = plan.renamed
         self._inputs = {memory_of(x): i for i, x in enumerate(inputs)}
@@ -127,9 +130,8 @@ class Program:
     def _link(self, stages: list[Stage]) -> None:
         """Writes every table and every kernel's arguments into one array of words."""
         recipes = [call.recipe for stage in stages for calls in stage.shares for call in calls]
-        kernels = host().compile(
-            [*recipes, (_write_table,), (_write_move,), (_write_fork,), (_write_worker,)]
-        )
+        shared = [threads.write_fork, threads.write_thread, threads.write_share] * (self._threads > 1)
+        kernels = host().compile([*recipes, *((write,) for write in (_write_table, _write_move, *shared))])
         words: list[int] = []
         own: list[int] = []  # the words that hold a place in `words`, in bytes
         moves: list[
@@ -163,15 +165,26 @@ class Program:
         def calls_of(stage: Stage) -> list[Call]:
             if len(stage.shares) == 1:
                 return stage.shares[0]
-            fork, *helpers = _openmp()
-            own_words = [*helpers, kernels[_write_table,], len(stage.shares), *map(table, stage.shares)]
-            return [Call((_write_fork,), [fork, kernels[_write_worker,], add(own_words), len(stage.shares)])]
+            return [
+                Call((threads.write_share,), [run_table, mail, len(stage.shares), *map(table, stage.shares)])
+            ]
 
+        def pairs_for(group: list[Stage]) -> list[int]:
+            calls = [call for stage in group for call in calls_of(stage)]
+            if all(len(stage.shares) == 1 for stage in group):
+                return pairs_of(calls)
+            (fork, numbering), thread = threads.openmp(), kernels[threads.write_thread,]
+            arguments = [numbering, run_table, table(calls), mail, self._threads, fork, thread]
+            return pairs_of([Call((threads.write_fork,), arguments)])
+
+        run_table = kernels[_write_table,]
+        self._mail = torch.zeros(self._threads, threads.MAILBOX_BYTES, dtype=torch.uint8)
+        mail = self._mail.data_ptr()
         groups = [list(group) for _, group in groupby(stages, lambda stage: bool(stage.shares))]
         parts: list[Any] = []
         for group in groups:
             if group[0].shares:
-                parts.append(pairs_of([call for stage in group for call in calls_of(stage)]))
+                parts.append(pairs_for(group))
             else:
                 parts += [self._torch_call(stage.operation) for stage in group]
         # The first table begins by pointing every kernel at this call's inputs.
@@ -183,7 +196,7 @@ class Program:
         self._words = np.array(words, np.int64)
         self._words[own] += (base := self._words.ctypes.data)
         self._parts = [int(base + part) if type(part) is _Place else part for part in parts]
-        self._run_table = _KERNEL(kernels[_write_table,])
+        self._run_table = _KERNEL(run_table)
 
 
 class _Place(int):
@@ -228,17 +241,6 @@ def _call_python(function: Any, args: Any, place: np.ndarray | None, inputs: Any
         place[...] = function(inputs, *args)
 
 
-@cache
-def _openmp() -> list[int]:
-    """The functions through which kernels use torch's own threads. Without them there is one thread."""
-    try:
-        library = ctypes.CDLL(torch._C.__file__)
-        functions = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads
-    except (AttributeError, OSError):
-        return []
-    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
-
-
 def _write_table(code: Code) -> None:
     (count,), start = code.words(1), code.emit("ptrtoint ptr %words to i64")
     with code.loop(count) as i:
@@ -251,17 +253,3 @@ def _write_move(code: Code) -> None:
     with code.loop(count) as i:
         word, source, offset = code.read_words(code.offset(code.offset(start, 8), i, 24), 3)
         code.do(f"store i64 {code.offset(code.read_words(source, 1)[0], offset)}, ptr {code.pointer(word)}")
-
-
-def _write_fork(code: Code) -> None:
-    fork, worker, arguments, threads = code.words(4)
-    code.call_address(fork, worker, arguments, threads, "0")
-
-
-def _write_worker(code: Code) -> None:
-    """OpenMP may give fewer threads than were asked for, and each then takes several tables."""
-    *questions, run_table, count = code.words(4)
-    thread, threads = (code.emit(f"sext i32 {code.call_address(x, result='i32')} to i64") for x in questions)
-    tables = code.offset(code.emit("ptrtoint ptr %words to i64"), 32)
-    with code.loop(count, threads, thread) as i:
-        code.call_address(run_table, *code.read_words(code.offset(tables, i, 8), 1))

@@ -128,7 +128,9 @@ class Watcher:
             self._entered.add(code)
         elif code not in self._entered:
             self._enter(code, trusted=True)
-            self.uses_grad |= "grad" in code.co_names or code.co_name == "backward"
+            self.uses_grad |= code.co_name == "backward" or (
+                "grad" in code.co_names and not module.startswith("torch.autograd")
+            )
             if module == "torch._tensor" and code.co_name in purity.HIDDEN_TENSOR_METHODS:
                 self.refuse("reads a tensor's values in Python", "Keep them in tensors")
             # Such as the tables of hooks for all modules.
