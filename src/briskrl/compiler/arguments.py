@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-_DICTS, _FLAGS = (dict, OrderedDict), (bool, str, type(None))
+_DICTS, _FLAGS, _GENERATOR = {dict, OrderedDict}, {bool, str, type(None)}, np.random.Generator
 
 
 class Arguments:
-    """Two calls with equal `key`s differ only in their `tensors`, `numbers` and NumPy `generators`."""
+    """Two calls with equal `key`s differ only in `tensors`, `numbers`, and NumPy's `arrays` and `generators`."""
 
-    __slots__ = ("generators", "key", "numbers", "objects", "tensors")
+    __slots__ = ("arrays", "generators", "key", "numbers", "objects", "tensors")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.key: list[Any] = []
         self.tensors: list[Tensor] = []
+        self.arrays: list[np.ndarray] = []
         self.numbers: list[Any] = []
         self.generators: list[np.random.Generator] = []
         self.objects: list[Any] = []  # anything else, such as a module, which counts by its identity
@@ -34,11 +35,14 @@ class Arguments:
                 key.append(kind)
             elif kind in _FLAGS:
                 key.append(part)
+            elif kind is np.ndarray and part.dtype.kind in "biuf":
+                self.arrays.append(part)
+                key.append((part.dtype, part.shape))
             elif kind in _DICTS:
                 key.append((kind, *part))
                 if part:
                     self._add(part.values())
-            elif kind is np.random.Generator:
+            elif kind is _GENERATOR:
                 self.generators.append(part)
                 key.append(kind)
             elif (members := members_of(part)) is not None:

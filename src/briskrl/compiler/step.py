@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial, update_wrapper
+from operator import call
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from briskrl import tree
 from briskrl.compiler.arguments import Arguments
 from briskrl.compiler.guards import Guard
 from briskrl.compiler.recording import Refusal, is_ordinary
@@ -28,6 +31,17 @@ _CALLS_TO_REPAY = 100  # A recording costs about as much as this many plain call
 _FIRST_CALLS = 2  # that may have side effects, such as making an optimiser's state
 _ALWAYS_CHANGING = "progress"  # `train` sets this attribute of an algorithm before every round.
 _PLAIN: Any = object()
+
+# Each says whether one of torch's own tracers or modes wants to see, or to change, every operator.
+_WATCHERS = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_torch_function_mode_enabled,
+    torch._C._is_any_autocast_enabled,
+    torch._C._are_functorch_transforms_active,
+    torch._C._is_tracing,
+    torch.is_anomaly_enabled,
+)
+_TORCH_STATE = *_WATCHERS, torch.is_grad_enabled, torch.get_num_threads, torch.get_default_dtype
 
 _RUN: ContextVar[tuple[Mode, bool]] = ContextVar("briskrl_jit", default=("auto", False))
 
@@ -103,10 +117,9 @@ class Step(Transparent):
         return self.function(*args, **kwargs) if result is _PLAIN else result
 
     def on_arrays(self, *args: Any) -> Any:
-        """A call whose arguments and results are NumPy arrays."""
-        args = to_torch(args)
+        """A call whose arguments and results are NumPy arrays. The function gets copies, as tensors."""
         result = self._compiled(args, {}, True)
-        return to_arrays(self.function(*args)) if result is _PLAIN else result
+        return to_arrays(self.function(*_to_tensors(args))) if result is _PLAIN else result
 
     def explain(self) -> str:
         """What runs as native code and what as torch, and for plain torch the line that is the reason."""
@@ -121,31 +134,45 @@ class Step(Transparent):
         )
 
     def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], as_arrays: bool) -> Any:
+        if is_dynamo_compiling():
+            return _PLAIN
         mode, graphs = _RUN.get()
         if (outer := active.trial) and (outer.gives_way or outer.watcher.refusal) and outer.is_first:
             with outer.set_aside():
                 return self._compiled(args, kwargs, as_arrays)
-        if self.mode is False or mode is False or not self._enabled or outer or _torch_is_watching():
+        if self.mode is False or mode is False or not self._enabled or outer:
             return _PLAIN
         if self._given_up:
-            return self._plain(self._given_up)
+            return _PLAIN if _torch_is_watching() else self._plain(self._given_up)
         arguments = Arguments(args, kwargs)
-        key = *arguments.key, torch.is_grad_enabled(), torch.get_num_threads(), torch.get_default_dtype()
+        if as_arrays and arguments.tensors:
+            result = self._compiled(_to_tensors(args), kwargs, False)
+            return result if result is _PLAIN else to_arrays(result)
+        key = *arguments.key, as_arrays, *map(call, _TORCH_STATE)
         with self._lock:
             self._calls += 1
-            for i, number in enumerate(arguments.numbers):
-                if repr(self._numbers.get(i)) != repr(number):
-                    self._numbers[i] = number
+            if arguments.numbers:
+                self._note_numbers(arguments.numbers)
             for version in self._versions.get(key, ()):
-                if version.takes(*arguments.tensors) and version.holds():
+                # The key has all that matters of arrays.
+                if (as_arrays or version.takes(*arguments.tensors)) and version.holds():
                     return (
                         self._plain(version.refusal) if version.refusal else version.run(arguments, as_arrays)
                     )
+            if _torch_is_watching():
+                return _PLAIN
+            if as_arrays:
+                arguments = Arguments(args := _to_tensors(args), kwargs)
             self._latest = _unfit(arguments, graphs or self.cuda_graphs)
             if self._latest or (reason := self._note_changes(key, arguments)):
                 self._given_up = None if self._latest else reason
                 return self._plain(self._latest or reason)
             return self._record(key, arguments, (args, kwargs), as_arrays)
+
+    def _note_numbers(self, numbers: list[Any]) -> None:
+        for i, number in enumerate(numbers):
+            if repr(self._numbers.get(i)) != repr(number):
+                self._numbers[i] = number
 
     @property
     def _strict(self) -> bool:
@@ -292,7 +319,7 @@ _NO_GRAPHS = Refusal("it", "runs on a GPU, where a step is only compiled with cu
 
 
 def _unfit(arguments: Arguments, graphs: bool) -> Refusal | None:
-    for value in arguments.objects:
+    for value in (*arguments.arrays, *arguments.objects):
         if isinstance(value, np.ndarray):
             return Refusal("it", "is given a NumPy array", "" if value.dtype.hasobject else "Pass a tensor")
     if any(x.requires_grad or not is_ordinary(x) for x in arguments.tensors):
@@ -303,13 +330,8 @@ def _unfit(arguments: Arguments, graphs: bool) -> Refusal | None:
 
 
 def _torch_is_watching() -> bool:
-    """Whether one of torch's own tracers or modes wants to see, or to change, each operator."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.is_anomaly_enabled()
-    )
+    return torch.compiler.is_compiling() or any(map(call, _WATCHERS))
+
+
+def _to_tensors(args: tuple[Any, ...]) -> Any:
+    return to_torch(tree.map(lambda x: np.array(x, order="C") if isinstance(x, np.ndarray) else x, args))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,7 +58,7 @@ class Graph(Version):
         self._graphed = Graphed(of_tensors, [x for x in trial.watcher.generators if x.device.type == "cuda"])
 
     def run(self, arguments: Arguments, as_arrays: bool) -> Any:
-        result = self._graphed(*arguments.tensors)
+        result = self._graphed(*arguments.tensors, *map(torch.tensor, arguments.arrays))
         return to_arrays(result) if as_arrays else result
 
     def _how(self) -> str:
@@ -90,6 +91,7 @@ class Native(Version):
         written = {memory_of(x) for operation in recording.operations for x in operation.changed}
         self._written = [x for x in fixed if memory_of(x) in written]
         self._written_inputs = [i for i, x in enumerate(trial.inputs) if memory_of(x) in written]
+        self._places: Any = None
 
     def holds(self) -> bool:
         if not self.guards.hold() or (self._numbers and not self._numbers.update()):
@@ -100,14 +102,27 @@ class Native(Version):
 
     def run(self, arguments: Arguments, as_arrays: bool) -> Any:
         tensors = arguments.tensors
+        if arguments.arrays:
+            tensors, places, addresses = self._places or self._make_places(arguments.arrays)
+            for place, array in zip(places, arguments.arrays, strict=False):
+                place[...] = array
+        else:
+            addresses = list(map(Tensor.data_ptr, tensors))
         inputs = tensors + arguments.generators  # type: ignore[operator]
         if self._written or self._written_inputs:
             # Autograd then refuses a backward pass that needs their old values, as it does after torch's writes.
             torch._C._increment_version(self._written + [tensors[i] for i in self._written_inputs])
-        self._program.run(list(map(Tensor.data_ptr, tensors)), inputs)
+        self._program.run(addresses, inputs)
         for tensor, build in self._new_grads:
             tensor.grad = build(inputs)
         return self._builders[as_arrays](inputs)
+
+    def _make_places(self, arrays: list[np.ndarray]) -> Any:
+        """Copying an array into a tensor that exists is quicker than making a tensor of it."""
+        places = [np.array(array, order="C") for array in arrays]
+        tensors = list(map(torch.from_numpy, places))
+        self._places = tensors, places, list(map(Tensor.data_ptr, tensors))
+        return self._places
 
     def _how(self) -> str:
         native, in_torch = self._program.native, self._program.in_torch
