@@ -14,6 +14,7 @@ from briskrl.algos.parts import Algorithm, make_trunk
 from briskrl.algos.schedules import scheduled
 from briskrl.algos.settings import OnPolicySettings
 from briskrl.collect.rollout import Rollout
+from briskrl.compiler import Quiet
 from briskrl.nn import ActionHead, ActorCritic, Adam, Randomness, ReturnNormalizer, choose_device
 from briskrl.nn.heads import has_mask
 from briskrl.nn.modes import EvalMode
@@ -119,6 +120,7 @@ class Learner(nn.Module):
         self.optimizer = Adam(
             self.model.parameters, settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm
         )
+        self._rollout_value = Quiet(self._value, settings.jit, name="The critic")
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout) -> Batch:
@@ -172,7 +174,7 @@ class Learner(nn.Module):
             last = self._value(tree.map(lambda rows: rows[-1], rollout.obs_rows), None)
             rows, final_state = torch.cat([value, last]), None
         else:
-            rows, final_state = self._value(_rows(rollout.obs_rows), None), None
+            rows, final_state = self._rollout_value(_rows(rollout.obs_rows), None), None
         rows = rows.view(-1, rollout.num_envs)
         return rows[:-1], rollout.successors(rows, self._value(rollout.final_obs, final_state))
 

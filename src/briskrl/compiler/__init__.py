@@ -4,7 +4,7 @@
 """
 
 from briskrl.compiler.graphs import graphed
-from briskrl.compiler.step import Attempt, Mode, Step, is_recording, jit, run_settings
+from briskrl.compiler.step import Attempt, Mode, Quiet, Step, is_recording, jit, run_settings
 from briskrl.compiler.trial import draw
 
-__all__ = ["Attempt", "Mode", "Step", "draw", "graphed", "is_recording", "jit", "run_settings"]
+__all__ = ["Attempt", "Mode", "Quiet", "Step", "draw", "graphed", "is_recording", "jit", "run_settings"]

@@ -77,7 +77,7 @@ def is_recording() -> bool:
 class Step(Transparent):
     """A compiled function. `mode` and `cuda_graphs` mean what a run's settings do, and warnings call it `name`."""
 
-    gives_way = False
+    gives_way, warns = False, True
 
     def __init__(
         self, function: Callable[..., Any], mode: Mode = "auto", cuda_graphs: bool = False, name: str = ""
@@ -94,7 +94,7 @@ class Step(Transparent):
         self._calls = self._recordings = self._unsettled = 0
         self._given_up: Refusal | None = None
         self._latest: Refusal | None = None  # the reason for a plain call that has no version
-        self._warned = False
+        self._warned = not self.warns
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -304,6 +304,12 @@ class Attempt(Step):
     """For a function that nobody has marked. If it calls steps that somebody has, those are compiled in its place."""
 
     gives_way = True
+
+
+class Quiet(Step):
+    """For a part of a network that other steps run too. They give the warning if it cannot be compiled."""
+
+    warns = False
 
 
 class _Steps(dict[Step, Step]):
