@@ -60,7 +60,11 @@ class ActorPolicy:
         self._noise: DeviceNoise | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.module, self.cuda_graphs, self.step.mode)
+        # `jit` is not an argument here, since a subclass's constructor need not take it.
+        return type(self), (self.module, self.cuda_graphs), {"jit": self.step.mode}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.step.mode = state["jit"]
 
     def initial_state(self, n: int) -> Tree:
         core = self.module.trunk.core
