@@ -1,6 +1,5 @@
 """A collector whose policy runs inside several actors, on this machine or a Ray cluster."""
 
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from briskrl import errors, specs, tree
-from briskrl.collect import acting, joining
+from briskrl.collect import acting, joining, policy_copy
 from briskrl.collect.blocks import Blocks
 from briskrl.collect.crew import Crew, Seat
 from briskrl.collect.on_processes import Processes
@@ -98,7 +97,8 @@ class ParallelCollector:
             "device": device,
             "timeout_s": timeout_s,
         }
-        _pack("The environment's factory", factories)
+        with _sending("The environment's factory"):
+            transport.pack(factories)
         self.deterministic, self.seconds = False, {"env": 0.0, "policy": 0.0}
         self._copy, self._yielded, self._teams = copy or not sync, 0, list[_Team]()
         self._policy, self._weights = policy, Weights(-1, 0, None)
@@ -137,7 +137,9 @@ class ParallelCollector:
         self._check_open()
         if policy is not None:
             acting.check_policy(policy)
-        shared = self._crew.backend.share(_pack("The policy", (lineage, policy)))
+        with _sending("The policy"):
+            data = transport.pack((lineage, policy_copy.pack(policy)))
+        shared = self._crew.backend.share(data)
         self._policy, self._weights = policy, Weights(self._weights.version + 1, lineage, shared)
 
     def _set_up(self, described: list[Any]) -> None:
@@ -288,12 +290,10 @@ def _backend(name: str, address: str | None, actors: int, options: dict[str, Any
     return Ray(address, actors, max(options["workers"], 1))
 
 
-def _pack(what: str, value: Any) -> bytes:
-    reduce: Any = None
-    if "torch" in sys.modules:
-        from briskrl.devices import reduce_tensor as reduce
+@contextmanager
+def _sending(what: str) -> Iterator[None]:
     try:
-        return transport.pack(value, reduce)
+        yield
     except Exception as error:
         raise ValueError(
             f"{what} cannot be sent to an actor ({error}). Build what it needs inside it, or use a Collector."

@@ -11,6 +11,7 @@ import numpy as np
 
 from briskrl import tree
 from briskrl.collect.collector import Collector
+from briskrl.collect.policy_copy import Parcel, PolicyCopy
 from briskrl.collect.rollout import Rollout
 from briskrl.envs import transport
 from briskrl.envs.block import Block
@@ -48,6 +49,7 @@ class Remote:
 
     def __init__(self) -> None:
         self.collector: Any = None
+        self.copy = PolicyCopy()
         self.ids, self.lineage = range(1), -1
         self.rows: dict[int, np.ndarray] = {}
 
@@ -75,21 +77,19 @@ class Remote:
         for name, values in attributes.items():
             self.collector.set_attr(name, values)
 
-    def _load(self, lineage: int, policy: Any) -> None:
+    def _load(self, lineage: int, parcel: Parcel) -> None:
+        self.copy.load(parcel, self.collector.device)
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
             if self.seed is not None:
                 torch.manual_seed(self.seed)
                 self.seed = None
-            # A collector moves only a policy that is a module itself.
-            if self.collector.device and isinstance(getattr(policy, "module", None), torch.nn.Module):
-                from briskrl import devices
-
-                policy.module.to(devices.resolve(self.collector.device))
         before = self.collector._actor
-        self.collector.policy = policy
+        self.collector.policy = self.copy.policy
         if before and lineage == self.lineage:
             self.collector._actor.state = before.state
+        elif before and before is self.collector._actor:
+            before.clear_state()
         self.lineage = lineage
 
     def describe(self) -> tuple[Any, ...]:
@@ -99,7 +99,8 @@ class Remote:
         """A rollout whose `obs_rows` holds only the leaves of objects, by number, and where its time went."""
         self.collector.deterministic = deterministic
         self.collector.seconds = dict.fromkeys(self.collector.seconds, 0.0)
-        rollout = next(self.collector)
+        with self.copy.acting(self.collector.steps):
+            rollout = next(self.collector)
         leaves = dict(enumerate(tree.leaves(rollout.obs_rows)))
         self.rows = {leaf: rows for leaf, rows in leaves.items() if not rows.dtype.hasobject}
         rollout.obs_rows = {leaf: rows for leaf, rows in leaves.items() if rows.dtype.hasobject}
