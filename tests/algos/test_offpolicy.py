@@ -12,7 +12,6 @@ from toys import Anything, Counter, Cue, Match, StayOrCashIn, Strict
 
 import briskrl
 from briskrl import algos, devices, losses, tree
-from briskrl.nn import modes
 from briskrl.spaces import OneHot
 from briskrl.training.run import Run
 
@@ -276,7 +275,7 @@ def test_images_and_nested_observations_train_the_encoder_and_act_alike_in_plain
     np.testing.assert_allclose(action, in_torch[0], atol=1e-6)
 
 
-def test_rainbow_acts_alike_in_numpy_and_torch_and_explores_by_its_noise():
+def test_rainbow_acts_alike_on_arrays_and_tensors_and_explores_by_its_noise():
     env = gym.make("CartPole-v1")
     rainbow = algos.Rainbow(env.observation_space, env.action_space, algos.RainbowSettings(epsilon_start=0))
     obs = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
@@ -344,12 +343,15 @@ class Recorded(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("algo", "recurrent"), [*[(algo, None) for algo in ALL], ("rainbow", "lstm")])
-def test_an_update_runs_the_same_kernels_on_any_data_in_place_and_reads_no_value(
-    algo, recurrent, monkeypatch
-):
-    monkeypatch.setattr("briskrl.nn.tape.is_plain", lambda part: False)  # so that Python runs each time
+def test_an_update_runs_the_same_kernels_on_any_data_in_place_and_reads_no_value(algo, recurrent):
     env = "Taxi-v4" if algo in DISCRETE else "Pendulum-v1"
-    extra = {"recurrent": recurrent, "sequence_length": 3, "normalize_obs": True, "max_grad_norm": 1}
+    extra = {
+        "recurrent": recurrent,
+        "sequence_length": 3,
+        "normalize_obs": True,
+        "max_grad_norm": 1,
+        "jit": False,
+    }
     extra |= {"target_every_updates": 2} if algo in ("dqn", "rainbow") else {}
     with Run(algo, env, **tiny(algo, env, 4, warmup=8) | extra) as run:
         while not run.finished:
@@ -374,10 +376,18 @@ def test_an_update_runs_the_same_kernels_on_any_data_in_place_and_reads_no_value
 
 @pytest.mark.parametrize("algo", ["dqn", "sac"])
 def test_a_compiled_loss_is_one_graph_with_the_same_result(algo, monkeypatch):
-    monkeypatch.setattr("briskrl.nn.tape.is_plain", lambda part: False)  # as with a network of a user's
-    monkeypatch.setattr(modes, "compiled", partial(torch.compile, backend="eager", fullgraph=True))
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr("briskrl.algos.parts._compile", partial(torch.compile, backend=keep, fullgraph=True))
     env = Match if algo in DISCRETE else Aim
-    eager, compiled = (train(algo, env, 4, 8, compile=on).policy.module.state_dict() for on in (False, True))
+    eager, compiled = (
+        train(algo, env, 4, 8, jit=False, compile=on).policy.module.state_dict() for on in (False, True)
+    )
+    assert graphs
     torch.testing.assert_close(compiled, eager)
 
 

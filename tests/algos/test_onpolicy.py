@@ -129,7 +129,7 @@ def test_before_the_first_update_recomputed_log_probabilities_equal_the_stored_o
     assert rollout.first.any()
     seen = []
     for batch in ppo.learner.minibatches(ppo.learner.prepare(rollout), rollout.valid, epochs=1, size=40):
-        torch.testing.assert_close(ppo.learner.loss(batch)[1], batch["log_prob"])
+        torch.testing.assert_close(ppo._loss(batch)[1], batch["log_prob"])
         seen += batch["log_prob"].tolist()
     assert len(seen) == 37 * 3
     assert np.std(seen) > 0.01
@@ -235,13 +235,24 @@ def test_batch_norm_sees_only_minibatches():
 
 
 def test_a_compiled_loss_gives_the_same_weights(monkeypatch):
-    monkeypatch.setattr("briskrl.nn.tape.is_plain", lambda part: False)  # as with a network of a user's
+    traced, real = [], torch.compile
+
     # Tracing is what can break here. Generating code is torch's business, and takes most of a minute.
-    monkeypatch.setattr(
-        torch, "compile", lambda f, options, real=torch.compile: real(f, backend="aot_eager", fullgraph=True)
-    )
-    settings = {"steps": 128, "rollout_steps": 8, "epochs": 2, "clip_schedule": "linear", **QUICK}
+    def trace(function):
+        traced.append(function)
+        return real(function, backend="aot_eager", fullgraph=True)
+
+    monkeypatch.setattr("briskrl.algos.parts._compile", trace)
+    settings = {
+        "steps": 128,
+        "rollout_steps": 8,
+        "epochs": 2,
+        "clip_schedule": "linear",
+        "jit": False,
+        **QUICK,
+    }
     eager, compiled = (briskrl.train("ppo", "Pendulum-v1", compile=on, **settings) for on in (False, True))
+    assert traced
     torch.testing.assert_close(compiled.policy.module.state_dict(), eager.policy.module.state_dict())
 
 

@@ -6,10 +6,9 @@ import torch
 from gymnasium import spaces
 from torch import distributions
 
-from briskrl import devices, tree
+from briskrl import devices, jit, tree
 from briskrl.nn import ActionHead, masked
 from briskrl.nn.heads import has_mask
-from briskrl.nn.twin import twin
 from briskrl.spaces import OneHot
 
 SPACES = [
@@ -28,11 +27,14 @@ SPACES = [
 
 
 @pytest.mark.parametrize("space", SPACES, ids=str)
-def test_actions_are_members_of_the_space_in_numpy_and_torch_alike(space):
+def test_actions_are_members_of_the_space_compiled_and_plain_alike(space):
     head = ActionHead(space)
     outputs = 3 * np.random.default_rng(0).standard_normal((50, head.size), np.float32)
-    action, _ = twin(head)(outputs, np.random.default_rng(1))
-    in_torch, _ = devices.to_numpy(head(torch.from_numpy(outputs), np.random.default_rng(1)))
+    with torch.no_grad():
+        action, in_torch = (
+            devices.to_numpy(call(torch.from_numpy(outputs), np.random.default_rng(1))[0])
+            for call in (jit(head, strict=True), head)
+        )
     tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6, strict=True), action, in_torch)
     for row in range(50):
         assert space.contains(tree.map(lambda leaf: leaf[row, ...], action))  # noqa: B023

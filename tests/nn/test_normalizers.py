@@ -9,17 +9,16 @@ from hypothesis import strategies as st
 
 from briskrl import Rollout
 from briskrl.nn import ObsNormalizer, ReturnNormalizer
-from briskrl.nn.twin import twin
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=6))
 def test_statistics_are_those_of_all_the_data_however_it_is_batched(sizes):
     data = np.random.default_rng(0).normal([5, -300], [0.5, 20], (sum(sizes) + 2, 2))
     normalizer = ObsNormalizer(spaces.Box(-np.inf, np.inf, (2,), np.float64))
-    in_numpy = twin(normalizer)
     for batch in torch.from_numpy(data).split([*sizes, 2]):
         normalizer.update(batch)
-    np.testing.assert_allclose(in_numpy(data), (data - data.mean(0)) / data.std(0), atol=1e-4)
+    expected = (data - data.mean(0)) / data.std(0)
+    np.testing.assert_allclose(normalizer(torch.from_numpy(data)), expected, atol=1e-4)
 
 
 def test_images_and_categories_pass_through_and_outliers_are_clipped():

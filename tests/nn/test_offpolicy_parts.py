@@ -6,9 +6,9 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+import briskrl
 from briskrl.nn import Adam, Deterministic, Ensemble, EpsilonGreedy, SquashedGaussian, Target, masked, seeded
 from briskrl.nn.q_network import NoisyLinear
-from briskrl.nn.twin import twin
 
 
 def test_an_ensemble_is_its_members_side_by_side():
@@ -48,11 +48,11 @@ def test_a_saturated_squashed_gaussian_has_a_finite_log_probability_and_gradient
     assert torch.autograd.grad(log_prob, outputs)[0].tolist() == [[2 * np.sign(x), -1]]
 
 
-@pytest.mark.parametrize("in_numpy", [False, True])
-def test_epsilon_greedy_explores_evenly_among_the_allowed_actions(in_numpy):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_epsilon_greedy_explores_evenly_among_the_allowed_actions(compiled):
     head = EpsilonGreedy(spaces.Discrete(4, start=10), epsilon=0.3)
     q = masked(torch.tensor([[1.0, 9.0, 3.0, 2.0]]).repeat(10_000, 1), torch.tensor([1, 0, 1, 1]))
-    head, q = (twin(head), q.numpy()) if in_numpy else (head, q)
+    head = briskrl.jit(head, strict=True) if compiled else head
     shares = np.bincount(head(q, np.random.default_rng(0))[0])[10:] / 10_000
     assert shares.tolist() == pytest.approx([0.1, 0, 0.8, 0.1], abs=0.015)
     assert shares[1] == 0
