@@ -92,10 +92,7 @@ class Run:
         self.infos = InfoMeans(self.settings.info_keys)
         self.evaluation: Evaluation | None = None
         self.scores: dict[str, float] = {}  # the latest and the best evaluation
-        self._update: Callable[[Any], Any] = partial(_update, self.algo)
-        # A rollout holds arrays, which no step takes, and a built-in algorithm has marked its own.
-        if self.settings.learns_from != "rollouts" and not isinstance(self.algo, Algorithm):
-            self._update = Attempt(self._update, name=f"{type(self.algo).__name__}.update")
+        self._bind_update()
         self._stopped = False
         self._seconds = 0.0
         self._learned: Mapping[str, Any] = {}
@@ -157,9 +154,18 @@ class Run:
         return rollout
 
     def update(self, data: Any) -> Mapping[str, Any]:
+        if self._bound is not self.algo:
+            self._bind_update()
         self._learned = self._update(data) or {}
         self.agent.updates += 1
         return self._learned
+
+    def _bind_update(self) -> None:
+        self._bound = self.algo
+        self._update: Callable[[Any], Any] = partial(_update, self.algo)
+        # A rollout holds arrays, which no step takes, and a built-in algorithm has marked its own.
+        if self.settings.learns_from != "rollouts" and not isinstance(self.algo, Algorithm):
+            self._update = Attempt(self._update, name=f"{type(self.algo).__name__}.update")
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that a round changes, apart from the environments and their collector."""
