@@ -105,3 +105,9 @@ def test_a_state_loads_whichever_weights_are_frozen_and_goes_on_as_in_torch_adam
         their_loss(True).backward()
         reference.step()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_a_parameter_list_is_taken_as_a_list_although_it_can_be_called():
+    weights = torch.nn.ParameterList([torch.ones(1)])
+    Adam(weights, 0.25).minimize(weights[0].sum())
+    assert weights[0].item() == pytest.approx(0.75)

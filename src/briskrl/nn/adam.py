@@ -33,7 +33,7 @@ class Adam(nn.Module):
     ) -> None:
         super().__init__()
         self.eps, self.max_grad_norm = eps, max_grad_norm
-        self._source = parameters if callable(parameters) else list(parameters)
+        self._source = list(parameters) if isinstance(parameters, Iterable) else parameters
         self._known: list[Tensor] = []
         self._sizes: list[int] = []
         if not (listed := self._listed()):
