@@ -2,6 +2,7 @@ from functools import partial
 
 import gymnasium as gym
 import pytest
+import torch
 from toys import Counter
 
 import briskrl
@@ -37,3 +38,22 @@ def test_the_result_is_that_of_a_plain_loop_over_agent_step():
 def test_an_endless_episode_is_an_error_and_not_a_hang():
     with pytest.raises(ValueError, match=r"has not ended after 100 steps.*TimeLimit"):
         briskrl.evaluate(None, partial(Counter, -1), 2, workers=0, max_episode_steps=100)
+
+
+def test_with_jit_off_a_users_marked_policy_is_plain_in_evaluations_too():
+    step = briskrl.jit(lambda x: (x > 0).long())
+
+    class Marked(torch.nn.Module):
+        Settings = briskrl.algos.OnPolicySettings
+
+        def __init__(self, *_, network):
+            super().__init__()
+            self.policy = lambda obs: step(torch.tensor(obs)).numpy()
+
+        def update(self, rollout):
+            return {}
+
+    settings = {"steps": 8, "num_envs": 1, "rollout_steps": 8, "eval_every_steps": 8, "workers": 0}
+    *_, run = briskrl.train_iter(Marked, Counter, jit=False, progress=False, **settings)
+    assert run.metrics["test_return"] == 2
+    assert "has not been compiled" in step.explain()

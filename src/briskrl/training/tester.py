@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from briskrl.compiler import run_settings
 from briskrl.envs.sources import exists
 from briskrl.training.environments import can_wrap
 from briskrl.training.evaluation import EndlessEpisode, Evaluation, open_to_evaluate, play
@@ -26,7 +27,7 @@ class Tester:
             asked = eval_env is not None or settings.target_return is not None
             every_steps = max(settings.steps // 10, 1 if asked else _LEAST_APART_STEPS)
         self.every_steps: int = every_steps if every_steps <= settings.steps else 0
-        self.episodes = settings.eval_episodes
+        self.episodes, self._jit = settings.eval_episodes, settings.jit
         if exists(eval_env) and eval_env is env:
             raise ValueError("eval_env is the very environment that is trained on. Pass a second one.")
         if self.every_steps and eval_env is None and exists(env):
@@ -53,7 +54,8 @@ class Tester:
         assert self._collector
         self._collector.reset(self._seed)
         try:
-            return play(self._collector, self.episodes, _MAX_EPISODE_STEPS, interrupted)
+            with run_settings(self._jit, False):
+                return play(self._collector, self.episodes, _MAX_EPISODE_STEPS, interrupted)
         except EndlessEpisode:
             self._turn_off(
                 f"an episode has not ended after {_MAX_EPISODE_STEPS:,} steps. Pass an eval_env with a time limit"
