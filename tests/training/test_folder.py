@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from fixtures.make_runs import RUNS, actions, next_moves
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,6 +24,7 @@ import briskrl
 from briskrl import jsonable
 from briskrl.spaces import OneHot
 from briskrl.training import stored_spaces
+from briskrl.training.run import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:The run goes on without its callback")
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -88,7 +90,7 @@ def test_one_writer_at_a_time_and_any_number_of_readers(tmp_path):
 DAMAGE = {
     "emptied": lambda path: path.write_bytes(b""),
     "deleted": Path.unlink,
-    "one digit": lambda path: path.write_bytes(path.read_bytes().replace(b"2", b"3", 1)),
+    "one digit": lambda path: path.write_bytes(path.read_bytes().replace(b"32", b"33", 1)),
 }
 
 
@@ -138,8 +140,8 @@ def test_a_run_whose_checkpoints_were_deleted_keeps_its_metrics(folder):
 
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/000004-steps-128/manifest.json"])
 def test_a_later_format_is_refused_and_not_taken_for_damage(folder, file):
-    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | {"version": 2}))
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | {"version": 3}))
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         briskrl.load(folder)
 
 
@@ -298,12 +300,48 @@ def test_every_kind_of_space_is_stored_without_pickle():
         through_json(Mine())
 
 
-@pytest.mark.parametrize("algo", ["ppo", "dqn"])
-def test_runs_of_the_first_release_load_and_resume(algo, tmp_path):
-    folder = shutil.copytree(FIXTURES / f"run-v1-{algo}", tmp_path / "run")
-    expected = json.loads((folder / "expected.json").read_text())
+STORED = [(1, name) for name in RUNS] + [(2, name) for name in RUNS if name != "ppo-image"]
+
+
+def stored_run(version, name, tmp_path):
+    """A copy of the run, what its own version gave, and what a resume must be given again."""
+    folder, env = shutil.copytree(FIXTURES / f"run-v{version}-{name}", tmp_path / "run"), RUNS[name][0]
+    return folder, json.loads((folder / "expected.json").read_text()), {"env": env} if callable(env) else {}
+
+
+@pytest.mark.parametrize(("version", "name"), STORED)
+def test_runs_of_every_format_load_and_resume(version, name, tmp_path):
+    folder, expected, own = stored_run(version, name, tmp_path)
+    assert json.loads((folder / "run.json").read_text())["version"] == version
     agent = briskrl.load(folder)
-    np.testing.assert_allclose([agent.act(obs) for obs in expected["obs"]], expected["actions"], atol=1e-5)
-    before = rows(folder)
-    assert resume(folder, agent.steps + 32).steps == agent.steps + 32
+    np.testing.assert_allclose(actions(agent, expected["obs"]), expected["actions"], atol=1e-5)
+    before, resumed = rows(folder), resume(folder, 96, **own)
+    assert resumed.steps == 96 and resumed.updates > agent.updates
     assert rows(folder)[: len(before)] == before
+    assert weights(briskrl.load(folder)) == weights(resumed) != weights(agent)
+
+
+# The two oldest runs were stored without their moves.
+@pytest.mark.parametrize(("version", "name"), [x for x in STORED if x not in [(1, "ppo"), (1, "dqn")]])
+def test_the_optimisers_of_a_stored_run_go_on_as_they_did_in_its_own_version(
+    version, name, tmp_path, monkeypatch
+):
+    folder, expected, own = stored_run(version, name, tmp_path)
+    moves = {}
+
+    def advance(run):
+        moves.update(next_moves(run.algo))
+        raise Crash
+
+    monkeypatch.setattr(Run, "advance", advance)
+    with pytest.raises(Crash):
+        resume(folder, 96, **own)
+    torch.testing.assert_close(moves, expected["moves"], atol=1e-5, rtol=1e-4)
+
+
+def test_a_run_built_by_a_rule_that_this_version_lacks_is_refused(folder):
+    record = json.loads((folder / "run.json").read_text())
+    record["rules"]["precision"] = "bfloat16"
+    (folder / "run.json").write_text(json.dumps(record))
+    with pytest.raises(ValueError, match=r"precision='bfloat16'.*Upgrade"):
+        briskrl.load(folder)

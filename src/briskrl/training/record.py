@@ -4,7 +4,7 @@ import importlib.metadata
 import json
 import platform
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 FILE, CONFIG = "run.json", "config.toml"
 VERSION = 2
+# The choices that give a checkpoint's weights their meaning, and that no setting holds. Format 1 always has these.
+# A version that changes one gives it a new name, and goes on building stored runs by the rule that they name.
+RULES = {"action_scaling": "stretch-if-bounded", "encoder": "convolutions-from-8x8", "precision": "float32"}
 CODE = ("algo", "env", "eval_env", "network", "wrappers", "callback")  # the arguments that can name code
 _LIBRARIES = ("briskrl", "torch", "numpy", "gymnasium", "numba", "safetensors", "ale-py", "mujoco", "box2d")
 
@@ -28,6 +31,7 @@ class Record:
     spaces: Any  # the agent's two, as JSON
     atari: bool
     versions: list[dict[str, str]]  # the libraries at the start, and at each resume that changed one
+    rules: dict[str, str] = field(default_factory=RULES.copy)
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any], agent: "Agent") -> Self:
@@ -52,6 +56,9 @@ class Record:
         try:
             stored = json.loads(path.read_bytes())
             jsonable.check_version(stored["version"], VERSION)
+            for name, rule in (stored["rules"] if stored["version"] > 1 else RULES).items():
+                if rule != RULES.get(name):
+                    raise jsonable.Refused(f"has {name}={rule!r}, which this briskrl lacks. Upgrade briskrl.")
             arguments = {name: jsonable.decode(value) for name, value in stored["arguments"].items()}
             return cls(arguments, stored["own"], stored["spaces"], stored["atari"], stored["versions"])
         except jsonable.Refused as error:
