@@ -130,7 +130,8 @@ def test_before_the_first_update_recomputed_log_probabilities_equal_the_stored_o
     seen = []
     for batch in ppo.learner.minibatches(ppo.learner.prepare(rollout), rollout.valid, epochs=1, size=40):
         torch.testing.assert_close(ppo._loss(batch)[1], batch["log_prob"])
-        seen += batch["log_prob"].tolist()
+        padding = batch.get("weight", torch.ones_like(batch["log_prob"])) == 0
+        seen += batch["log_prob"][~padding].tolist()
     assert len(seen) == 37 * 3
     assert np.std(seen) > 0.01
 

@@ -132,7 +132,7 @@ def test_a_nan_stops_training_before_it_is_learned_from(what, length):
 
 def test_a_diverged_policy_is_not_blamed_on_the_environment():
     with Run("ppo", "Pendulum-v1", rollout_steps=4, workers=0, device="cpu") as run:
-        run.algo.learner.optimizer.weights.fill_(np.nan)
+        run.algo.policy.module.body[-1].bias.data.fill_(np.nan)
         with pytest.raises(FloatingPointError, match="training has diverged"):
             run.advance()
 
