@@ -53,10 +53,11 @@ class PolicyCopy:
             _ARRIVING.reset(token)
         if device and tensors:
             _move(self.policy, device)
+        may_last = parcel.outline == self._outline or not self._has_had_tensors
         self._outline, self._settled = parcel.outline, None
         self._plain_steps = _PLAIN_STEPS * self._has_had_tensors
         self._has_had_tensors |= bool(tensors)
-        if tensors and parcel.reusable:
+        if tensors and parcel.reusable and may_last:
             self._settle(tensors)
 
     def acting(self, steps: int) -> AbstractContextManager[None]:
