@@ -111,3 +111,12 @@ def test_a_parameter_list_is_taken_as_a_list_although_it_can_be_called():
     weights = torch.nn.ParameterList([torch.ones(1)])
     Adam(weights, 0.25).minimize(weights[0].sum())
     assert weights[0].item() == pytest.approx(0.75)
+
+
+@pytest.mark.parametrize("columns", [slice(None, None, 2), slice(3)])
+def test_a_weight_that_is_a_slice_moves_whole_and_alone(columns):
+    whole = torch.ones(3, 4)
+    weight = torch.nn.Parameter(whole[:, columns])
+    Adam([weight], 0.25).minimize(weight.sum())
+    torch.testing.assert_close(weight.detach(), torch.full(weight.shape, 0.75))
+    assert whole[:, 3].tolist() == [1, 1, 1]

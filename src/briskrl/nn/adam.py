@@ -84,6 +84,10 @@ class Adam(nn.Module):
     def _follow(self) -> None:
         """Gives a state of zeros to each trained parameter that has none."""
         listed = self._listed()
+        for weight in listed:
+            # The kernel takes a weight for one block of memory, which a slice of another tensor need not be.
+            if weight.requires_grad and not weight.is_contiguous() and _has_gaps(weight.detach()):
+                weight.data = weight.detach().clone()
         if list(map(id, listed)) == list(map(id, self._known)) and all(
             size == weight.numel() or not (size or weight.requires_grad)
             for weight, size in zip(listed, self._sizes, strict=True)
@@ -133,6 +137,10 @@ class Adam(nn.Module):
 def _in_memory_order(x: Tensor, weight: Tensor) -> Tensor:
     """`x`, with its axes in the order that those of `weight` have in memory."""
     return x if weight.is_contiguous() else x.permute(sorted(range(x.ndim), key=weight.stride, reverse=True))
+
+
+def _has_gaps(weight: Tensor) -> bool:
+    return not _in_memory_order(weight, weight).is_contiguous()
 
 
 def _flat(gradient: Tensor, weight: Tensor) -> Tensor:
