@@ -283,3 +283,17 @@ def test_cuda_learns_and_takes_every_space(recurrent):
     env = partial(Anything, spaces.Tuple([NESTED, IMAGES]), NESTED)
     assert score(briskrl.train("ppo", env, steps=256, **settings), env) == 3
     assert torch.equal(callers, torch.cuda.get_rng_state())
+
+
+def test_a_subclass_may_count_in_an_attribute_named_step():
+    class Counting(PPO):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.step = 0
+
+        def update(self, rollout):
+            self.step += 1
+            return super().update(rollout)
+
+    *_, run = briskrl.train_iter(Counting, Match, steps=16, num_envs=2, rollout_steps=4, epochs=1, **QUICK)
+    assert run.algo.step == 2

@@ -39,6 +39,7 @@ class OnPolicy(Algorithm):
         network: Network | None = None,
     ) -> None:
         super().__init__(settings)
+        self._gradient_step = self.step  # A subclass may use that name for something else.
         self.learner = Learner(obs_space, action_space, settings, network)
         self.act_with(self.learner.model.actor, self.learner.device)
 
@@ -53,7 +54,7 @@ class OnPolicy(Algorithm):
         learner, rollout = self.learner, rollout.to(self.device)
         data = learner.prepare(rollout)
         for batch in learner.minibatches(data, rollout.valid, epochs, minibatch_size):
-            metrics = self.step(batch)
+            metrics = self._gradient_step(batch)
         # Only now, since the stored memory came from observations under the old statistics.
         if self.settings.recurrent:
             learner.model.actor.trunk.normalizer.update(rollout.obs, rollout.valid)
