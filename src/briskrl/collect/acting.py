@@ -108,12 +108,12 @@ class RandomActions:
 def snapshot(extras: Tree, num_envs: int) -> Tree:
     """A copy of one step's extras, as arrays over the environments. A lone value is everyone's."""
     # Not `tree.map`, nor a call for each plain array, which would cost as much as a small network's forward pass.
-    if (is_dict := isinstance(extras, dict)) or isinstance(extras, tuple):
+    if isinstance(extras, (dict, tuple)):
         copies = {}
-        for key, x in extras.items() if is_dict else enumerate(extras):
+        for key, x in extras.items() if isinstance(extras, dict) else enumerate(extras):
             plain = type(x) is np.ndarray and x.ndim and len(x) == num_envs and x.dtype in _NUMERIC
             copies[key] = x.copy() if plain else snapshot(x, num_envs)
-        return copies if is_dict else tuple(copies.values())
+        return copies if isinstance(extras, dict) else tuple(copies.values())
     array = columns.batch(as_numpy(extras), num_envs)
     if len(array) != num_envs:
         raise ValueError(

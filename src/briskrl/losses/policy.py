@@ -16,7 +16,8 @@ def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float | Tensor
     """PPO's policy loss (Schulman et al. 2017, eq. 7)."""
     same_shape(log_ratio=log_ratio, advantage=advantage)
     ratio = log_ratio.exp()
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    clipped = ratio.clamp(1 - clip, 1 + clip)  # type: ignore[arg-type]
+    return -torch.minimum(ratio * advantage, clipped * advantage)
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

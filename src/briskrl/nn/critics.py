@@ -50,6 +50,7 @@ class Target(nn.Module):
     """
 
     module: Any
+    _weights: list[nn.Parameter]
 
     def __init__(self, module: nn.Module | Callable[[], nn.Module]) -> None:
         super().__init__()
