@@ -311,7 +311,7 @@ def _shares(
         return [_words(tensors, axes)]
     size, strides = axes[split]
     shares = []
-    for start, stop in plan.split(size, width if split == free - 1 and size > width else 1):
+    for start, stop in plan.split(size, width if split == free - 1 and size >= width else 1):
         starts = [(x, start * stride) for x, stride in zip(tensors, strides, strict=True)]
         shares.append(_words(starts, [*axes[:split], Axis(stop - start, strides), *axes[split + 1 :]]))  # type: ignore[arg-type]
     return shares
