@@ -91,13 +91,13 @@ def _expm1_up_to_88(x: Vector) -> Vector:
 
 @_float32
 def expm1(x: Vector) -> Vector:
-    return (x > 80).select(exp(x), _expm1_up_to_88(clamp(x, -80, 80)))
+    return (x > 80).select(exp(x), _expm1_up_to_88(clamp(x, -80, 80))).intrinsic("copysign", x)
 
 
 @_float32
 def tanh(x: Vector) -> Vector:
     e = _expm1_up_to_88(clamp(x + x, -20, 20))
-    return e / (e + 2)
+    return (e / (e + 2)).intrinsic("copysign", x)
 
 
 def sigmoid(x: Vector) -> Vector:

@@ -42,9 +42,8 @@ class Processor:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         has = set(features.split(","))
-        self.lanes = lanes or (
-            16 if "+avx512f" in has else 8 if "+avx" in has else 4
-        )  # float32s in a register
+        # The number of float32s in a register.
+        self.lanes = lanes or (16 if "+avx512f" in has else 8 if "+avx" in has else 4)
         self.registers = 16 if _is_x86() and self.lanes < 16 else 32
         target = binding.Target.from_triple(binding.get_process_triple())
         self._machine = target.create_target_machine(name, features, opt=2, jit=True)
@@ -311,7 +310,8 @@ class Vector:
         signed, grows = self.dtype.is_signed, dtype.itemsize > self.dtype.itemsize or self.dtype == torch.bool
         if self.dtype.is_floating_point and not dtype.is_floating_point:
             # Frozen, since LLVM otherwise takes the result for NaN to be impossible, and drops checks on it.
-            whole = self.derive(f"fptosi {self} to <{self.lanes} x i64>", torch.int64)
+            wide = torch.int64 if dtype in (torch.int64, torch.uint8) else torch.int32  # as in torch
+            whole = self.derive(f"fptosi {self} to <{self.lanes} x {TYPES[wide]}>", wide)
             return whole.derive(f"freeze {whole}").to(dtype)
         if self.dtype.is_floating_point:
             how = "fpext" if grows else "fptrunc"

@@ -19,7 +19,7 @@ from briskrl.compiler.llvm import TYPES, NoLowering
 from briskrl.compiler.loops import Reduction, copy
 from briskrl.compiler.plan import Plan
 from briskrl.compiler.products import product
-from briskrl.compiler.recording import Log, Operation, memory_of, tensors_in
+from briskrl.compiler.recording import Log, Operation, map_tensors, memory_of, tensors_in
 
 Lowering = Callable[..., None]
 # By an operator's name, or by its name and overload where the overloads differ. In-place forms share the entry.
@@ -54,7 +54,36 @@ def lower(plan: Plan, operation: Operation) -> None:
     mixed = outs and len({x.dtype for x in operation.reads}) > 1
     if lowering is None or mixed or any(x.dtype not in TYPES for x in operation.reads + operation.writes):
         raise NoLowering
+    _require(not _depends_on_order(operation))
     lowering(plan, out, *arguments)
+
+
+def _depends_on_order(operation: Operation) -> bool:
+    """Whether it writes an element twice, or one that it reads for another. Loops take elements in any order."""
+    operator = operation.operator
+    pointwise = torch.Tag.pointwise in operator.tags or operator._opname.startswith("_foreach")
+    arguments = [_extent(x) for x in operation.reads] if operation.changed else []
+    for written in operation.changed:
+        start, stop, _ = own = _extent(written)
+        met = [other for other in arguments if other[0] < stop and start < other[1]]
+        if _repeats_elements(written) or (len(met) > 1 and not (pointwise and set(met) == {own})):
+            return True
+    return False
+
+
+def _extent(x: Tensor) -> tuple[int, int, Any]:
+    """The addresses at which it starts and stops, and its layout between them."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize * bool(x.numel()), (x.shape, x.stride())
+
+
+def _repeats_elements(x: Tensor) -> bool:
+    last = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= last:
+            return bool(x.numel())
+        last += (size - 1) * stride
+    return False
 
 
 @cache
@@ -197,7 +226,7 @@ def _empty(*_: Any) -> None:
 
 @_lowers("arange")
 def _arange(plan: Plan, out: Tensor, *arguments: Any) -> None:
-    numbers = [x for x in arguments[:3] if type(x) in (int, float)]
+    numbers = [x for x in arguments[:3] if isinstance(x, int | float)]
     copy(plan, out, plan.keep(torch.arange(*numbers, dtype=out.dtype)))
 
 
@@ -297,7 +326,7 @@ def _index_select(plan: Plan, out: Tensor, table: Tensor, dim: int, index: Tenso
 def _scatter(how: str, plan: Plan, out: Tensor, table: Tensor, dim: int, index: Tensor, values: Any) -> None:
     values = values if isinstance(values, Tensor) else plan.constant(values, out.dtype).expand(index.shape)
     _require(out.ndim and index.ndim and values.ndim)
-    if memory_of(out) != memory_of(table):
+    if not out.is_set_to(table):
         copy(plan, out, table)
     loops.indexed(plan, how, out, dim % out.ndim, index, values[tuple(map(slice, index.shape))])
 
@@ -340,7 +369,7 @@ def _index(plan: Plan, out: Tensor, table: Tensor, indices: list[Any]) -> None:
 def _index_put(
     plan: Plan, out: Tensor, table: Tensor, indices: Any, values: Tensor, adds: bool, *_: Any
 ) -> None:
-    if memory_of(out) != memory_of(table):
+    if not out.is_set_to(table):
         copy(plan, out, table)
     _one_index("add" if adds else "set", plan, out, indices, values, True)
 
@@ -386,11 +415,12 @@ for _name in (
 
 
 @_lowers("_fused_adam")
-def _adam(plan: Plan, weights: list[Tensor], _: Any, *arguments: Any) -> None:
+def _adam(plan: Plan, outs: Any, weights: list[Tensor], *arguments: Any) -> None:
     gradients, means, squares, _, counts, lr, beta1, beta2, decay, eps, amsgrad, ascends, scale, skip = (
         arguments
     )
-    _require(min(beta1, beta2) > 0 and not (decay or amsgrad or ascends) and skip is None)
+    _require(outs is weights and min(beta1, beta2) > 0 and not (decay or amsgrad or ascends) and skip is None)
+    _require(eps >= 1e-11)  # The formula takes tiny moments for 0, and only `eps` hides that.
     for *state, count in zip(weights, gradients, means, squares, counts, strict=True):
         _require(all(x.dtype == torch.float32 for x in state))
         shared = [plan.temporary(()) for _ in range(3)]
@@ -405,8 +435,10 @@ def _adam(plan: Plan, weights: list[Tensor], _: Any, *arguments: Any) -> None:
 
 def _decomposed(function: Callable[..., Any], plan: Plan, outs: Any, *arguments: Any) -> None:
     _require(all(x.numel() and x.is_floating_point() for x in tensors_in(arguments)))
-    with Log() as log:
-        results = function(*arguments)
+    with torch.inference_mode(False):
+        arguments = map_tensors(_seen_by_autograd, arguments)
+        with Log() as log:
+            results = function(*arguments)
     for operation in log.operations:
         lower(plan, operation)
     made = {memory_of(x) for operation in log.operations for x in tensors_in(operation.result)}
@@ -416,6 +448,11 @@ def _decomposed(function: Callable[..., Any], plan: Plan, outs: Any, *arguments:
             plan.rename(out, result)
         elif out is not None:
             copy(plan, out, result)
+
+
+def _seen_by_autograd(x: Tensor) -> Tensor:
+    """Autograd takes `reshape` and `to` apart. For a tensor of inference mode, their copies would pass for views."""
+    return torch.empty(0, dtype=x.dtype).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
 LOWERINGS.update({name: partial(_decomposed, function) for name, function in DECOMPOSITIONS.items()})
