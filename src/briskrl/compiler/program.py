@@ -111,9 +111,7 @@ class Program:
         """The tensor in this program's memory, or a `_View` if it is part of an input."""
         if (block := self._block(tensor)) in self._inputs:
             index = self._inputs[block]
-            return _View(
-                index, tensor.shape, tensor.stride(), tensor.storage_offset() - self._input_starts[index]
-            )
+            return _View(index, tensor, tensor.storage_offset() - self._input_starts[index])
         if block not in self._places:  # The operation that uses it is never run.
             return None
         storage, start = self._places[block]
@@ -206,11 +204,14 @@ class _Place(int):
 class _View:
     """Part of an input, which is another tensor at each call."""
 
-    def __init__(self, index: int, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
-        self.index, self.shape, self.strides, self.offset = index, shape, strides, offset
+    def __init__(self, index: int, like: Tensor, offset: int) -> None:
+        self.index, self.offset = index, offset
+        self.shape, self.strides, self.dtype = like.shape, like.stride(), like.dtype
 
     def of(self, inputs: Sequence[Any]) -> Tensor:
         whole = inputs[self.index]
+        if whole.dtype is not self.dtype:
+            whole = whole.as_strided([0], [1]).view(self.dtype)
         return whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.offset)
 
 
