@@ -190,7 +190,13 @@ def matrix(x):
 PRODUCT = {"dtypes": SINGLE, "tolerance": 1e-3}
 cases("mm", lambda op, x, y: op(matrix(x), matrix(y).T), **PRODUCT)
 cases("bmm", lambda op, x, y: op(matrix(x)[None].mT, matrix(y)[None]), **PRODUCT)
-cases("addmm", lambda op, x, y, z: op(matrix(x), matrix(y), matrix(z).T @ matrix(z)), SINGLE, values="plain", tolerance=1e-2)
+cases(
+    "addmm",
+    lambda op, x, y, z: op(matrix(x), matrix(y), matrix(z).T @ matrix(z)),
+    SINGLE,
+    values="plain",
+    tolerance=1e-2,
+)
 cases("baddbmm", lambda op, x, y: op(matrix(x)[0], matrix(x)[None].mT, matrix(y)[None]), **PRODUCT)
 cases("mv", lambda op, x, y: op(matrix(x), matrix(y)[0]), **PRODUCT)
 cases("dot", lambda op, x, y: op(matrix(x)[0], matrix(y)[0]), FLOATS, tolerance=1e-4)
@@ -199,7 +205,14 @@ cases("gather", lambda op, x, index: op(x, -1, index[..., :5]), ALL)
 cases("index_select", lambda op, x, rows: op(x, 0, rows), ALL)
 cases("index", lambda op, x, index: op(x, [None] * (x.ndim - 1) + [matrix(index)[:2, :3] - 1]), ALL)
 cases("embedding", lambda op, x, index: op(matrix(x).T, index[..., :2]), FLOATS)
-cases("embedding_dense_backward", lambda op, x, rows: op(x[..., None], rows.view(-1, *[1] * (x.ndim - 1)).expand(x.shape), len(x), -1, False), FLOATS, tolerance=1e-4)
+cases(
+    "embedding_dense_backward",
+    lambda op, x, rows: op(
+        x[..., None], rows.view(-1, *[1] * (x.ndim - 1)).expand(x.shape), len(x), -1, False
+    ),
+    FLOATS,
+    tolerance=1e-4,
+)
 cases("scatter", lambda op, x, index, y: op(x, -1, index[..., :5], y), ALL)
 cases("scatter number", lambda op, x, index: op(x, -1, index[..., :5], 1), ALL)
 cases("scatter_add", lambda op, x, index, y: op(x, -1, index.clamp(max=3), y), NUMBERS, tolerance=1e-4)
@@ -207,7 +220,11 @@ cases("index_add", lambda op, x, rows, y: op(x, 0, rows.clamp(max=3), y), NUMBER
 cases("index_put, _index_put_impl", lambda op, x, rows, y: op(x, [rows - len(x)], y), ALL)
 cases("index_put adding", lambda op, x, rows, y: op(x, [rows.clamp(max=3)], y, True), NUMBERS, tolerance=1e-4)
 
-cases("_foreach_sqrt, _foreach_neg, _foreach_zero, _foreach_norm", lambda op, x: op([x[:1], x[-1]][: len(x)]), FLOATS)
+cases(
+    "_foreach_sqrt, _foreach_neg, _foreach_zero, _foreach_norm",
+    lambda op, x: op([x[:1], x[-1]][: len(x)]),
+    FLOATS,
+)
 cases("_foreach_add, _foreach_sub, _foreach_copy", lambda op, x, y: op([x], [y]), NUMBERS)
 cases("_foreach_mul, _foreach_div", lambda op, x: op([x[1:], x[0]], [2.0, 0.5]), FLOATS)
 cases("_foreach_lerp", lambda op, x, y: op([x[1:], x[0]], [y[1:], y[0]], 0.75), FLOATS)
@@ -218,7 +235,9 @@ def adam(_, x, y, z):
     weight, gradient, mean, square = (each.flatten().clone() for each in (x, y, z, z * z))
     options = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
     count, scale = x.new_full((), 3), x.new_full((), 1.5)
-    aten._fused_adam_([weight], [gradient], [mean], [square], [], [count], lr=0.1, eps=1e-8, grad_scale=scale, **options)
+    aten._fused_adam_(
+        [weight], [gradient], [mean], [square], [], [count], lr=0.1, eps=1e-8, grad_scale=scale, **options
+    )
     return weight, gradient, mean, square
 
 

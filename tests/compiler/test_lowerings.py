@@ -71,9 +71,13 @@ def torch_accepts(function, specs):
 @each_case
 def test_native_code_gives_what_torch_does(case, each_processor):
     rng = choices(case.name, each_processor)
-    dtypes = [case.dtypes[0], rng.choice(case.dtypes)] if each_processor == "host" else [rng.choice(case.dtypes)]
+    dtypes = (
+        [case.dtypes[0], rng.choice(case.dtypes)] if each_processor == "host" else [rng.choice(case.dtypes)]
+    )
     for dtype in dtypes:
-        step = compare(calling(case.call, case.operator), case.specs(some_shape(rng), dtype, rng), case.tolerance)
+        step = compare(
+            calling(case.call, case.operator), case.specs(some_shape(rng), dtype, rng), case.tolerance
+        )
         assert is_native(step), step.explain()
 
 
@@ -143,7 +147,9 @@ def out_forms():
         # These of torch's own kernels take the tensor that they write to be dense.
         layouts = ["offset"] if "softmax" in case.name or "gelu" in case.name else WRITABLE
         specs = [Spec(x.shape, x.dtype, rng.choice(layouts)) for x in results] + specs
-        function = writing(case.call, case.operator, "grad_input" if "backward" in case.name else "out", len(results))
+        function = writing(
+            case.call, case.operator, "grad_input" if "backward" in case.name else "out", len(results)
+        )
         if torch_accepts(function, specs):
             yield pytest.param(case, function, specs, id=case.name)
 
@@ -157,7 +163,11 @@ def test_out_forms_write_their_own_elements_only(case, function, specs):
 def gradients(call, operator):
     def function(*tensors):
         tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
-        loss = sum((y * y.detach().clamp(-1, 2)).sum() for y in tensors_in(call(operator, *tensors)) if y.requires_grad)
+        loss = sum(
+            (y * y.detach().clamp(-1, 2)).sum()
+            for y in tensors_in(call(operator, *tensors))
+            if y.requires_grad
+        )
         return torch.autograd.grad(loss, [x for x in tensors if x.requires_grad], allow_unused=True)
 
     return function
@@ -166,7 +176,9 @@ def gradients(call, operator):
 def backward_passes():
     for case in CASES:
         rng, function = choices(case.name, "backward"), gradients(case.call, case.operator)
-        specs = case.specs((7, 17), torch.float32, rng, "positive" if case.name.startswith(("pow", "log")) else "plain")
+        specs = case.specs(
+            (7, 17), torch.float32, rng, "positive" if case.name.startswith(("pow", "log")) else "plain"
+        )
         if torch_accepts(function, specs):
             yield pytest.param(case, function, specs, id=case.name)
 
@@ -222,7 +234,9 @@ def test_functions_are_accurate_over_their_whole_range(name, each_processor):
 @pytest.mark.parametrize("shape", [(5000,), (100_000,), (3_000_000,), (8000, 16), (100_000, 16)])
 def test_long_sums_keep_their_digits(shape):
     x = torch.rand(shape, generator=torch.Generator().manual_seed(0)) + 1000
-    torch.testing.assert_close(briskrl.jit(lambda x: x.sum(0))(x), x.double().sum(0).float(), rtol=1e-5, atol=0)
+    torch.testing.assert_close(
+        briskrl.jit(lambda x: x.sum(0))(x), x.double().sum(0).float(), rtol=1e-5, atol=0
+    )
 
 
 def test_a_variance_survives_a_distant_mean():
@@ -230,8 +244,25 @@ def test_a_variance_survives_a_distant_mean():
     assert briskrl.jit(lambda x: x.var(correction=0), strict=True)(x).item() == pytest.approx(2 / 3)
 
 
+def test_the_norm_of_one_number_neither_overflows_nor_underflows():
+    x = torch.tensor([[-(2.0**100)], [2.0**-100]])
+    assert briskrl.jit(lambda x: x.norm(dim=1), strict=True)(x).tolist() == [2.0**100, 2.0**-100]
+
+
+def test_floats_beyond_an_integer_dtype_become_what_they_do_in_torch():
+    x = torch.tensor([math.nan, math.inf, -math.inf, 3e9, -3e9] * 4)
+    assert torch.equal(briskrl.jit(lambda x: x.int(), strict=True)(x), x.int())
+
+
+def test_operands_that_a_lowering_does_not_expect_go_to_torch():
+    compare(lambda x: torch.arange(6, out=x), [Spec((2, 3))])
+    compare(lambda x: x + torch.arange(False, True, True), [Spec((2, 3))])
+
+
 def test_integers_never_pass_through_floats():
-    step = briskrl.jit(lambda x: (x + 1, x.sum(), x.argmax(), x == 2**60, x.clamp(max=2**60 + 1)), strict=True)
+    step = briskrl.jit(
+        lambda x: (x + 1, x.sum(), x.argmax(), x == 2**60, x.clamp(max=2**60 + 1)), strict=True
+    )
     plus, total, largest, equal, clamped = step(torch.tensor([2**60, 2**60 + 2, 2**60 + 1]))
     assert is_native(step)
     assert (plus - 2**60).tolist() == [1, 3, 2] and (clamped - 2**60).tolist() == [0, 1, 1]
@@ -249,7 +280,9 @@ MIXED = {
 
 @pytest.mark.parametrize("name", MIXED)
 def test_dtypes_are_promoted_as_in_torch(name):
-    for pair in itertools.permutations([torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8], 2):
+    for pair in itertools.permutations(
+        [torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8], 2
+    ):
         compare(MIXED[name], [Spec((3,), dtype) for dtype in pair], calls=2)
 
 
@@ -257,10 +290,20 @@ def test_writing_a_wider_dtype_in_place_rounds_once():
     def function(x, y):
         return x.sub_(y)
 
-    assert briskrl.jit(function)(torch.ones(5), torch.full((5,), 1 - 2**-40, dtype=torch.float64))[0] == 2**-40
+    assert (
+        briskrl.jit(function)(torch.ones(5), torch.full((5,), 1 - 2**-40, dtype=torch.float64))[0] == 2**-40
+    )
 
 
-@pytest.mark.parametrize("name", [name for case in CASES if "softmax" in (name := case.name) or name.startswith(("var", "std", "repeat", "roll", "native", "mv", "logsum"))])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for case in CASES
+        if "softmax" in (name := case.name)
+        or name.startswith(("var", "std", "repeat", "roll", "native", "mv", "logsum"))
+    ],
+)
 def test_decompositions_hold_in_inference_mode(name):
     (case,) = (case for case in CASES if case.name == name)
     with torch.inference_mode():
@@ -357,7 +400,10 @@ def test_any_index_gives_torchs_result_or_error(name, dtype):
     for last in (2, 4, 5, 6, -1, -5, -6, -100, limits.max, limits.min, limits.max // 2 + 2, 3):
         ours, torchs = torch.arange(225.0).view(15, 15), torch.arange(225.0).view(15, 15)
         index = torch.tensor([1, 3, last], dtype=dtype)
-        actual, expected = outcome(step, ours[5:10, 5:10], index), outcome(function, torchs[5:10, 5:10], index)
+        actual, expected = (
+            outcome(step, ours[5:10, 5:10], index),
+            outcome(function, torchs[5:10, 5:10], index),
+        )
         assert_same(actual, expected)
         if isinstance(expected, tuple):
             errors += 1
@@ -373,7 +419,10 @@ def test_kernels_stay_inside_tensors_that_border_on_forbidden_pages(each_process
         pages = mmap.mmap(-1, 6 * mmap.PAGESIZE)
         whole = torch.frombuffer(pages, dtype=torch.uint8).view(6, -1)
         for page in (whole[0], whole[-1]):
-            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.data_ptr()), ctypes.c_size_t(len(page)), 0) == 0
+            assert (
+                ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.data_ptr()), ctypes.c_size_t(len(page)), 0)
+                == 0
+            )
         start = 5 * mmap.PAGESIZE - x.nbytes if at_end else mmap.PAGESIZE
         return torch.frombuffer(pages, dtype=x.dtype, count=x.numel(), offset=start).view(x.shape).copy_(x)
 
@@ -398,7 +447,9 @@ def whole_numbers(rng, *shape):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1), (1, 17, 130), (7, 1, 17), (17, 7, 1), (13, 33, 67), (64, 64, 3), (50, 131, 77)], ids=str
+    "sizes",
+    [(1, 1, 1), (1, 17, 130), (7, 1, 17), (17, 7, 1), (13, 33, 67), (64, 64, 3), (50, 131, 77)],
+    ids=str,
 )
 def test_products_of_odd_sizes_are_exact_in_every_layout(sizes, each_processor):
     (rows, terms, columns), rng = sizes, choices(sizes, each_processor)
@@ -420,14 +471,18 @@ def test_products_of_odd_sizes_are_exact_in_every_layout(sizes, each_processor):
 def test_batches_of_products_are_exact(each_processor):
     rng = choices("batches", each_processor)
     for count, rows, terms, columns in [(2, 7, 17, 5), (3, 30, 100, 90), (5, 9, 8, 1)]:
-        specs = [whole_numbers(rng, count, *shape) for shape in [(1, columns), (rows, terms), (terms, columns)]]
+        specs = [
+            whole_numbers(rng, count, *shape) for shape in [(1, columns), (rows, terms), (terms, columns)]
+        ]
         assert is_native(compare(lambda *tensors: torch.baddbmm(*tensors), specs, tolerance=0, calls=2))
 
 
 @pytest.mark.parametrize("sizes", [(0, 3, 4), (3, 0, 4), (3, 4, 0), (20, 3000, 20)], ids=str)
 def test_empty_and_long_products_give_what_torch_does(sizes):
     specs = [whole_numbers(choices(sizes), *shape) for shape in (sizes[2:], sizes[:2], sizes[1:])]
-    compare(lambda *tensors: (torch.addmm(*tensors), torch.addmm(*tensors, beta=0, alpha=2)), specs, tolerance=0)
+    compare(
+        lambda *tensors: (torch.addmm(*tensors), torch.addmm(*tensors, beta=0, alpha=2)), specs, tolerance=0
+    )
 
 
 # Threads
@@ -439,7 +494,9 @@ def large_work(x, y):
 
 
 @pytest.mark.parametrize(
-    "shape", [(256, 64), (600, 16), (1100, 8), (2100, 4), (300, 32), (3, 3001), (131, 67), (2, 70, 64)], ids=str
+    "shape",
+    [(256, 64), (600, 16), (1100, 8), (2100, 4), (300, 32), (3, 3001), (131, 67), (2, 70, 64)],
+    ids=str,
 )
 def test_any_number_of_threads_gives_the_same_bits(shape, each_processor):
     def function(x, y):
@@ -460,7 +517,15 @@ def test_any_number_of_threads_gives_the_same_bits(shape, each_processor):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"eps": 0.0}, {"eps": 1e-20}, {"betas": (0.0, 0.9)}, {"weight_decay": 0.1}, {"amsgrad": True}, {"maximize": True}],
+    [
+        {},
+        {"eps": 0.0},
+        {"eps": 1e-20},
+        {"betas": (0.0, 0.9)},
+        {"weight_decay": 0.1},
+        {"amsgrad": True},
+        {"maximize": True},
+    ],
     ids=str,
 )
 def test_fused_adam_follows_torchs_with_any_options(options):
@@ -487,6 +552,8 @@ def test_the_functional_form_of_fused_adam_leaves_its_arguments_alone():
 
     def function(*tensors):
         weight, gradient, mean, square, count = ([x] for x in tensors)
-        return aten._fused_adam.default(weight, gradient, mean, square, [], count, lr=0.1, eps=1e-8, **options)
+        return aten._fused_adam.default(
+            weight, gradient, mean, square, [], count, lr=0.1, eps=1e-8, **options
+        )
 
     compare(function, [Spec((17,), values="positive")] * 4 + [Spec((), values="positive")])

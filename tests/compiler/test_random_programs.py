@@ -53,7 +53,9 @@ VALUES = [
     lambda x, y, n: x.clone(),
     lambda x, y, n: x.double().sin().float(),
     lambda x, y, n: x.lerp(fit(y, x), 0.3),
-    lambda x, y, n: torch.cat([x, mixed(x, y)], axis(x, n))[:40, ..., :40] if x.ndim > 1 else torch.stack([x, -x]),
+    lambda x, y, n: (
+        torch.cat([x, mixed(x, y)], axis(x, n))[:40, ..., :40] if x.ndim > 1 else torch.stack([x, -x])
+    ),
     lambda x, y, n: x.sum(axis(x, n), keepdim=n > 3) / x.shape[axis(x, n)],
     lambda x, y, n: x.mean(),
     lambda x, y, n: x.expand(2, *x.shape).sum(0) / 2,
@@ -87,7 +89,11 @@ WRITES = [
 
 numbers = st.integers(0, 7)
 shapes = st.lists(st.sampled_from([1, 2, 3, 7, 17]), min_size=1, max_size=2).map(tuple)
-specs = st.lists(st.builds(Spec, shapes, st.just(torch.float32), st.sampled_from(WRITABLE), st.just("plain")), min_size=4, max_size=4)
+specs = st.lists(
+    st.builds(Spec, shapes, st.just(torch.float32), st.sampled_from(WRITABLE), st.just("plain")),
+    min_size=4,
+    max_size=4,
+)
 
 
 def programs(*kinds):

@@ -266,6 +266,8 @@ def _mean(plan: Plan, out: Tensor, x: Tensor, *options: Any) -> None:
 @_lowers("linalg_vector_norm", "norm")
 def _norm(plan: Plan, out: Tensor, x: Tensor, order: float = 2, *options: Any) -> None:
     _require(order == 2)
+    if x.numel() == out.numel():  # As in torch, a single number is not squared, which could overflow.
+        return _arithmetic("abs", plan, out, x.view(out.shape))
     _reduce(_SQUARES, plan, out, x, *options)
     _arithmetic("sqrt", plan, out, out)
 

@@ -38,7 +38,10 @@ class Plan:
         self._operation = operation
         try:
             lowering(self, operation)
-        except NoLowering:
+        except (
+            NoLowering,
+            RuntimeError,
+        ):  # The latter is torch's, if the operands fit no view that is needed.
             del self.stages[count:]
             while len(self.renamed) > renamed:
                 self.renamed.popitem()
