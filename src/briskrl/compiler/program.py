@@ -111,7 +111,7 @@ class Program:
         """The tensor in this program's memory, or a `_View` if it is part of an input."""
         if (block := self._block(tensor)) in self._inputs:
             index = self._inputs[block]
-            return _View(index, tensor, tensor.storage_offset() - self._input_starts[index])
+            return _View(index, tensor, int(tensor.storage_offset() - self._input_starts[index]))
         if block not in self._places:  # The operation that uses it is never run.
             return None
         storage, start = self._places[block]
