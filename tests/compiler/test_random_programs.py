@@ -1,4 +1,4 @@
-"""A program is a list of instructions. Each takes some of the tensors that exist so far, and adds its result to them."""
+"""A program is a list of instructions. Each takes some of the tensors so far, and adds its result to them."""
 
 import math
 

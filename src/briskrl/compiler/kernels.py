@@ -14,7 +14,7 @@ def adam(
 ) -> None:
     """One step. `state` is the means, squares and counts. Every tensor is flat. Gradients are divided by `scale`."""
     means, squares, counts = state
-    torch._foreach_add_(counts, 1)  # type: ignore[arg-type]
+    torch._foreach_add_(counts, 1)
     options = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
     torch._fused_adam_(
         weights, gradients, means, squares, [], counts, lr=lr, eps=eps, grad_scale=scale, **options
@@ -26,7 +26,7 @@ def adam(
 def lerp(tensors: list[Tensor], ends: list[Tensor], share: float) -> None:
     """Moves each tensor the `share` of the way to its end."""
     if tensors and type(share) in (int, float):
-        torch._foreach_lerp_(tensors, ends, share)  # type: ignore[arg-type]
+        torch._foreach_lerp_(tensors, ends, share)
     else:  # A share that keeps changing is an input of the compiled step, which that operator cannot take.
         for tensor, end in zip(tensors, ends, strict=True):
             tensor.lerp_(end, share)
