@@ -29,6 +29,8 @@ from briskrl.compiler import loops, lowerings
 from briskrl.compiler.formulas import ARITHMETIC, PREDICATES
 from briskrl.compiler.recording import tensors_in
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+
 SEED = 0
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
