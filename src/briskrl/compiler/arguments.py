@@ -97,16 +97,19 @@ class Copies:
 
     def __init__(self, data: Any, replace: Callable[[Any], Any]) -> None:
         self._containers: list[tuple[Any, Any, Any]] = []
+        self._originals: dict[int, tuple[Any, Any]] = {}  # each copy, by its identity, and its original
         self.classes: set[type] = set()
         self.data = self._copy(data, replace)
 
     def _copy(self, data: Any, replace: Callable[[Any], Any]) -> Any:
         if (members := members_of(data)) is None:
-            return replace(data)
-        self.classes.add(type(data))
-        new = maker(data)([self._copy(part, replace) for part in parts_of(data)])
-        if not isinstance(members, tuple):
-            self._containers.append((members, members_of(new), copy.copy(members_of(new))))
+            new = replace(data)
+        else:
+            self.classes.add(type(data))
+            new = maker(data)([self._copy(part, replace) for part in parts_of(data)])
+            if not isinstance(members, tuple):
+                self._containers.append((members, members_of(new), copy.copy(members_of(new))))
+        self._originals[id(new)] = new, data
         return new
 
     def pass_on_changes(self) -> bool:
@@ -115,8 +118,9 @@ class Copies:
             (old, new) for old, new, before in self._containers if _identities(new) != _identities(before)
         ]
         for old, new in changed:
+            parts = [self._originals.get(id(part), (part, part))[1] for part in parts_of(new)]
             old.clear()
-            old.update(new) if isinstance(old, dict) else old.extend(new)
+            old.update(zip(new, parts, strict=True)) if isinstance(old, dict) else old.extend(parts)
         return bool(changed)
 
 
