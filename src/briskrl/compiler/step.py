@@ -1,6 +1,7 @@
 """`jit`: chooses, at each call, between a version of a function that still holds and a new recording."""
 
 import os
+import sys
 import threading
 import types
 import warnings
@@ -30,6 +31,7 @@ _MOST_VERSIONS = 32  # Beyond these, the oldest is dropped.
 _CALLS_TO_REPAY = 100  # A recording costs about as much as this many plain calls.
 _FIRST_CALLS = 2  # that may have side effects, such as making an optimiser's state
 _ALWAYS_CHANGING = "progress"  # `train` sets this attribute of an algorithm before every round.
+_MARK_IT = "Or put only the gradient step in a method of its own, and mark that with @briskrl.jit"
 _PLAIN: Any = object()
 
 # Each says whether one of torch's own tracers or modes wants to see, or to change, every operator.
@@ -97,7 +99,10 @@ class Step(Transparent):
         self._warned = not self.warns
         self._lock = threading.RLock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        module, name = self.__module__, getattr(self, "__qualname__", "")
+        if module != "__main__" and getattr(sys.modules.get(module), name, None) is self:
+            return name  # It has taken the name under which pickle would look for its function.
         # Machine code holds the addresses of the original's tensors.
         return type(self), (self.function, self.mode, self.cuda_graphs, self._name)
 
@@ -127,7 +132,10 @@ class Step(Transparent):
             return "Plain torch, because jit is turned off."
         if self._given_up:
             return f"Plain torch, because {self._given_up}"
-        lines = [version.explain() for _, version in self._oldest_first]
+        ways: dict[str, dict[str, None]] = {}
+        for _, version in self._oldest_first:
+            ways.setdefault(version.how(), {})[version.shapes] = None
+        lines = [f"For {' or '.join(shapes)}: {how}" for how, shapes in ways.items()]
         lines += [f"Plain torch, because {self._latest}"] if self._latest else []
         return (
             "\n".join(lines) or "It has not been compiled, since it has not been called with jit turned on."
@@ -179,22 +187,26 @@ class Step(Transparent):
         return self.mode is True or _RUN.get()[0] is True
 
     def _plain(self, refusal: Any) -> Any:
+        if self.gives_way and refusal.remedy:
+            refusal = refusal._replace(remedy=f"{refusal.remedy}. {_MARK_IT}")
         if self._strict and refusal is not _GAVE_WAY:
             raise RuntimeError(f"{self._name} cannot be compiled, because {refusal}")
         if refusal.remedy and not self._warned:
             self._warned = True
+            level = 1
+            while sys._getframe(level - 1).f_globals is globals():
+                level += 1
             warnings.warn(
-                f"{self._name} runs as plain torch, which is slower, because {refusal}", stacklevel=4
+                f"{self._name} runs as plain torch, which is slower, because {refusal}", stacklevel=level
             )
         return _PLAIN
 
     def _note_changes(self, key: Any, arguments: Arguments) -> Refusal | None:
         """Remembers which numbers have changed. If recordings do not repay their cost, it says why."""
-        self._recordings += 1
         versions = [x for x in self._versions.get(key, ()) if x.takes(*arguments.tensors)]
         broken = versions[0].guards.broken() if versions else []
         self._changing.update({guard.place: guard for guard in broken if guard.is_number})
-        if self._recordings <= _MOST_VERSIONS + self._calls // _CALLS_TO_REPAY:
+        if self._recordings < _MOST_VERSIONS + self._calls // _CALLS_TO_REPAY:
             return None
         if broken:
             problem = f"depends on {broken[0].name}, which keeps changing"
@@ -209,7 +221,10 @@ class Step(Transparent):
         trial = Trial(self.function, call, self._numbers, not self._strict)
         trial.gives_way = self.gives_way
         trial.run()
-        refusal = trial.watcher.refusal
+        self._recordings += 1
+        if refusal := trial.watcher.refusal:
+            for place in self._changing:  # Another value of a number would only be refused again.
+                trial.watcher.guards.pop(place, None)
         if self.gives_way and trial.calls_steps:
             self._given_up = _GAVE_WAY
             return trial.result
@@ -262,10 +277,10 @@ class Step(Transparent):
         ]
         needs_another = trial.recording.reads_values or trial.unexplained_literals or certain
         if not changing and not needs_another:
-            return Native(trial)
+            return _lowered(trial)
         trial.undo()
         for sources in [changing, certain] if changing != certain else [certain]:
-            second = Trial(self.function, call, self._numbers, not self._strict, sources)
+            second = Trial(self.function, call, self._numbers, False, sources)
             try:
                 second.run()
                 failed = (
@@ -279,7 +294,7 @@ class Step(Transparent):
                 second.undo()
                 raise
             if not (failed or second.recording.reads_values or second.unexplained_literals):
-                return Native(second)
+                return _lowered(second)
             second.undo()
         for guard in changing:
             del trial.watcher.guards[guard.place]
@@ -287,6 +302,8 @@ class Step(Transparent):
             refusal = Refusal(
                 line, "reads a tensor's value in Python", "Keep it a tensor, and choose with torch.where"
             )
+        elif second.watcher.refusal:
+            refusal = second.watcher.refusal
         elif failed and certain:
             problem = f"needs {_ALWAYS_CHANGING}, which keeps changing, as a Python number"
             refusal = Refusal(
@@ -322,6 +339,16 @@ class _Steps(dict[Step, Step]):
 _GAVE_WAY = Refusal("it", "calls steps that are compiled by themselves", "")
 _TOO_LARGE = Refusal("it", "works on tensors so large that Python's share of the time is small", "")
 _NO_GRAPHS = Refusal("it", "runs on a GPU, where a step is only compiled with cuda_graphs=True", "")
+
+
+def _lowered(trial: Trial) -> Version:
+    try:
+        return Native(trial)
+    except Exception as error:
+        trial.undo()
+        return Version(
+            trial, Refusal("it", f"met an error in the compiler ({error!r})", "Please report this")
+        )
 
 
 def _unfit(arguments: Arguments, graphs: bool) -> Refusal | None:

@@ -28,7 +28,7 @@ class Version:
         self.guards = Guards(trial.guards, tensors)
         self.takes = layout_check(trial.arguments.tensors)
         self._objects = trial.arguments.objects  # alive, since the key has only their identities
-        self._shapes = ", ".join(str(list(x.shape)) for x in trial.arguments.tensors) or "no tensors"
+        self.shapes = ", ".join(str(list(x.shape)) for x in trial.arguments.tensors) or "no tensors"
 
     def holds(self) -> bool:
         return self.guards.hold()
@@ -36,10 +36,7 @@ class Version:
     def run(self, arguments: Arguments, as_arrays: bool) -> Any:
         raise NotImplementedError
 
-    def explain(self) -> str:
-        return f"For {self._shapes}: {self._how()}"
-
-    def _how(self) -> str:
+    def how(self) -> str:
         return f"plain torch, because {self.refusal}"
 
 
@@ -61,7 +58,7 @@ class Graph(Version):
         result = self._graphed(*arguments.tensors, *map(torch.tensor, arguments.arrays))
         return to_arrays(result) if as_arrays else result
 
-    def _how(self) -> str:
+    def how(self) -> str:
         return "a CUDA graph."
 
 
@@ -73,7 +70,8 @@ class Native(Version):
         used = set(map(memory_of, recording.outside()))
         # A gradient that is read must stay the same tensor. One that is only replaced may be any.
         kept = [x for x in states if x.grad is not None and memory_of(x.grad) in used]
-        touched = [x for x in states if x.tensor.requires_grad and x.tensor.is_leaf] * trial.watcher.uses_grad
+        # An optimiser steps a frozen weight too, if that has a gradient.
+        touched = [x for x in states if trial.watcher.uses_grad and x.tensor.is_leaf and _may_have_grad(x)]
         after = [(x.tensor, x.tensor.grad) for x in touched if x.tensor.grad is not x.grad]
         trial.undo()
         grads = [TensorState.of(x.grad, "grad") for x in kept if x.grad is not None]
@@ -124,12 +122,18 @@ class Native(Version):
         self._places = tensors, places, list(map(Tensor.data_ptr, tensors))
         return self._places
 
-    def _how(self) -> str:
+    def how(self) -> str:
         native, in_torch = self._program.native, self._program.in_torch
         calls = ", ".join(f"{name} ({count})" for name, count in in_torch.most_common())
         return f"native code for {native.total()} operations" + (
             f", and torch for {calls}." if calls else "."
         )
+
+
+def _may_have_grad(state: TensorState) -> bool:
+    tensor = state.tensor
+    has_one = state.grad is not None or tensor.grad is not None
+    return has_one or tensor.requires_grad or type(tensor) is torch.nn.Parameter
 
 
 def _builder(result: Any, places: dict[int, Any], as_arrays: bool) -> Builder:
