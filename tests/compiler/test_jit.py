@@ -414,7 +414,9 @@ class Unfit:
 
     def reseeding(_):
         config = Config()
-        return lambda x: torch.randn(3, generator=torch.manual_seed(config.scale)), setting(config, "scale", 0)
+        return lambda x: torch.randn(3, generator=torch.manual_seed(config.scale)), setting(
+            config, "scale", 0
+        )
 
     def branch_on_a_value(_):
         limit = torch.tensor(100.0)
@@ -650,7 +652,7 @@ def test_torch_s_layers_compile_for_learning_and_for_acting(name):
     def case(_):
         net = NETWORKS[name]()
         update, act = descending(net, torch.optim.SGD(net.parameters(), 0.1)), inferring(net)
-        return lambda x: update(x) if net.training else act(x), net.eval
+        return lambda x: update(x) if net.training else [act(x)], net.eval
 
     assert is_native(both_ways(case, calls=2))
 

@@ -7,7 +7,7 @@ That recording also avoids the places where torch's own Python reads a tensor's 
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -51,6 +51,10 @@ class Numbers:
     def __exit__(self, *_: object) -> None:
         for source, value in zip(self.sources, self.values, strict=True):
             source.write(value)
+
+    def escape(self) -> NoReturn:
+        self.escaped = True
+        raise TypeError("This needs a real number.")
 
     def update(self) -> bool:
         """Takes the sources' present values. False if the function would now take another path."""
@@ -102,8 +106,7 @@ class Number(Transparent):
         return NotImplemented  # Having this method lets torch pass a `Number` on to `Substitutions`.
 
     def _escape(self, *_: Any) -> Any:
-        self.numbers.escaped = True
-        raise TypeError("This needs a real number.")
+        self.numbers.escape()
 
     __float__ = __int__ = __index__ = __hash__ = __repr__ = __format__ = __round__ = __array__ = _escape
 
@@ -157,8 +160,7 @@ class Substitutions(TorchFunctionMode):
             return self._slot(args[0]).to(copy=True, **{"dtype": torch.get_default_dtype()} | kwargs)
         floats = [x for x in tensors_in(args) if x.is_floating_point()]
         if name not in _TAKE_TENSORS or not floats:
-            self.numbers.escaped = True
-            raise TypeError("This needs a real number.")
+            self.numbers.escape()
 
         def convert(x: Any) -> Any:
             return self._as_tensor(x, floats[0]) if isinstance(x, int | float) else x
@@ -166,6 +168,8 @@ class Substitutions(TorchFunctionMode):
         return function(*map(convert, args), **{key: convert(x) for key, x in kwargs.items()})
 
     def _as_tensor(self, number: Any, like: Tensor) -> Tensor:
+        if like.dtype not in (torch.float32, torch.float64):
+            self.numbers.escape()  # Torch keeps more digits of a number than such a tensor would.
         if type(number) is Number:
             return self._slot(number).to(like.dtype)
         return number.to(like.dtype) if isinstance(number, Tensor) else like.new_full((), number)

@@ -10,17 +10,18 @@ import sys
 import types
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
+NEWEST_PYTHON = 3, 14  # whose bytecode this module can read
+
 # Code whose only effects are on tensors and on the objects that it is given.
 _TRUSTED = re.compile(
     r"(torch\.(nn|optim|autograd|distributions|amp|functional|overrides|_tensor|_VF|_jit_internal|_compile|_ops"
     r"|_dynamo\.eval_frame|utils\._contextlib|utils\._foreach_utils|jit\._trace|compiler)"
-    r"|abc|_collections_abc|collections|contextlib|dataclasses|enum|functools|typing)(\.|$)"
+    r"|abc|_collections_abc|collections|contextlib|dataclasses|enum|functools|typing|typing_extensions)(\.|$)"
 )
 _BUILTINS = (
     "abs all any bool callable dict divmod enumerate filter float format frozenset getattr hasattr id int isinstance "
@@ -31,6 +32,8 @@ _TORCH_QUESTIONS = "get_default_dtype is_grad_enabled is_inference_mode_enabled 
 _OTHERS = [
     functools.partial,
     functools.reduce,
+    object.__new__,
+    tuple.__new__,
     OrderedDict,
     defaultdict,
     types.SimpleNamespace,
@@ -82,16 +85,10 @@ _HIDDEN_READS = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "_
 _HIDDEN_READS |= {"tensor_split", "pack_padded_sequence", "PackedSequence", "pack_sequence"}
 _RESEEDING = {"manual_seed", "set_state", "get_state"}
 HIDDEN_TENSOR_METHODS = {"__array__", "__dlpack__", "__deepcopy__", "__reduce_ex__", "__repr__", "__format__"}
-_BY_NAME = {
-    "getattr",
-    "hasattr",
-    "setattr",
-    "vars",
-    "__dict__",
-    "__getattribute__",
-    "__getattr__",
-    "__setattr__",
-}
+# The words that get at attributes by their names, each with the number of values that come before the name.
+_NAME_AFTER = {"getattr": 1, "hasattr": 1, "setattr": 1, "vars": 1}
+_NAME_AFTER |= dict.fromkeys(("__dict__", "__getattribute__", "__getattr__", "__setattr__"), 0)
+BY_NAME = getattr, hasattr, setattr, vars
 _NAMED = re.compile("LOAD_ATTR|LOAD_METHOD|LOAD_SUPER_ATTR|(STORE|DELETE)_ATTR|(LOAD|STORE|DELETE)_DEREF")
 _ATTRIBUTE = re.compile("LOAD_ATTR|LOAD_METHOD|(STORE|DELETE)_ATTR")
 _GLOBAL = re.compile("(LOAD|STORE|DELETE)_(GLOBAL|NAME)")
@@ -120,6 +117,7 @@ class Line:
     attributes: set[str] = field(default_factory=set)  # with the variables of enclosing functions
     globals: set[str] = field(default_factory=set)
     stores: set[str] = field(default_factory=set)
+    literals: set[str] = field(default_factory=set)  # the names that it gives to `getattr` and its kin
     # Each of those names with the attribute that is taken of it at once, or with None if it is used in another way.
     pairs: set[tuple[str, str | None]] = field(default_factory=set)
     uses_grad: bool = False
@@ -132,13 +130,21 @@ def lines_of(code: types.CodeType) -> dict[int | None, Line]:
     instructions = [x for x in dis.get_instructions(code) if x.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
     for i, instruction in enumerate(instructions):
         line, name = lines[instruction.positions and instruction.positions.lineno], instruction.argval
-        if instruction.opname == "IMPORT_NAME":
-            line.problem = "imports a module", "Import it at the top of the file"
-        elif _GLOBAL.fullmatch(instruction.opname):
+        if instruction.opname == "MATCH_CLASS":
+            line.attributes.update(keywords := instructions[i - 1].argval)
+            line.pairs.update((keyword, None) for keyword in keywords)
+            if instruction.arg:
+                line.problem = "matches attributes by their positions", "Name them in the pattern"
+            continue
+        if _GLOBAL.fullmatch(instruction.opname):
             line.globals.add(name)
         elif _NAMED.fullmatch(instruction.opname):
             line.attributes.add(name)
         else:
+            if instruction.opname.startswith("IMPORT"):
+                line.problem = "imports a module", "Import it at the top of the file"
+            elif instruction.opcode in dis.hasname or instruction.opname == "LOAD_BUILD_CLASS":
+                line.problem = f"needs the instruction {instruction.opname}", "Do that outside the step"
             continue
         following = instructions[i + 1]
         line.pairs.add((name, following.argval if _ATTRIBUTE.fullmatch(following.opname) else None))
@@ -150,10 +156,11 @@ def lines_of(code: types.CodeType) -> dict[int | None, Line]:
             line.problem = f"reads a tensor's values in Python, through {name}", "Keep them in tensors"
         elif name in _RESEEDING:
             line.problem = f"uses a generator's state, through {name}", "Do that outside the step"
-        elif name in _BY_NAME and (literal := _literal_name(instructions[i + 1 :])):
+        elif name in _NAME_AFTER and (literal := _literal_name(instructions, i)):
             line.attributes.add(literal)
+            line.literals.add(literal)
             line.pairs.add((literal, None))
-        elif name in _BY_NAME:
+        elif name in _NAME_AFTER:
             line.problem = (
                 f"uses {name} with a name that it computes",
                 "Use a dict, a ModuleDict or a ModuleList",
@@ -161,16 +168,30 @@ def lines_of(code: types.CodeType) -> dict[int | None, Line]:
     return lines
 
 
-def _literal_name(following: list[dis.Instruction]) -> str | None:
-    """The "b" of `getattr(x.a, "b")` or `x.__dict__["b"]`, given what follows the first word's instruction."""
-    for instruction, after in pairwise(following):
-        if instruction.opname == "LOAD_CONST":
-            is_whole = re.match("PRECALL|CALL$|LOAD_CONST|BINARY_SUBSCR|STORE_SUBSCR", after.opname)
-            return (
-                instruction.argval
-                if type(instruction.argval) is str and (is_whole or after.argrepr == "[]")
-                else None
-            )
-        if not re.fullmatch("LOAD_(FAST(_BORROW|_CHECK)?|DEREF|GLOBAL|ATTR)", instruction.opname):
+def _literal_name(instructions: list[dis.Instruction], word: int) -> str | None:
+    """The "b" of `getattr(x.a, "b")` or `x.__dict__["b"]`, given the place of the first word's instruction."""
+    values = _NAME_AFTER[instructions[word].argval]
+    if not values and instructions[word - 1].argval in ("object", "__dataclass_builtins_object__"):
+        values = 1  # Called on the class, the method gets the instance first.
+    for i, instruction in enumerate(instructions[word + 1 :], word + 1):
+        if re.fullmatch("LOAD_(FAST(_BORROW|_CHECK)?|DEREF|GLOBAL)", instruction.opname):
+            values -= 1
+        elif instruction.opname != "LOAD_ATTR" or i == word + 1:
             break
-    return None
+    if values or instruction.opname != "LOAD_CONST" or type(instruction.argval) is not str:
+        return None
+    # One more plain value may follow, but nothing that would make the text part of a larger expression.
+    after = instructions[i + 1 : i + 3]
+    if instructions[word].argval == "__dict__":
+        return instruction.argval if "SUBSCR" in after[0].opname or after[0].argrepr == "[]" else None
+    ends = [x.opname in ("PRECALL", "CALL") for x in after]
+    return instruction.argval if ends[0] or (after[0].opname.startswith("LOAD") and ends[1]) else None
+
+
+@functools.lru_cache(4096)
+def tried(code: types.CodeType) -> list[range]:
+    """The offsets of the instructions whose errors the function may catch."""
+    names = " ".join(x.opname for x in dis.get_instructions(code))
+    if not re.search("CHECK_E(XC|G)_MATCH|PUSH_EXC_INFO POP_TOP", names):
+        return []
+    return [range(x.start, x.end) for x in dis.Bytecode(code).exception_entries]  # type: ignore[attr-defined]

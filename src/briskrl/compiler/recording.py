@@ -175,6 +175,7 @@ class Recording(Log):
         masks = operator._opname in ("index", "index_put", "index_put_", "_index_put_impl_") and any(
             index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]
         )
+        self.watcher.check_not_tried()
         if operator.namespace != "aten":
             self.watcher.refuse(f"calls {operator}, which may do anything", "Call it outside the step")
         elif torch.Tag.data_dependent_output in operator.tags:

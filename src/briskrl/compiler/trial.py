@@ -13,14 +13,17 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from briskrl.compiler.arguments import Arguments, Copies, is_number, members_of, parts_of
-from briskrl.compiler.guards import MISSING, VALUES, Guard
+from briskrl.compiler.guards import MISSING, VALUES, Guard, TensorState
 from briskrl.compiler.numbers import Number, Numbers, Substitutions
 from briskrl.compiler.recording import Recording, Refusal, memory_of
 from briskrl.compiler.watching import Watcher, describe
 
 # A recording keeps every intermediate result. Above this size, Python's share of the time no longer matters.
 _MOST_BYTES = 2**26
+# Attributes that a first call adds, and on which no result depends. A scheduler has its optimiser set the first.
+_HARMLESS = "_opt_called", "_briskrl_steps"
 _MOVE_OUT = "Do that outside the step, or keep the value in a tensor and change it in place"
+_ON_A_COPY = "Do that to its `.detach()`"
 
 
 class _Active(threading.local):
@@ -55,19 +58,19 @@ class Trial:
         self.numbers = Numbers(changing or [])
         self._substitutions = None if changing is None else Substitutions(self.numbers, self.recording)
         # Each gets a storage of its own over the same memory, so that views can be traced to one argument.
-        self.inputs = [torch.from_dlpack(x) if x.is_cpu else x for x in self.arguments.tensors]
+        self.inputs = [torch.from_dlpack(x.detach()) if x.is_cpu else x for x in self.arguments.tensors]
         self._first_states = [rng.bit_generator.state for rng in self.arguments.generators]
         self._states = list(map(repr, self._first_states))
         self.result: Any = None
         self.is_first, self.gives_way, self.calls_steps = changing is None, False, False
-        self.may_settle = (
-            False  # Its side effects may be those of a first call alone, such as filling a cache.
-        )
+        # Its side effects may be those of a first call alone, such as filling a cache.
+        self.may_settle = False
 
     def run(self) -> None:
         watcher, grad_mode = self.watcher, torch.is_grad_enabled()
         with ExitStack() as stack:
             stack.enter_context(self.numbers)
+            stack.callback(self._pass_on_changes, [TensorState.of(x, "") for x in self.inputs])
             tensors, numbers = iter(self.inputs), iter(self._numbers.values())
             copies = Copies(
                 self._call,
@@ -75,19 +78,19 @@ class Trial:
             )
             for i in range(len(self.arguments.numbers)):
                 watcher.follow(self._numbers, i, "a number that it is given")
-            watcher.reach((*self.arguments.objects, *copies.classes), "an argument")
+            watcher.carefully(watcher.reach, (*self.arguments.objects, *copies.classes), "an argument")
             # CUDA's backward pass would otherwise run its hooks in another thread, unwatched.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(self.recording)
             if self._substitutions:
                 stack.enter_context(self._substitutions)
-            active.trial = self
             try:
+                active.trial = self
                 self.result = watcher.call(self.function, *copies.data)
             finally:
                 active.trial = None
                 changed_arguments = copies.pass_on_changes()
-            broken = [guard for guard in watcher.guards.values() if not guard.holds()]
+                broken = self._broken_guards()
         self._check_generators()
         self._check_effects(broken)
         if changed_arguments or grad_mode != torch.is_grad_enabled():
@@ -137,6 +140,32 @@ class Trial:
         finally:
             active.trial = self
 
+    def _broken_guards(self) -> list[Guard]:
+        broken = []
+        for guard in self.watcher.guards.values():
+            if guard.kind == "size" and guard.read() > guard.expected:
+                guard.expected += sum(key in _HARMLESS for key in list(guard.holder)[guard.expected :])
+            if not guard.holds():
+                broken.append(guard)
+                if type(stored := guard.read()) is Number:  # It must not outlive the trial.
+                    self.watcher.put(guard, stored.compute())
+        return broken
+
+    def _pass_on_changes(self, states: list[TensorState]) -> None:
+        """Does to the caller's tensors what the function did to `inputs`, apart from their values."""
+        for original, given, state in zip(self.arguments.tensors, self.inputs, states, strict=True):
+            if state.holds() and given.grad is state.grad:
+                continue
+            self.watcher.refuse(
+                "is in a function that changes what kind of tensor an argument is", _ON_A_COPY
+            )
+            if (given.data_ptr(), given.shape, given.stride()) != (state.address, *state.layout[:2]):
+                original.data = given.data
+            if given.is_leaf:
+                original.requires_grad_(given.requires_grad).grad = given.grad
+            elif given is not original:
+                original.copy_(given)  # which joins it to the graph
+
     def _check_generators(self) -> None:
         if self._states != [repr(rng.bit_generator.state) for rng in self.arguments.generators]:
             self.watcher.refuse("is in a function that draws NumPy's random numbers", "Draw them with torch")
@@ -152,6 +181,9 @@ class Trial:
             line = describe(*watcher.stores.get(guard.name, guard.origin))
             watcher.refusal = watcher.refusal or Refusal(line, f"changes {guard.name}", _MOVE_OUT)
         for state in watcher.tensors:
+            if state.storage._cdata in self.recording.created:
+                # It was stored under a computed name before any guard looked there, as pruning does.
+                watcher.refuse(f"is in a function that stores a new tensor as {state.name}", _MOVE_OUT)
             if not state.holds():
                 self.may_settle = True
                 watcher.refuse(
@@ -170,8 +202,15 @@ class Trial:
             self.watcher.refuse(f"returns a {type(result).__name__}", "Return nested tensors and numbers")
 
     def _check_provenance(self) -> None:
-        known = [*self.inputs, *self.fixed, *(x.grad for x in self.watcher.tensors if x.grad is not None)]
-        if not set(map(memory_of, self.recording.outside())) <= set(map(memory_of, known)):
+        states, used = self.watcher.tensors, set(map(memory_of, self.recording.outside()))
+        for state in states * self.watcher.uses_grad:
+            if not state.tensor.is_leaf and memory_of(state.tensor) in used:
+                problem = (
+                    f"is in a function that takes gradients through {state.name}, which was computed before"
+                )
+                self.watcher.refuse(problem, "Detach it, or compute it in the step")
+        known = [*self.inputs, *self.fixed, *(x.grad for x in states if x.grad is not None)]
+        if not used <= set(map(memory_of, known)):
             self.watcher.refuse(
                 "is in a function that uses a tensor of unknown origin", "Make it an argument or an attribute"
             )

@@ -12,8 +12,9 @@ import linecache
 import signal
 import sys
 import types
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from briskrl.compiler import purity
 from briskrl.compiler.guards import MISSING, VALUES, Guard, TensorState
@@ -36,12 +38,11 @@ _PARTS = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-# The order of these does not matter, or a change of it also changes which key has what.
+# The order of these does not matter, apart from the layers that one of `_IN_ORDER` goes through.
 _UNORDERED = ("_modules", "_parameters", "_buffers", "a default argument")
-_OWN = (
-    "briskrl.compiler",
-    "torch._library.simple_registry",
-)  # Torch calls the second for every recorded operator.
+_IN_ORDER = {"__iter__", "_get_item_by_idx", "keys", "values", "items", "named_children"}
+# Torch calls the second for every recorded operator.
+_OWN = "briskrl.compiler", "torch._library.simple_registry"
 _OUTSIDE = "Do that outside the step, and pass any result in as a tensor"
 
 
@@ -59,15 +60,22 @@ class Watcher:
         self.refusal: Refusal | None = None
         self._where: tuple[str, int] = "", 0
         self.stores: dict[str, tuple[str, int]] = {}  # the last line that assigned to each name
-        self._names: set[str] = set()
+        self._names = {"__call__"}  # Torch's code for that has another name.
         self._user_names: set[str] = set()  # those that untrusted code mentions
-        self._pairs: dict[str | None, set[str | None]] = defaultdict(
-            set, {None: {None}}
-        )  # as in `purity.Line`
+        # Those that code outside briskrl mentions, and those of them that need not exist yet.
+        self._foreign_names: set[str] = set()
+        self._optional_names: set[str] = set()
+        # As in `purity.Line`.
+        self._pairs: dict[str | None, set[str | None]] = defaultdict(set, {None: {None}})
         self._tables: list[tuple[dict[str, Any], str]] = []  # of attributes, each with the kind of its guards
-        self._modules: dict[
-            tuple[str | None, types.ModuleType], set[Any]
-        ] = {}  # with the names that were followed
+        # The tables that may gain an attribute, each with the names that its class has.
+        self._growing: list[tuple[dict[str, Any], set[str] | None]] = []
+        # With the names that were followed.
+        self._modules: dict[tuple[str | None, types.ModuleType], set[Any]] = {}
+        self._classes: dict[int, type] = {}  # by the identities of their tables
+        self._handlers: set[Any] = set()  # the code that runs for signals
+        self._is_calling = False
+        self._catches = False  # Whether any code that has run has an `except`.
         self._reached: dict[int, Any] = {}
         self._entered: set[types.CodeType] = set()
         self._known_code: set[types.CodeType] = set()  # whose enclosing variables are guarded, or are local
@@ -77,7 +85,7 @@ class Watcher:
         """The present line. Where briskrl's own code runs for a user's, that is the user's."""
         frame: Any = sys._getframe(1)
         own = None
-        while frame and frame.f_code is not _call.__code__:
+        while self._is_calling and frame and frame.f_code is not _call.__code__:
             module = frame.f_globals.get("__name__") or ""
             if not module.startswith(_OWN) and not purity.is_trusted(module, True):
                 own = own or frame
@@ -92,18 +100,48 @@ class Watcher:
     def refuse(self, problem: str, remedy: str) -> None:
         self.refusal = self.refusal or Refusal(self.line(), problem, remedy)
 
+    def check_not_tried(self) -> None:
+        """Whether an operator raises an error can depend on values, and native code cannot go on to an `except`."""
+        frame: Any = sys._getframe(1)
+        while self._catches and frame and frame.f_code is not _call.__code__:
+            if frame.f_trace and any(frame.f_lasti in span for span in purity.tried(frame.f_code)):
+                self.refuse("runs torch's operators where errors are caught", "Catch them outside the step")
+            frame = frame.f_back
+
+    def put(self, guard: Guard, value: Any) -> None:
+        if guard.kind in ("member", "slot"):
+            type_or_instance = self._classes.get(id(guard.holder), guard.holder)
+            setattr(type_or_instance, guard.key, value)
+        else:
+            guard.write(value)
+
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A debugger's or coverage's own tracing is set aside meanwhile, and so are finalisers."""
-        self.reach(function, "function")
+        if sys.version_info[:2] > purity.NEWEST_PYTHON:
+            self.refusal = Refusal("it", "runs on a version of Python that is too new", "Upgrade briskrl")
+        self.carefully(self.reach, (function, Tensor), "function")
+        self._handlers = {getattr(signal.getsignal(x), "__code__", None) for x in signal.valid_signals()}
         before, collects = sys.gettrace(), gc.isenabled()
         gc.disable()
-        sys.settrace(self._on_call)
         try:
+            self._is_calling = True
+            sys.settrace(tracer := functools.partial(self.carefully, self._on_call))
             return _call(function, args, kwargs)
         finally:
+            if sys.gettrace() is not tracer:
+                self.refuse("is in a function that could not be watched to its end", _OUTSIDE)
             sys.settrace(before)
+            self._is_calling = False
             if collects:
                 gc.enable()
+
+    def carefully(self, inspect: Callable[..., Any], *args: Any) -> Any:
+        """An error in here would otherwise appear in the function, as if it were its own."""
+        try:
+            return inspect(*args)
+        except Exception as error:
+            self.refuse(f"uses an object that cannot be inspected ({error!r})", _OUTSIDE)
+            return None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -123,30 +161,48 @@ class Watcher:
                 self._enter(code, trusted=False)
                 if code.co_freevars and code not in self._known_code:
                     self.refuse("is in a function that cannot be traced to its variables", "Make it a method")
-            return self._on_line
-        if code not in self._entered and not module.startswith("torch"):
-            self._entered.add(code)
-        elif code not in self._entered:
+            self._catches |= bool(purity.tried(code))
+            return functools.partial(self.carefully, self._on_line)
+        if code.co_name in _IN_ORDER and module.startswith("torch.nn.modules"):
+            self._guard_order(frame.f_locals.get("self"))
+        if code not in self._entered:
             self._enter(code, trusted=True)
-            self.uses_grad |= code.co_name == "backward" or (
-                "grad" in code.co_names and not module.startswith("torch.autograd")
-            )
-            if module == "torch._tensor" and code.co_name in purity.HIDDEN_TENSOR_METHODS:
-                self.refuse("reads a tensor's values in Python", "Keep them in tensors")
-            # Such as the tables of hooks for all modules.
-            for name in code.co_names:
-                if name.startswith("_global") and isinstance(frame.f_globals.get(name), dict):
-                    self.follow(frame.f_globals, name, name)
+            if module.startswith("torch"):
+                self._enter_torch(code, module, frame.f_globals)
+            elif code.co_qualname == "suppress.__enter__":
+                self.refuse("suppresses errors", "Catch them outside the step")
         return None
+
+    def _enter_torch(self, code: types.CodeType, module: str, variables: dict[str, Any]) -> None:
+        self.uses_grad |= code.co_name == "backward" or (
+            "grad" in code.co_names and not module.startswith("torch.autograd")
+        )
+        if module == "torch._tensor" and code.co_name in purity.HIDDEN_TENSOR_METHODS:
+            self.refuse("reads a tensor's values in Python", "Keep them in tensors")
+        for name in code.co_names:
+            # Such as the tables of hooks for all modules.
+            if name.startswith("_global") and isinstance(variables.get(name), dict):
+                self.follow(variables, name, name)
+            # A user may replace the functions that layers call.
+            for table in (vars(functional), vars(torch)) * module.startswith("torch.nn"):
+                if (
+                    callable(table.get(name))
+                    and type(self._guard("item", table, name, name)) is types.FunctionType
+                ):
+                    self.reach(table[name], name)
+
+    def _guard_order(self, module: Any) -> None:
+        layers = vars(module)["_modules"] if id(module) in self._reached else {}
+        # Numbered layers cannot change their order without changing their numbers.
+        if list(layers) != list(map(str, range(len(layers)))):
+            self._guard("contents", layers, _key_order, "the order of some layers")
 
     def _is_incidental(self, frame: Any) -> bool:
         """Whether `frame` runs for an import or a signal handler, which are no part of the function."""
         if frame.f_code in self._entered:
             return False
-        handlers = (signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM))
-        codes = {getattr(handler, "__code__", None) for handler in handlers}
         while frame and frame.f_code is not _call.__code__:
-            if frame.f_code in codes or frame.f_code.co_filename.startswith("<frozen importlib"):
+            if frame.f_code in self._handlers or frame.f_code.co_filename.startswith("<frozen importlib"):
                 return True
             frame = frame.f_back
         return False
@@ -171,15 +227,21 @@ class Watcher:
                 if line.problem:
                     self.refuse(*line.problem)
                 for name in line.globals:
-                    is_builtin = name not in frame.f_globals and name in frame.f_builtins
-                    self.follow(frame.f_builtins if is_builtin else frame.f_globals, name, name)
+                    self.follow(frame.f_globals, name, name)
+                    if name not in frame.f_globals:
+                        self.follow(frame.f_builtins, name, name)
                 self._user_names |= line.attributes
                 for name, attribute in line.pairs:
                     self._pairs[name].add(attribute)
+                if not frame.f_globals.get("__name__", "").startswith("briskrl."):
+                    self._foreign_names |= line.attributes
+                    self._optional_names |= line.attributes & (line.stores | line.literals)
+                    for growing in self._growing:
+                        self._guard_absent(*growing)
                 self._mention(line.attributes)
                 for name in (line.globals | self._user_names) & self._unknown.keys():
                     self.refuse(f"uses {name}, {self._unknown[name]}", _OUTSIDE)
-        return None if self.refusal else self._on_line
+        return None if self.refusal else frame.f_trace
 
     def _mention(self, names: set[str]) -> None:
         if new := names - self._names:
@@ -196,12 +258,23 @@ class Watcher:
                 wanted: set[Any] = self._user_names if None in self._pairs[name] else self._pairs[name]
                 for attribute in sorted(wanted - followed):
                     followed.add(attribute)
-                    if attribute in vars(module):
+                    if attribute in vars(module) or attribute in self._pairs[name] | self._optional_names:
                         self.follow(vars(module), attribute, attribute)
 
     def _add_table(self, table: dict[str, Any], kind: str) -> None:
         self._tables.append((table, kind))
         self._follow_all(table, kind, self._names)
+
+    def _add_attributes(self, table: dict[str, Any], inherited: set[str] | None = None) -> None:
+        """Without the `inherited` names it is a function's or a tensor's table, whose size is not guarded."""
+        self._add_table(table, "item")
+        self._growing.append((table, inherited))
+        self._guard_absent(table, inherited)
+
+    def _guard_absent(self, table: dict[str, Any], inherited: set[str] | None) -> None:
+        names = self._optional_names if inherited is None else self._foreign_names & inherited
+        for name in names - table.keys():
+            self._guard("item", table, name, name)
 
     def _follow_all(self, table: dict[str, Any], kind: str, names: set[str]) -> None:
         for name in sorted(table.keys() & names):
@@ -219,8 +292,11 @@ class Watcher:
         guard = Guard(kind, holder, key, name, self._where)
         return self.guards.setdefault(guard.place, guard).expected
 
-    def reach(self, value: Any, name: str, directly: bool = False) -> None:
-        """Guards `value`, which the attribute or variable `name` leads to, and all that it leads to in turn."""
+    def reach(self, value: Any, name: str, directly: bool = False) -> str | None:
+        """Guards `value`, which the attribute or variable `name` leads to, and all that it leads to in turn.
+
+        If `value` cannot be guarded, this says what it is.
+        """
         if issubclass(type(value), Transparent):
             return self.reach(vars(value).get("function"), name)
         if isinstance(value, VALUES + purity.CONSTANTS) or value is MISSING:
@@ -231,27 +307,34 @@ class Watcher:
         if (known := self._reached.get(id(value))) is None:
             known = self._reached[id(value)] = [value, None]
             known[1] = self._open(value, name)
-        if known[1]:
-            self._unknown[name] = known[1]
-            if name.endswith("hooks") or name in self._user_names or name == "function":
-                self.refuse(f"uses {name}, {known[1]}", _OUTSIDE)
+        what = known[1]
+        if any(value is x and name != x.__name__ for x in purity.BY_NAME):
+            what = f"{value.__name__} under another name"
+        if what:
+            self._unknown[name] = what
+            # Torch's code may call it, and a name with spaces is never mentioned.
+            called = callable(value) and type(value) is not weakref.ref and not _is_torch_s(value)
+            if called or " " in name or name in self._user_names or name.endswith(("function", "hooks")):
+                self.refuse(f"uses {name}, {what}", _OUTSIDE)
+        return what
+
+    def _reach_all(self, values: Iterable[Any], name: str) -> str | None:
+        return next(filter(None, [self.reach(value, name) for value in values]), None)
 
     def _open(self, value: Any, name: str) -> str | None:
-        """If `value` cannot be guarded, this says what it is."""
         kind = type(value)
         if isinstance(value, Tensor):
             return self._open_tensor(value, name)
         if kind is torch.Generator:
             self.generators.append(value)
         elif kind in _PARTS:
-            for part in _PARTS[kind]:
-                self.reach(getattr(value, part), name)
+            return self._reach_all([getattr(value, part) for part in _PARTS[kind]], name)
         elif kind is types.FunctionType:
             self._open_function(value, name)
         elif isinstance(value, type) and _is_python_class(value):
             for parent in filter(_is_python_class, value.__mro__):
-                if id(table := gc.get_referents(parent.__dict__)[0]) not in self._reached:
-                    self._reached[id(table)] = [table, None]
+                if id(table := gc.get_referents(parent.__dict__)[0]) not in self._classes:
+                    self._classes[id(table)] = parent
                     self._guard("size", table, None, parent.__name__)
                     self._add_table(table, "member")
             return None if purity.is_pure(base := _base(value)) else f"a class derived from {base.__name__}"
@@ -260,7 +343,9 @@ class Watcher:
             return f"the method {value.__name__}" if isinstance(value.__self__, Tensor) else None
         elif kind is np.ndarray and value.size <= _MOST_ITEMS and not value.dtype.hasobject:
             self._guard("contents", value, _array_contents, name)
-        elif kind.__module__ != "typing" and not (callable(value) and purity.is_pure(value)):
+        elif kind.__module__ != "typing" and (
+            _is_python_class(kind) or not (callable(value) and purity.is_pure(value))
+        ):
             return self._open_object(value, name)
         return None
 
@@ -269,8 +354,7 @@ class Watcher:
             return "a sparse, complex or subclassed tensor"
         self.tensors.append(state := TensorState.of(tensor, name))
         self.reach(state.hooks, "gradient hooks")
-        if vars(tensor):
-            self._add_table(vars(tensor), "item")
+        self._add_attributes(vars(tensor))
         return None
 
     def _open_function(self, function: types.FunctionType, name: str) -> None:
@@ -278,13 +362,12 @@ class Watcher:
         if not purity.is_trusted(function.__globals__.get("__name__") or "", True):
             self._guard("code", function, None, name)
             self.reach((function.__defaults__, function.__kwdefaults__), "a default argument")
-            if vars(function):
-                self._add_table(vars(function), "item")
+            self._add_attributes(vars(function))
         if function.__closure__:
             self._add_table(dict(zip(code.co_freevars, function.__closure__, strict=True)), "cell")
 
     def _open_object(self, value: Any, name: str) -> str | None:
-        kind = type(value)
+        kind, unknown = type(value), None
         if not issubclass(_base(kind), dict | list | tuple | set | frozenset | types.SimpleNamespace):
             if _base(kind) is not object:
                 what = f"the function or class {value.__name__}" if hasattr(value, "__name__") else None
@@ -292,7 +375,7 @@ class Watcher:
         elif not isinstance(value, types.SimpleNamespace):
             if _base(kind).__len__(value) > _MOST_ITEMS:
                 return f"which has over {_MOST_ITEMS:,} items"
-            self._open_container(value, name)
+            unknown = self._open_container(value, name)
         if _is_python_class(kind):
             self._guard("class", value, None, name)
             self.reach(kind, name)
@@ -301,12 +384,12 @@ class Watcher:
                 self._add_table(slots, "slot")
         if (_is_python_class(kind) or kind is types.SimpleNamespace) and hasattr(value, "__dict__"):
             self._guard("size", table := vars(value), None, f"the attributes of {name}")
-            self._add_table(table, "item")
+            self._add_attributes(table, {key for parent in kind.__mro__ for key in vars(parent)})
             if is_dataclass(kind):  # whose fields `replace` and its kin read without naming them
                 self._follow_all(table, "item", set(table))
-        return None
+        return unknown
 
-    def _open_container(self, container: Any, name: str) -> None:
+    def _open_container(self, container: Any, name: str) -> str | None:
         if isinstance(container, dict):
             self._guard("size", container, None, name)
             if len(container) > 1 and name not in _UNORDERED:
@@ -321,8 +404,7 @@ class Watcher:
             items = list(container)
             if isinstance(container, set):
                 self._guard("contents", container, frozenset, name)
-        for item in items:
-            self.reach(item, name)
+        return self._reach_all(items, name)
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -335,6 +417,10 @@ def _is_trusted(frame: Any) -> bool:
     if module.startswith(_OWN):
         return frame.f_code is not _call.__code__
     return purity.is_trusted(module, False) or (purity.is_trusted(module, True) and _is_trusted(frame.f_back))
+
+
+def _is_torch_s(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).partition(".")[0] == "torch"
 
 
 def _is_python_class(kind: type) -> bool:
