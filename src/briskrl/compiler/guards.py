@@ -66,7 +66,7 @@ class Guard:
     @property
     def is_number(self) -> bool:
         """Whether this is a number that `write` can replace."""
-        return self.kind in ("item", "cell") and type(self.expected) in (int, float, np.float64)
+        return self.kind in ("item", "element", "cell") and type(self.expected) in (int, float, np.float64)
 
     def read(self) -> Any:
         return _KINDS[self.kind][0](self.holder, self.key)
@@ -74,8 +74,8 @@ class Guard:
     def write(self, value: Any) -> None:
         if self.kind == "cell":
             self.holder.cell_contents = value
-        else:
-            self.holder[self.key] = value
+        else:  # A subclass's own method might refuse, or have effects.
+            (dict if self.kind == "item" else list).__setitem__(self.holder, self.key, value)  # type: ignore[index]
 
     def holds(self) -> bool:
         now, then = self.read(), self.expected
