@@ -348,19 +348,18 @@ class OwnOptimizer(nn.Module):
         return {"loss": loss.detach()}
 
     def get_extra_state(self):
-        return {str(i): state for i, state in self.optimizer.state_dict()["state"].items()}
+        states = self.optimizer.state_dict()["state"]
+        return list(states.values()), self.optimizer.param_groups[0]["lr"]
 
     def set_extra_state(self, state):
-        self.optimizer.load_state_dict(
-            self.optimizer.state_dict() | {"state": {int(i): x for i, x in state.items()}}
-        )
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": dict(enumerate(state[0]))})
+        self.optimizer.param_groups[0]["lr"] = state[1]
 
 
 def new_numbers(run):
-    """They follow from the steps alone, since a checkpoint does not hold them."""
     encoder_of(run.algo).scale = 1 / (1 + run.agent.steps / 300)
     if isinstance(run.algo, OwnOptimizer):
-        run.algo.optimizer.param_groups[0]["lr"] = 0.01 * encoder_of(run.algo).scale
+        run.algo.scheduler.step()
 
 
 class Stored(Encoder):
@@ -371,17 +370,8 @@ class Stored(Encoder):
         self.scale = float(state)
 
 
-class StoredRate(OwnOptimizer):
-    def get_extra_state(self):
-        return super().get_extra_state(), self.optimizer.param_groups[0]["lr"]
-
-    def set_extra_state(self, state):
-        super().set_extra_state(state[0])
-        self.optimizer.param_groups[0]["lr"] = state[1]
-
-
 class Counting(Stored):
-    """It runs as plain torch, apart from the first call, which runs under watch."""
+    """It runs as plain torch. The first call after each start runs under watch, and must round the same."""
 
     calls = 0
 
@@ -399,7 +389,7 @@ class Counting(Stored):
     ("name", "algo", "network"),
     [
         *((name, reading_progress(name), Stored) for name in RUNS),
-        ("dqn", StoredRate, Stored),
+        ("dqn", OwnOptimizer, Stored),
         ("ppo", "ppo", Counting),
     ],
     ids=[*RUNS, "torch's optimiser", "side effects"],

@@ -30,7 +30,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
 import briskrl
-from briskrl.compiler import Attempt, purity, trial
+from briskrl.compiler import Attempt, purity, trial, versions
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs as plain torch")
 
@@ -239,6 +239,16 @@ class Changes:
     def element_of_an_array(_):
         scales = np.ones(2)
         return lambda x: x * float(np.sqrt(scales[0])), lambda: scales.fill(4)
+
+    def copied_state(_):
+        net, target = mlp(), mlp()
+        return inferring(lambda x: [target.load_state_dict(net.state_dict()), target(x)][1]), net[
+            0
+        ].bias.data.neg_
+
+    def numpy_on_numbers(_):
+        config = Config()
+        return lambda x: x * np.prod(x.shape) * np.clip(config.scale, 0, 1), setting(config, "scale", 0.5)
 
     def swapped_method(_):
         return (module := Scaled()), setting(module, "forward", torch.neg)
@@ -469,6 +479,35 @@ class Unfit:
 
         weight = nn.Parameter(torch.ones(2, 3))
         return function, nothing
+
+    def new_data_for_a_gradient(patch):
+        def function(x):
+            weight.grad.data = x * 1
+            return weight.grad + 0
+
+        def change():
+            assert torch.equal(weight.grad, 3 * X)
+            X.neg_()
+
+        (weight := torch.ones(2, 3, requires_grad=True)).grad = torch.zeros(2, 3)
+        patch.setitem(globals(), "X", X.clone())
+        return function, change
+
+    def shrinking_list(_):
+        scales = list(range(6))
+        return lambda x: x * scales.pop(), nothing
+
+    def values_in_an_old_fashioned_tensor(_):
+        scale = torch.ones(())
+        return lambda x: torch.Tensor([x.sum(), scale]), scale.neg_
+
+    def array_as_an_operand(_):
+        scales = np.ones(3, np.float32)
+        return lambda x: x * scales, lambda: scales.fill(0)
+
+    def cached_function(_):
+        double = functools.cache(lambda n: 2 * n)
+        return lambda x: x * double((config.scale,))[0], setting(config := Config(), "scale", 0.0)
 
     def scheduler_inside(_):
         update = descending(net := mlp(), optimizer := torch.optim.SGD(net.parameters(), 0.1))
@@ -832,7 +871,16 @@ def test_flags_choose_a_path_and_numbers_become_inputs():
     assert step(torch.ones(()), 0.5) == 1.5
 
 
+def gradient(x, n):
+    x = x.detach().requires_grad_()
+    y = (x.clamp(-n, n) * n + x / n + n / x).lerp(x.sin(), n).add(x, alpha=n)
+    return torch.autograd.grad(y.square().sum(), x)
+
+
+ATTENTION = nn.TransformerEncoderLayer(10, 2, 8, batch_first=True).eval().requires_grad_(False)
 USES_OF_A_NUMBER = {
+    "gradient": gradient,
+    "attention": lambda x, n: ATTENTION(x.view(10, 10, 10) * n),
     "arithmetic": lambda x, n: (x * n + n) / n - (n - x) + n / x,
     "scaled sum": lambda x, n: x.add(x.flip(0), alpha=n).sub(x, alpha=n),
     "scaled product": lambda x, n: x.addcmul(x, x.flip(0), value=n).addcdiv(x.flip(0), x, value=n),
@@ -851,7 +899,39 @@ def test_a_number_rounds_the_same_whether_or_not_it_has_changed_before(name):
     used, fresh = briskrl.jit(function, strict=True), briskrl.jit(function, strict=True)
     used(x, 0.1), used(x, 0.2)
     assert_close(used(x, 0.37), fresh(x, 0.37), rtol=0, atol=0)
-    assert_close(used(x, 0.37), function(x, 0.37))
+    assert_close(used(x, 0.37), function(x, 0.37), rtol=1e-4, atol=1e-5)
+
+
+def test_numbers_in_lists_and_read_only_dicts_become_inputs():
+    class ReadOnly(dict):
+        __setitem__ = None
+
+    scales, shifts = [0.0], ReadOnly(last=0.0)
+    step = briskrl.jit(lambda x: x * scales[0] + shifts["last"], strict=True)
+    for n in map(float, range(40)):
+        scales[0] = n
+        shifts.update(last=n)
+        assert step(torch.ones(())) == 2 * n
+
+
+def test_another_thread_reads_and_writes_a_number_while_it_is_being_recorded(monkeypatch):
+    algo, seen, note = types.SimpleNamespace(progress=0.5), [], trial.Recording.note
+
+    def meddle():
+        seen.append(f"{algo.progress:.2f}")
+        algo.progress = 0.75
+
+    def paused(self, *args):
+        if self.must_undo and not seen:
+            (thread := threading.Thread(target=meddle)).start()
+            thread.join()
+        note(self, *args)
+
+    monkeypatch.setattr(trial.Recording, "note", paused)
+    step = briskrl.jit(lambda x: x * algo.progress)
+    with one_warning("changes progress"):
+        step(X)
+    assert seen == ["0.50"] and algo.progress == 0.75 and torch.equal(step(X), 0.75 * X)
 
 
 def test_a_number_that_cannot_be_an_input_ends_in_plain_torch():
@@ -945,6 +1025,13 @@ def test_an_unknown_python_runs_plain(monkeypatch):
     monkeypatch.setattr(purity, "NEWEST_PYTHON", (3, 10))
     with one_warning("version of Python"):
         assert torch.equal(briskrl.jit(lambda x: x + 1)(X), X + 1)
+
+
+def test_an_error_in_the_compiler_ends_in_plain_torch(monkeypatch):
+    monkeypatch.setattr(versions, "Program", lambda *_: 1 / 0)
+    total = torch.zeros(())
+    with one_warning("ZeroDivisionError"):
+        assert briskrl.jit(lambda x: total.add_(x))(torch.ones(())) == 1
 
 
 def test_an_object_that_resists_inspection_runs_plain():

@@ -6,9 +6,11 @@ That recording also avoids the places where torch's own Python reads a tensor's 
 
 import operator
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -43,14 +45,18 @@ class Numbers:
         self._kinds = [type(source.read()) for source in sources]
         self.values = [source.read() for source in sources]
         self._hold = False
+        self.thread: int | None = None  # the one that is recording
 
     def __enter__(self) -> None:
+        self.thread = threading.get_ident()
         for i, source in enumerate(self.sources):
             source.write(Number(self, lambda i=i: self.values[i]))  # type: ignore[misc]
 
     def __exit__(self, *_: object) -> None:
         for source, value in zip(self.sources, self.values, strict=True):
-            source.write(value)
+            if type(source.read()) is Number:  # Else another thread has changed it meanwhile.
+                source.write(value)
+        self.thread = None
 
     def escape(self) -> NoReturn:
         self.escaped = True
@@ -91,6 +97,16 @@ def _arithmetic(function: Callable[..., Any], flip: bool = False) -> Callable[..
     return apply
 
 
+def _conversion(function: Callable[..., Any]) -> Callable[..., Any]:
+    def convert(self: "Number", *args: Any, **kwargs: Any) -> Any:
+        # Another thread may come upon a `Number` where it expects the real one.
+        if self.numbers.thread == threading.get_ident():
+            self.numbers.escape()
+        return function(self.compute(), *args, **kwargs)
+
+    return convert
+
+
 class Number(Transparent):
     """Stands for a number, and remembers how it follows from the sources."""
 
@@ -105,17 +121,14 @@ class Number(Transparent):
     def __torch_function__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented  # Having this method lets torch pass a `Number` on to `Substitutions`.
 
-    def _escape(self, *_: Any) -> Any:
-        self.numbers.escape()
-
-    __float__ = __int__ = __index__ = __hash__ = __repr__ = __format__ = __round__ = __array__ = _escape
-
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(Number, f"__r{_name}__", _arithmetic(getattr(operator, _name), flip=True))
     setattr(Number, f"__{_name}__", _arithmetic(getattr(operator, _name)))
 for _name in ("neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Number, f"__{_name}__", _arithmetic(getattr(operator, _name)))
+for _function in (float, int, operator.index, hash, repr, format, round, np.array):
+    setattr(Number, f"__{_function.__name__}__", _conversion(_function))
 Number.__bool__ = _arithmetic(bool)  # type: ignore[attr-defined]
 
 

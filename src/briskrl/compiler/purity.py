@@ -21,6 +21,7 @@ NEWEST_PYTHON = 3, 14  # whose bytecode this module can read
 _TRUSTED = re.compile(
     r"(torch\.(nn|optim|autograd|distributions|amp|functional|overrides|_tensor|_VF|_jit_internal|_compile|_ops"
     r"|_dynamo\.eval_frame|utils\._contextlib|utils\._foreach_utils|jit\._trace|compiler)"
+    r"|numpy\._core\.(fromnumeric|_methods)"
     r"|abc|_collections_abc|collections|contextlib|dataclasses|enum|functools|typing|typing_extensions)(\.|$)"
 )
 _BUILTINS = (
@@ -37,6 +38,7 @@ _OTHERS = [
     OrderedDict,
     defaultdict,
     types.SimpleNamespace,
+    np.clip,
     np.prod,
     np.ndarray,
 ]

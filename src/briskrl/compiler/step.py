@@ -31,6 +31,8 @@ _MOST_VERSIONS = 32  # Beyond these, the oldest is dropped.
 _CALLS_TO_REPAY = 100  # A recording costs about as much as this many plain calls.
 _FIRST_CALLS = 2  # that may have side effects, such as making an optimiser's state
 _ALWAYS_CHANGING = "progress"  # `train` sets this attribute of an algorithm before every round.
+# Torch avoids these in a second trial, and a step must not round differently once one of its numbers has changed.
+_FUSED = "aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention"
 _MARK_IT = "Or put only the gradient step in a method of its own, and mark that with @briskrl.jit"
 _PLAIN: Any = object()
 
@@ -275,8 +277,8 @@ class Step(Transparent):
         changing = certain + [
             guard for guard in numbers if guard.place in self._changing and guard not in certain
         ]
-        needs_another = trial.recording.reads_values or trial.unexplained_literals or certain
-        if not changing and not needs_another:
+        fused = any(str(operation).startswith(_FUSED) for operation in trial.recording.operations)
+        if not (changing or fused or trial.recording.reads_values or trial.unexplained_literals):
             return _lowered(trial)
         trial.undo()
         for sources in [changing, certain] if changing != certain else [certain]:

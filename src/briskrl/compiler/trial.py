@@ -172,8 +172,10 @@ class Trial:
 
     def _check_effects(self, broken: list[Guard]) -> None:
         watcher = self.watcher
-        for guard in broken:
-            del watcher.guards[guard.place]
+        # An element may only be asked for once the list's length has been checked.
+        lists = {id(guard.holder) for guard in broken if guard.kind == "length"}
+        for guard in (*broken, *(x for x in watcher.guards.values() if id(x.holder) in lists)):
+            watcher.guards.pop(guard.place, None)
         if broken:
             lasting = [g for g in broken if g.kind != "size" and isinstance(g.expected, VALUES)]
             self.may_settle = not lasting
@@ -184,6 +186,9 @@ class Trial:
             if state.storage._cdata in self.recording.created:
                 # It was stored under a computed name before any guard looked there, as pruning does.
                 watcher.refuse(f"is in a function that stores a new tensor as {state.name}", _MOVE_OUT)
+            if state.grad is not None and memory_of(state.grad) in self.recording.created:
+                problem = f"is in a function that gives the gradient of {state.name} other memory"
+                watcher.refuse(problem, "Write into it with copy_")
             if not state.holds():
                 self.may_settle = True
                 watcher.refuse(
