@@ -700,7 +700,8 @@ def test_distributions_compile_and_still_check_their_arguments():
     def case(_):
         return descending(net := mlp(), torch.optim.SGD(net.parameters(), 0.01), log_probs), nothing
 
-    assert is_native(step := both_ways(case, calls=2))
+    step = both_ways(case, calls=2)
+    assert is_native(step)
     with pytest.raises(ValueError, match="constraint"):
         step(X * math.nan)
 

@@ -75,7 +75,7 @@ class Guard:
         if self.kind == "cell":
             self.holder.cell_contents = value
         else:  # A subclass's own method might refuse, or have effects.
-            (dict if self.kind == "item" else list).__setitem__(self.holder, self.key, value)  # type: ignore[index]
+            (dict if self.kind == "item" else list).__setitem__(self.holder, self.key, value)
 
     def holds(self) -> bool:
         now, then = self.read(), self.expected

@@ -26,7 +26,7 @@ _OPERATORS = (
 _TAKE_TENSORS = {f"{prefix}{name}" for name in _OPERATORS.split() for prefix in ("", "r", "i")} | {
     "masked_fill"
 }
-_SCALED = {
+_SCALED: dict[str, Callable[..., Tensor]] = {
     "add": lambda scale, y: y * scale,
     "sub": lambda scale, y: y * scale,
     "addcmul": lambda scale, a, b: scale * a * b,
@@ -78,13 +78,17 @@ class Numbers:
         return self._hold
 
 
+def _constantly(value: Any) -> Callable[[], Any]:
+    return lambda: value
+
+
 def _arithmetic(function: Callable[..., Any], flip: bool = False) -> Callable[..., Any]:
     def apply(self: "Number", *others: Any) -> Any:
         if not all(isinstance(other, int | float) for other in others):
             return NotImplemented
-        parts = [x.compute if type(x) is Number else lambda x=x: x for x in (self, *others)][
-            :: -1 if flip else 1
-        ]
+        parts = [x.compute if type(x) is Number else _constantly(x) for x in (self, *others)]
+        if flip:
+            parts.reverse()
 
         def compute() -> Any:
             return function(*[part() for part in parts])
@@ -143,7 +147,8 @@ class Substitutions(TorchFunctionMode):
         caller = sys._getframe(1).f_globals.get("__name__", "")
         if name == "item" and caller.startswith("torch.optim."):
             return args[0].double()  # a count of steps, from which it works out the step's size
-        if name == "is_all_true" and caller.startswith("torch.distributions."):
+        # Older versions of torch check a distribution's arguments with `all`.
+        if name in ("is_all_true", "all") and caller == "torch.distributions.distribution":
             self.recording.call_python(_check_distribution, args, None)
             return True
         if name == "one_hot" and (classes := (*args, *kwargs.values(), -1)[1]) > 0:
@@ -170,7 +175,8 @@ class Substitutions(TorchFunctionMode):
 
     def _with_tensors(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in ("tensor", "as_tensor") and type(args[0].compute()) is float:
-            return self._slot(args[0]).to(copy=True, **{"dtype": torch.get_default_dtype()} | kwargs)
+            options: dict[str, Any] = {"dtype": torch.get_default_dtype()} | kwargs
+            return self._slot(args[0]).to(copy=True, **options)
         floats = [x for x in tensors_in(args) if x.is_floating_point()]
         if name not in _TAKE_TENSORS or not floats:
             self.numbers.escape()

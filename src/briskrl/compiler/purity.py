@@ -109,7 +109,7 @@ def is_pure(value: Any) -> bool:
     if isinstance(value, type):
         return issubclass(value, BaseException | np.generic)
     name = getattr(value, "__name__", "")
-    return getattr(torch._C._VariableFunctions, name, None) is value  # type: ignore[attr-defined]
+    return getattr(torch._C._VariableFunctions, name, None) is value
 
 
 @dataclass

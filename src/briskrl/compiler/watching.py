@@ -373,14 +373,14 @@ class Watcher:
                 what = f"the function or class {value.__name__}" if hasattr(value, "__name__") else None
                 return f"{what or f'a {kind.__name__}'}, whose effects cannot be followed"
         elif not isinstance(value, types.SimpleNamespace):
-            if _base(kind).__len__(value) > _MOST_ITEMS:
+            if _base(kind).__len__(value) > _MOST_ITEMS:  # type: ignore[attr-defined]
                 return f"which has over {_MOST_ITEMS:,} items"
             unknown = self._open_container(value, name)
         if _is_python_class(kind):
             self._guard("class", value, None, name)
             self.reach(kind, name)
-            slots = (slot for parent in kind.__mro__ for slot in vars(parent).items())
-            if slots := {key: value for key, x in slots if type(x) is types.MemberDescriptorType}:
+            members = (member for parent in kind.__mro__ for member in vars(parent).items())
+            if slots := {key: value for key, x in members if type(x) is types.MemberDescriptorType}:
                 self._add_table(slots, "slot")
         if (_is_python_class(kind) or kind is types.SimpleNamespace) and hasattr(value, "__dict__"):
             self._guard("size", table := vars(value), None, f"the attributes of {name}")
@@ -394,7 +394,10 @@ class Watcher:
             self._guard("size", container, None, name)
             if len(container) > 1 and name not in _UNORDERED:
                 self._guard("contents", container, _key_order, name)
-            items = [(key, self._guard("item", container, key, name)) for key in dict.keys(container)]
+            items = [
+                (key, self._guard("item", container, key, f"{name}[{key!r}]" if type(key) is str else name))
+                for key in dict.keys(container)
+            ]
         elif isinstance(container, list):
             items = [
                 self._guard("element", container, i, name)
