@@ -3,7 +3,6 @@
 Nearly every guard is one call of Python's C interface, made from native code: `function(holder, key) == expected`.
 """
 
-import ctypes
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,12 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from briskrl.compiler import tensor_memory
+from briskrl.compiler.calling import builtin, c_function
 from briskrl.compiler.llvm import Code, host
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 VALUES = (bool, int, float, complex, str, bytes, np.number, np.bool_)
 
-_KERNEL = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)  # It keeps the interpreter's lock.
+_GUARD_FAILED, _TENSORS_UNKNOWN = 1, 2
 _GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -87,7 +88,7 @@ class Guard:
     def words(self) -> list[int]:
         function = _KINDS[self.kind][1]
         assert function
-        address = _kernels()[1] if function == "word" else _c_function(function)
+        address = _kernels()[1] if function == "word" else c_function(function)
         key = self.key if self.kind == "element" else _OFFSETS.get(self.kind, id(self.key))
         expected = self.expected if self.kind in ("size", "length") else id(self.expected)
         return [address, id(self.holder), key, 0 if self.expected is MISSING else expected]
@@ -116,6 +117,8 @@ class TensorState(NamedTuple):
 
 
 class Guards:
+    """`check()` is native, and gives 0 if nothing that it covers has changed. `hold()` is the whole test."""
+
     def __init__(self, guards: Sequence[Guard], tensors: Sequence[TensorState] = ()) -> None:
         self._native = [guard for guard in guards if _KINDS[guard.kind][1]]
         self._others = [guard for guard in guards if not _KINDS[guard.kind][1]]
@@ -125,17 +128,24 @@ class Guards:
         self._trained = [state.tensor for state in tensors if state.tensor.requires_grad]
         self._hooks = [state.hooks for state in tensors if state.tensor.requires_grad]
         self._same_layouts = layout_check(self._tensors)
-        self._check = _KERNEL(_kernels()[0])
+        self._tables = np.zeros(2, np.int64)  # the addresses of the guards' table, and of the tensors'
+        self.check = builtin(_kernels()[0], self._tables.ctypes.data, keeps_lock=True)
         self._write_table()
+        self._watched = all(map(tensor_memory.spans, self._tensors))
+        self.check_is_enough = self._watched and not self._others
 
     def hold(self) -> bool:
-        if self._check(self._table_address):
+        if (status := self.check()) == _GUARD_FAILED:
             if not all(guard.holds() for guard in self._native):
                 return False
             for guard in self._native:  # Some number or text was replaced by an equal one.
                 guard.expected = guard.read()
             self._write_table()
-        return (not self._others or all(guard.holds() for guard in self._others)) and self._tensors_hold()
+        if status:
+            if not self._tensors_hold():
+                return False
+            self._watch_tensors()
+        return not self._others or all(guard.holds() for guard in self._others)
 
     def broken(self) -> list[Guard]:
         return [guard for guard in (*self._native, *self._others) if not guard.holds()]
@@ -159,18 +169,22 @@ class Guards:
             words += [version_address, -1, start, len(group)]
             start += 32 * len(group)
         self._table = np.array(words, np.int64)
-        self._table_address = self._table.ctypes.data
+        self._tables[0] = self._table.ctypes.data
+
+    def _watch_tensors(self) -> None:
+        """Copies the memory that describes the tensors, which have just been checked."""
+        if not self._watched:
+            return
+        spans = [span for tensor in self._tensors for span in tensor_memory.spans(tensor) or ()]
+        copies = (word for span in spans for word in (*span, *tensor_memory.read(*span)))
+        self._copies = np.array([len(spans), *copies], np.int64)
+        self._tables[1] = self._copies.ctypes.data
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test that tensors have the classes, dtypes, devices, shapes, strides and `requires_grad` of these."""
     guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-@cache
-def _c_function(name: str) -> int:
-    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
 
 
 @cache
@@ -181,7 +195,8 @@ def _kernels() -> tuple[int, int]:
 
 def _write_check(code: Code) -> None:
     """Checks groups of guards. A list's length comes before its elements, so that none is asked for that it lacks."""
-    (count,), start = code.words(1), code.emit("ptrtoint ptr %words to i64")
+    start, copies = code.words(2)
+    (count,) = code.read_words(start, 1)
     with code.loop(count) as i:
         group = code.offset(code.offset(start, 8), i, 32)
         version_address, checked_version, entries, size = code.read_words(group, 4)
@@ -192,8 +207,23 @@ def _write_check(code: Code) -> None:
         with code.when(f"or i1 {unversioned}, {code.emit(f'icmp ne i64 {version}, {checked_version}')}"):
             with code.loop(size) as j:
                 function, holder, key, expected = code.read_words(code.offset(entries, j, 32), 4)
-                code.fail_if(f"icmp ne i64 {code.call_address(function, holder, key)}, {expected}", "1")
+                found = code.call_address(function, holder, key)
+                code.fail_if(f"icmp ne i64 {found}, {expected}", str(_GUARD_FAILED))
             code.do(f"store i64 {version}, ptr {code.pointer(code.offset(group, 8))}")
+    _write_comparison(code, copies)
+
+
+def _write_comparison(code: Code, copies: str) -> None:
+    """Compares spans of memory with their copies, each of which follows its span's address and length."""
+    code.fail_if(f"icmp eq i64 {copies}, 0", str(_TENSORS_UNKNOWN))
+    cursor = code.variable(code.splat(code.offset(copies, 8), torch.int64, 1))
+    with code.loop(*code.read_words(copies, 1)):
+        at = code.emit(f"extractelement {cursor.get()}, i32 0")
+        (address, size), copy = code.read_words(at, 2), code.offset(at, 16)
+        with code.loop(size) as i:
+            (now,), (then,) = (code.read_words(code.offset(x, i, 8), 1) for x in (address, copy))
+            code.fail_if(f"icmp ne i64 {now}, {then}", str(_TENSORS_UNKNOWN))
+        cursor.set(code.splat(code.offset(copy, size, 8), torch.int64, 1))
 
 
 def _write_word(code: Code) -> None:

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from briskrl.compiler import threads
+from briskrl.compiler.calling import Source, builtin
 from briskrl.compiler.llvm import Code, host
 from briskrl.compiler.lowerings import lower
 from briskrl.compiler.plan import Call, Plan, Stage
 from briskrl.compiler.recording import Operation, map_tensors, memory_of, tensors_in
 
 _ALIGNMENT = 64
-_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
 class Program:
@@ -46,6 +46,7 @@ class Program:
         self._renamed = plan.renamed
         self._inputs = {memory_of(x): i for i, x in enumerate(inputs)}
         self._addresses = (ctypes.c_int64 * len(inputs))()
+        self.native_inputs: dict[int, int] = {}  # those that kernels use, each with its place in `_addresses`
         self._input_starts = [x.storage_offset() for x in inputs]
         # Where each block of memory lies: in which storage, and from which byte.
         self._places = {memory_of(x): (x.untyped_storage(), 0) for x in (*fixed, *plan.constants.values())}
@@ -59,15 +60,20 @@ class Program:
         self._checked = [self._torch_call(operation) for operation in plan.checked]
         self._link(stages)
 
-    def run(self, addresses: list[int], inputs: Sequence[Any]) -> None:
-        """`inputs` are tensors, whose first elements are at `addresses`, and then generators."""
-        self._addresses[:] = addresses
+    def write_run(self, source: Source, addresses: Sequence[str]) -> None:
+        """Writes a run on the variable `inputs`: tensors, whose first elements are at `addresses`, then generators."""
+        given = ", ".join(addresses[i] for i in self.native_inputs)
         for part in self._parts:
-            if type(part) is not int:
-                part(inputs)
-            elif status := self._run_table(part):
-                self._checked[status - 1](inputs)  # which raises torch's own error
-                raise IndexError("An index is out of range.")
+            if type(part) is int:
+                kernels = builtin(self._run_table, part, ctypes.addressof(self._addresses))
+                call, given = f"{source.name(kernels)}({given})", ""
+                source.lines.append(f"if status := {call}: {source.name(self._fail)}(status, inputs)")
+            else:
+                source.lines.append(f"{source.name(part)}(inputs)")
+
+    def _fail(self, status: int, inputs: Sequence[Any]) -> None:
+        self._checked[status - 1](inputs)  # which raises torch's own error
+        raise IndexError("An index is out of range.")
 
     def _block(self, tensor: Tensor) -> int:
         return self._renamed.get(memory := memory_of(tensor), memory)
@@ -132,9 +138,8 @@ class Program:
         kernels = host().compile([*recipes, *((write,) for write in (_write_table, _write_move, *shared))])
         words: list[int] = []
         own: list[int] = []  # the words that hold a place in `words`, in bytes
-        moves: list[
-            int
-        ] = []  # for each address within an input: its word, the input, and the bytes from its start
+        # For each address within an input: its word, the input, and the bytes from its start.
+        moves: list[int] = []
 
         def add(values: Sequence[Any]) -> _Place:
             start = len(words)
@@ -146,6 +151,7 @@ class Program:
                     value = offset + tensor.storage_offset() * tensor.itemsize
                     if (index := self._inputs.get(block := self._block(tensor))) is not None:
                         value -= self._input_starts[index] * tensor.itemsize
+                        index = self.native_inputs.setdefault(index, len(self.native_inputs))
                         moves.extend(
                             (_Place(8 * len(words)), ctypes.addressof(self._addresses) + 8 * index, value)
                         )
@@ -194,7 +200,7 @@ class Program:
         self._words = np.array(words, np.int64)
         self._words[own] += (base := self._words.ctypes.data)
         self._parts = [int(base + part) if type(part) is _Place else part for part in parts]
-        self._run_table = _KERNEL(run_table)
+        self._run_table = run_table
 
 
 class _Place(int):

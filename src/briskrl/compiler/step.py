@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from briskrl import tree
 from briskrl.compiler.arguments import Arguments
+from briskrl.compiler.calling import MISS
 from briskrl.compiler.guards import Guard
 from briskrl.compiler.recording import Refusal, is_ordinary
 from briskrl.compiler.trial import Trial, active
@@ -28,6 +29,7 @@ from briskrl.devices import to_torch
 Mode: TypeAlias = bool | Literal["auto"]
 
 _MOST_VERSIONS = 32  # Beyond these, the oldest is dropped.
+_MOST_ENTRIES = 4
 _CALLS_TO_REPAY = 100  # A recording costs about as much as this many plain calls.
 _FIRST_CALLS = 2  # that may have side effects, such as making an optimiser's state
 _ALWAYS_CHANGING = "progress"  # `train` sets this attribute of an algorithm before every round.
@@ -92,6 +94,8 @@ class Step(Transparent):
         self.function, self.mode, self.cuda_graphs = function, mode, cuda_graphs
         self._enabled = os.environ.get("BRISKRL_JIT", "").strip().lower() not in ("0", "false", "off", "no")
         self._versions: dict[Any, list[Version]] = {}
+        # Quick ways into the versions that were last used, for calls with tensors and for those with arrays.
+        self._entries: tuple[dict[Any, Any], dict[Any, Any]] = {}, {}
         self._oldest_first: list[tuple[Any, Version]] = []
         self._numbers: dict[int, Any] = {}
         self._changing: dict[Any, Guard] = {}
@@ -154,21 +158,30 @@ class Step(Transparent):
             return _PLAIN
         if self._given_up:
             return _PLAIN if _torch_is_watching() else self._plain(self._given_up)
-        arguments = Arguments(args, kwargs)
-        if as_arrays and arguments.tensors:
-            result = self._compiled(_to_tensors(args), kwargs, False)
-            return result if result is _PLAIN else to_arrays(result)
-        key = *arguments.key, as_arrays, *map(call, _TORCH_STATE)
         with self._lock:
             self._calls += 1
-            if arguments.numbers:
-                self._note_numbers(arguments.numbers)
-            for version in self._versions.get(key, ()):
+            for enter in () if kwargs else self._entries[as_arrays].values():
+                if (result := enter(args)) is not MISS:
+                    return result
+            arguments = Arguments(args, kwargs)
+            if as_arrays and arguments.tensors:
+                result = self._compiled(_to_tensors(args), kwargs, False)
+                return result if result is _PLAIN else to_arrays(result)
+            key = *arguments.key, as_arrays, *map(call, _TORCH_STATE)
+            self._note_numbers(arguments.numbers)
+            for version in (versions := self._versions.get(key, [])):
                 # The key has all that matters of arrays.
                 if (as_arrays or version.takes(*arguments.tensors)) and version.holds():
-                    return (
-                        self._plain(version.refusal) if version.refusal else version.run(arguments, as_arrays)
-                    )
+                    versions.insert(0, versions.pop(versions.index(version)))
+                    entries = self._entries[as_arrays]
+                    entries.pop(place := (key, version.shapes), None)
+                    if version.refusal:
+                        return self._plain(version.refusal)
+                    if type(version) is Native and not (kwargs or arguments.numbers):
+                        entries[place] = version.entry(args, as_arrays, _TORCH_STATE)
+                        if len(entries) > _MOST_ENTRIES:
+                            del entries[next(iter(entries))]
+                    return version.run(arguments, as_arrays)
             if _torch_is_watching():
                 return _PLAIN
             if as_arrays:
@@ -250,6 +263,8 @@ class Step(Transparent):
 
     def _keep(self, key: Any, version: Version) -> Version:
         self._versions.setdefault(key, []).insert(0, version)
+        for entries in self._entries:
+            entries.clear()
         self._oldest_first.append((key, version))
         if len(self._oldest_first) > _MOST_VERSIONS:
             key, oldest = self._oldest_first.pop(0)

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from briskrl.compiler.arguments import Arguments, Copies, maker, members_of, parts_of
+from briskrl.compiler.calling import Source
 from briskrl.compiler.graphs import Graphed
 from briskrl.compiler.guards import Guards, TensorState, layout_check
 from briskrl.compiler.numbers import Number
 from briskrl.compiler.program import Program, bind
 from briskrl.compiler.recording import Refusal, memory_of
 from briskrl.compiler.trial import Trial
-
-Builder = Callable[[Sequence[Any]], Any]
 
 
 class Version:
@@ -82,14 +81,15 @@ class Native(Version):
         outputs = [*recording.returned, *(grad for _, grad in after if grad is not None)]
         fixed = [*trial.fixed, *(x.tensor for x in grads)]
         self._program = Program(recording.operations, trial.inputs, outputs, fixed)
-        places = dict(zip(map(id, outputs), self._program.results, strict=True))
-        self._builders = [_builder(trial.result, places, as_arrays) for as_arrays in (False, True)]
-        self._new_grads = [(tensor, _builder(grad, places, False)) for tensor, grad in after]
+        places = dict(zip(map(id, outputs), map(_Result, self._program.results), strict=True))
+        self._result = Copies(trial.result, lambda x: places.get(id(x), x)).data
+        self._new_grads = [(tensor, places.get(id(grad))) for tensor, grad in after]
         self._numbers = trial.numbers if trial.numbers.sources else None
         written = {memory_of(x) for operation in recording.operations for x in operation.changed}
         self._written = [x for x in fixed if memory_of(x) in written]
         self._written_inputs = [i for i, x in enumerate(trial.inputs) if memory_of(x) in written]
-        self._places: Any = None
+        self._runs: dict[bool, Callable[[Any], Any]] = {}
+        self._entry: Callable[[Any], Any] | None = None
 
     def holds(self) -> bool:
         if not self.guards.hold() or (self._numbers and not self._numbers.update()):
@@ -99,28 +99,46 @@ class Native(Version):
         )
 
     def run(self, arguments: Arguments, as_arrays: bool) -> Any:
-        tensors = arguments.tensors
-        if arguments.arrays:
-            tensors, places, addresses = self._places or self._make_places(arguments.arrays)
-            for place, array in zip(places, arguments.arrays, strict=False):
-                place[...] = array
-        else:
-            addresses = list(map(Tensor.data_ptr, tensors))
-        inputs = tensors + arguments.generators  # type: ignore[operator]
+        leaves = arguments.arrays or arguments.tensors
+        if (copies := bool(arguments.arrays)) not in self._runs:
+            names = (source := Source()).unpack("args", len(leaves) + len(arguments.generators))
+            source.leaves, source.generators = names[: len(leaves)], names[len(leaves) :]
+            self._runs[copies] = self._written_out(source, arguments.arrays, as_arrays)
+        return self._runs[copies]([*leaves, *arguments.generators])
+
+    def entry(self, args: tuple[Any, ...], as_arrays: bool, questions: Sequence[Callable[[], Any]]) -> Any:
+        """A function that runs on arguments like `args` while torch answers `questions` as now, and else gives MISS."""
+        if self._entry is None:
+            (source := Source()).match("args", args)
+            source.require(" and ".join(f"{source.name(ask)}() == {source.name(ask())}" for ask in questions))
+            if not as_arrays:
+                source.require(f"{source.name(self.takes)}({', '.join(source.leaves)})")
+            is_enough = self.guards.check_is_enough and not (self._numbers or self._grads)
+            source.require(
+                f"not {source.name(self.guards.check)}() or " * is_enough + f"{source.name(self.holds)}()"
+            )
+            self._entry = self._written_out(source, Arguments(args, {}).arrays, as_arrays)
+        return self._entry
+
+    def _written_out(self, source: Source, arrays: list[np.ndarray], as_arrays: bool) -> Callable[[Any], Any]:
+        tensors, addresses = source.leaves, [f"{x}.data_ptr()" for x in source.leaves]
+        if arrays:  # Copying an array into a tensor that exists is quicker than making a tensor of it.
+            places = [np.array(array, order="C") for array in arrays]
+            source.lines += [
+                f"{source.name(x)}[...] = {name}" for x, name in zip(places, tensors, strict=True)
+            ]
+            tensors = [source.name(torch.from_numpy(x)) for x in places]
+            addresses = [str(x.ctypes.data) for x in places]
+        source.lines.append(f"inputs = [{', '.join([*tensors, *source.generators])}]")
         if self._written or self._written_inputs:
             # Autograd then refuses a backward pass that needs their old values, as it does after torch's writes.
-            torch._C._increment_version(self._written + [tensors[i] for i in self._written_inputs])
-        self._program.run(addresses, inputs)
-        for tensor, build in self._new_grads:
-            tensor.grad = build(inputs)
-        return self._builders[as_arrays](inputs)
-
-    def _make_places(self, arrays: list[np.ndarray]) -> Any:
-        """Copying an array into a tensor that exists is quicker than making a tensor of it."""
-        places = [np.array(array, order="C") for array in arrays]
-        tensors = list(map(torch.from_numpy, places))
-        self._places = tensors, places, list(map(Tensor.data_ptr, tensors))
-        return self._places
+            written = source.name(self._written) + "".join(f" + [{tensors[i]}]" for i in self._written_inputs)
+            source.lines.append(f"{source.name(torch._C._increment_version)}({written})")
+        self._program.write_run(source, addresses)
+        for tensor, grad in self._new_grads:
+            source.lines.append(f"{source.name(tensor)}.grad = {_fresh(source, grad, False)}")
+        source.lines.append(f"return {_fresh(source, self._result, as_arrays)}")
+        return source.function()
 
     def how(self) -> str:
         native, in_torch = self._program.native, self._program.in_torch
@@ -136,24 +154,30 @@ def _may_have_grad(state: TensorState) -> bool:
     return has_one or tensor.requires_grad or type(tensor) is torch.nn.Parameter
 
 
-def _builder(result: Any, places: dict[int, Any], as_arrays: bool) -> Builder:
-    """A function from a call's inputs to a fresh copy of its result."""
-    if members_of(result) is not None:
-        make, builders = maker(result), [_builder(part, places, as_arrays) for part in parts_of(result)]
-        return lambda inputs: make([build(inputs) for build in builders])
-    if type(result) is Number:
-        return lambda _: result.compute()
-    if not isinstance(result, Tensor):
-        return lambda _: result
-    place = places[id(result)]
-    if not isinstance(place, Tensor) or place.dtype is torch.bfloat16:
-        return lambda inputs: (to_arrays if as_arrays else _same)(bind(place, inputs).clone())
-    array = place.numpy()
-    return (lambda _: array.copy()) if as_arrays else (lambda _: torch.from_numpy(array.copy("K")))
+class _Result:
+    """A tensor that a program leaves at `place`."""
+
+    def __init__(self, place: Any) -> None:
+        self.place = place
 
 
-def _same(result: Any) -> Any:
-    return result
+def _fresh(source: Source, result: Any, as_arrays: bool) -> str:
+    """An expression for a new copy of `result`."""
+    if (members := members_of(result)) is not None:
+        parts = [_fresh(source, part, as_arrays) + "," for part in parts_of(result)]
+        if type(result) is dict:
+            return "{" + "".join(f"{source.name(k)}: {x}" for k, x in zip(members, parts, strict=True)) + "}"
+        return (
+            f"({''.join(parts)})"
+            if type(result) is tuple
+            else f"{source.name(maker(result))}([{''.join(parts)}])"
+        )
+    if type(result) is not _Result:
+        return f"{source.name(result.compute)}()" if type(result) is Number else source.name(result)
+    if not isinstance(place := result.place, Tensor) or place.dtype is torch.bfloat16:
+        return f"{source.name(bind)}({source.name(place)}, inputs).clone()" + ".numpy()" * as_arrays
+    copy = source.name(place.numpy().copy)
+    return f"{copy}()" if as_arrays else f"{source.name(torch.from_numpy)}({copy}('K'))"
 
 
 def to_arrays(result: Any) -> Any:
