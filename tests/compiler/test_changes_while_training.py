@@ -358,7 +358,7 @@ class OwnOptimizer(nn.Module):
 
 def new_numbers(run):
     encoder_of(run.algo).scale = 1 / (1 + run.agent.steps / 300)
-    if isinstance(run.algo, OwnOptimizer):
+    if isinstance(run.algo, OwnOptimizer) and run.agent.updates:
         run.algo.scheduler.step()
 
 

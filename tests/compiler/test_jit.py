@@ -268,6 +268,10 @@ class Changes:
     def patched_method_of_tensors(patch):
         return lambda x: x.relu(), lambda: patch.setattr(torch.Tensor, "relu", torch.Tensor.neg)
 
+    def view_of_a_weight(_):
+        weight = nn.Parameter(torch.ones(3))
+        return inferring(lambda x: weight.expand_as(x)), setting(weight, "data", torch.zeros(3))
+
     def replaced_layer(_):
         return inferring(net := mlp()), setting(net, "0", nn.Linear(3, 4))
 

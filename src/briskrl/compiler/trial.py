@@ -199,7 +199,7 @@ class Trial:
         if members_of(result) is not None:
             for part in parts_of(result):
                 self._check_result(part)
-        elif isinstance(result, Tensor) and result.requires_grad:
+        elif isinstance(result, Tensor) and _passes_gradients(result):
             self.watcher.refuse("returns a tensor that needs a gradient", "Return it detached")
         elif isinstance(result, Tensor):
             self.recording.returned.append(result)
@@ -225,6 +225,11 @@ class Trial:
         """The tensors, other than inputs and gradients, that exist outside a call."""
         slots = [slot for slot, _ in self.numbers.slots]
         return [*(state.tensor for state in self.watcher.tensors), *self.recording.literals, *slots]
+
+
+def _passes_gradients(tensor: Tensor) -> bool:
+    # A view of a weight that was made under `no_grad` says that it needs a gradient, but leads to none.
+    return tensor.requires_grad and not (tensor._is_view() and tensor.grad_fn is None)
 
 
 def _draw_again(index: int, method: str, inputs: Sequence[Any], *args: Any) -> np.ndarray:
