@@ -27,6 +27,7 @@ _TAKERS = {
     "a Box with finite bounds": "ddpg, td3, sac, redq, cql, iql, ",
 }
 DISCRETE, CONTINUOUS = _TAKERS
+_CPU = torch.device("cpu")
 
 
 def check_actions(algo: object, space: spaces.Space[Any], kind: str) -> Any:
@@ -57,7 +58,8 @@ class Choices:
 
 def gaussian(random: Randomness, device: torch.device, *shape: int) -> Tensor:
     """Drawn on the CPU, so that a checkpoint of the generator loads on any machine."""
-    return torch.randn(shape, generator=random.generator).to(device, non_blocking=True)
+    noise = torch.randn(shape, generator=random.generator)
+    return noise if device == _CPU else noise.to(device, non_blocking=True)
 
 
 class Every(nn.Module):

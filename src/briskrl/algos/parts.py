@@ -29,6 +29,11 @@ class Algorithm(nn.Module):
         )
         self._followed: list[Any] = [settings, None]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("priority", "progress"):  # A module's own assignment costs a tenth of a small update.
+            return object.__setattr__(self, name, value)
+        super().__setattr__(name, value)
+
     def act_with(self, actor: Actor, device: torch.device) -> None:
         self.policy, self.device = ActorPolicy(actor, jit=self.settings.jit), device
 

@@ -44,7 +44,7 @@ class SoftActorCritic(ActorCriticAlgorithm):
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, learner = self.settings, self.learner
         self.follow()
-        noise, members = learner.noise(2, len(batch.reward)), None
+        noise, members = learner.noise(2, batch.reward.shape[0]), None
         if settings.target_critics < settings.critics:
             order = torch.randperm(settings.critics, generator=learner.random.generator)
             members = order[: settings.target_critics].to(self.device, non_blocking=True)

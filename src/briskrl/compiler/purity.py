@@ -84,7 +84,7 @@ CONSTANTS: tuple[type, ...] = (
 
 # Methods that get at a tensor's values, or a generator's state, without any operator that a recording would see.
 _HIDDEN_READS = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "_version", "apply_", "map_"}
-_HIDDEN_READS |= {"tensor_split", "pack_padded_sequence", "PackedSequence", "pack_sequence"}
+_HIDDEN_READS |= {"storage_offset", "tensor_split", "pack_padded_sequence", "PackedSequence", "pack_sequence"}
 _RESEEDING = {"manual_seed", "set_state", "get_state"}
 HIDDEN_TENSOR_METHODS = {"__array__", "__dlpack__", "__deepcopy__", "__reduce_ex__", "__repr__", "__format__"}
 # The words that get at attributes by their names, each with the number of values that come before the name.

@@ -186,6 +186,8 @@ class Recording(Log):
             )
         elif operator._opname in ("set_", "resize_", "resize_as_") and memory_of(args[0]) not in self.created:
             self.watcher.refuse("gives a tensor other memory", "Write into it with copy_")
+        elif operator._opname == "as_strided" and args[3:] and memory_of(args[0]) not in self.created:
+            self.watcher.refuse("takes a view at an absolute offset", "Slice the tensor first")
         return not self.watcher.refusal and self._check_kinds((args, kwargs))
 
     def _check_kinds(self, data: Any) -> bool:

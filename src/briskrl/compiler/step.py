@@ -47,7 +47,8 @@ _WATCHERS = (
     torch._C._is_tracing,
     torch.is_anomaly_enabled,
 )
-_TORCH_STATE = *_WATCHERS, torch.is_grad_enabled, torch.get_num_threads, torch.get_default_dtype
+_MODES = torch.is_grad_enabled, torch.is_inference_mode_enabled
+_TORCH_STATE = *_WATCHERS, *_MODES, torch.get_num_threads, torch.get_default_dtype
 
 _RUN: ContextVar[tuple[Mode, bool]] = ContextVar("briskrl_jit", default=("auto", False))
 

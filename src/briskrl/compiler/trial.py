@@ -57,8 +57,7 @@ class Trial:
         self.recording = Recording(self.watcher, _MOST_BYTES if limited else math.inf, changing is not None)
         self.numbers = Numbers(changing or [])
         self._substitutions = None if changing is None else Substitutions(self.numbers, self.recording)
-        # Each gets a storage of its own over the same memory, so that views can be traced to one argument.
-        self.inputs = [torch.from_dlpack(x.detach()) if x.is_cpu else x for x in self.arguments.tensors]
+        self.inputs = [_alias(x) if x.is_cpu else x for x in self.arguments.tensors]
         self._first_states = [rng.bit_generator.state for rng in self.arguments.generators]
         self._states = list(map(repr, self._first_states))
         self.result: Any = None
@@ -230,6 +229,13 @@ class Trial:
 def _passes_gradients(tensor: Tensor) -> bool:
     # A view of a weight that was made under `no_grad` says that it needs a gradient, but leads to none.
     return tensor.requires_grad and not (tensor._is_view() and tensor.grad_fn is None)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """The same memory under a storage of its own, so that views can be traced to one argument."""
+    whole = tensor.detach().as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
+    alias = tensor.new_empty(0).set_(torch.from_dlpack(whole).untyped_storage())
+    return alias.set_(alias.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _draw_again(index: int, method: str, inputs: Sequence[Any], *args: Any) -> np.ndarray:

@@ -73,7 +73,8 @@ class Block:
         """Where the observation that follows these rows starts an episode."""
         if self.plan.mode is AutoresetMode.NEXT_STEP:
             return self.filler[rows].copy()
-        return self.terminated[rows] | self.truncated[rows]
+        terminated, truncated = self.terminated[rows], self.truncated[rows]
+        return terminated | truncated if 1 in truncated.tobytes() else terminated.copy()  # which is quicker
 
     def end(self, columns: np.ndarray, obs: Sequence[np.ndarray]) -> None:
         """Stores these columns of a row of observations as the last of their episodes."""

@@ -1,7 +1,7 @@
 """A batch of transitions, and its way to a torch device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,8 @@ import numpy as np
 
 from briskrl import tree
 from briskrl.tree import Tree
+
+_AT_ONCE = 32
 
 
 @dataclass(eq=False)
@@ -32,21 +34,27 @@ class Batch:
     weight: Any  # The importance weight, of which the batch's largest is 1. Padding has 0.
 
 
-def split(batch: Batch, count: int) -> list[Batch]:
+def split(batch: Batch, count: int) -> Iterator[Batch]:
     """`count` batches of equal size, whose leaves are views of consecutive rows of `batch`."""
-    return list(map(Batch, *[_parts(field, count) for field in vars(batch).values()]))
+    size = len(batch.reward) // count
+    # A few at a time, since hundreds of new objects at once would set off Python's garbage collector.
+    for start in range(0, count, _AT_ONCE):
+        some = min(_AT_ONCE, count - start)
+        sizes = [start * size, *[size] * some, (count - start - some) * size]
+        yield from map(Batch, *[_parts(field, sizes) for field in vars(batch).values()])
 
 
-def _parts(data: Tree, count: int) -> Any:
+def _parts(data: Tree, sizes: list[int]) -> Any:
+    """Runs of rows of these sizes, apart from the first and the last."""
     if isinstance(data, dict | tuple):
         if not data:
-            return [type(data)() for _ in range(count)]
-        leaves = [_parts(leaf, count) for leaf in tree.leaves(data)]
-        return [tree.unflatten(data, [parts[i] for parts in leaves]) for i in range(count)]
+            return [type(data)() for _ in sizes[2:]]
+        leaves = [_parts(leaf, sizes) for leaf in tree.leaves(data)]
+        return [tree.unflatten(data, [parts[i] for parts in leaves]) for i in range(len(sizes) - 2)]
     if isinstance(data, np.ndarray):
-        return np.split(data, count)
+        return np.split(data, np.cumsum(sizes))[1:-2]
     # "Unsafe" means that autograd does not link the parts to the whole, which nobody uses again.
-    return data.unsafe_split_with_sizes([data.shape[0] // count] * count)
+    return data.unsafe_split_with_sizes(sizes)[1:-1]
 
 
 @functools.cache

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 _LEAST_PRIORITY = 1e-6  # so that every transition can be drawn again
 _ROUND = 16  # steps or updates in one `advance`, which spreads the loop's own cost over them
+# With small batches, a round is longer once the steps that wait for its end are under 2% of the buffer.
+_LONG_ROUND, _LONG_ROUND_FROM = 64, 4096
 _AHEAD_BYTES = 2**20
 _CHECK_ROWS = 1024
 
@@ -50,6 +52,7 @@ class Replay:
         self.rollout_steps = math.ceil(settings.update_every_steps / settings.num_envs)
         self.buffer: ReplayBuffer | None = None  # The settings are final only once the spaces are known.
         self._ahead = 0  # how many batches are drawn at a time
+        self._rounds: dict[bool, tuple[int, int]] = {}  # `_round`, by whether it may be long
 
     def advance(self, run: "Run") -> None:
         settings: Any = run.settings
@@ -64,8 +67,9 @@ class Replay:
         buffer, agent = self.buffer, run.agent
         if settings.prioritized:
             buffer.beta = scheduled("linear", run.algo.progress, settings.priority_beta, 1.0)
-        turns = math.ceil(_ROUND / max(settings.update_every_steps, settings.updates_per_round))
-        self._ahead = self._ahead or _batches_ahead(run, turns)
+        if (long := len(buffer) >= _LONG_ROUND_FROM) not in self._rounds:
+            self._rounds[long] = _round(run, long)
+        turns, self._ahead = self._rounds[long]
         batches = _batches(run, buffer, self._ahead)
 
         every, per_round, warmup = (
@@ -135,12 +139,17 @@ class Replay:
         self.buffer = state["buffer"]
 
 
-def _batches_ahead(run: "Run", turns: int) -> int:
+def _round(run: "Run", may_be_long: bool) -> tuple[int, int]:
+    """The turns of a round, and how many batches are drawn at a time."""
     settings: Any = run.settings
-    count = min(turns * settings.updates_per_round, _ROUND)
     obs_bytes = sum(leaf.nbytes for leaf in tree.leaves(specs.of(run.envs.observation_space)))
-    small = count * settings.batch_size * obs_bytes <= _AHEAD_BYTES
-    return count if small and not (settings.recurrent or settings.prioritized) else 1
+    for size in (_LONG_ROUND, _ROUND) if may_be_long else (_ROUND,):
+        turns = math.ceil(size / max(settings.update_every_steps, settings.updates_per_round))
+        count = min(turns * settings.updates_per_round, size)
+        small = count * settings.batch_size * obs_bytes <= _AHEAD_BYTES
+        if small and not (settings.recurrent or settings.prioritized):
+            return turns, count
+    return turns, 1
 
 
 def _batches(run: "Run", buffer: ReplayBuffer, count: int) -> Iterator[Batch]:
