@@ -10,7 +10,7 @@ from benchmarks.tables import Row, Table, Turn, bound, ours, peer
 from benchmarks.trainers import isolated, workloads
 from benchmarks.trainers.entry import training
 from benchmarks.trainers.flatness import flatness
-from benchmarks.trainers.workloads import ATARI_DQN, ATARI_PPO, TITLES, TO_TARGET, WORKLOADS, P, S
+from benchmarks.trainers.workloads import ATARI_DQN, ATARI_PPO, TITLES, TO_TARGET, WORKLOADS, P, S, settled
 from briskrl.machine import usable_cores
 
 CORES = usable_cores()
@@ -74,8 +74,8 @@ def small(name, headline):
     # Compiling takes TorchRL long, and gains it nothing on D.
     compiled_threads = {"P": [1], "S": [CORES]}.get(name, [])
     contenders = [
-        briskrl(workload),
-        ours(COMPILED, training("with_briskrl", workload, compile=True), quick=False),
+        briskrl(settled(workload)),
+        ours(COMPILED, training("with_briskrl", settled(workload), compile=True), quick=False),
         *peers(workload, threads[-1:], sb3_threads=BOTH),
         *at(compiled_threads, peer, "TorchRL", "with_torchrl", workload, ", compiled", False, compiled=True),
         *fastest_peers(workload, threads),
@@ -153,7 +153,8 @@ warming up are left out.
 - **S64**: one environment, 64x64, two critics, and an update on 100 transitions at every step.
 - **S**: one environment, 256x256, two critics, and an update on 256 transitions at every step.
 
-briskrl runs `train_iter`, as it ships and with `compile=True`. Stable-Baselines3 runs `learn`, as it
+briskrl runs `train_iter`, as it ships and with `compile=True`. On D and S64 it is timed from step 4,200, after which
+it draws 64 batches at a time. Stable-Baselines3 runs `learn`, as it
 ships and *tuned*: with fused Adam, and with the argument checks of `torch.distributions` off.
 TorchRL and Tianshou are tuned likewise, in bare loops around their own collectors, buffers and losses.
 On P and S, TorchRL also runs with its update under `torch.compile`.

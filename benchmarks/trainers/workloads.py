@@ -117,6 +117,11 @@ TITLES = {
 RECURRENT = replace(P, options=_PPO | {"recurrent": "lstm", "recurrent_size": 64, "sequence_length": 32})
 
 
+def settled(workload):
+    """With a warm-up after which briskrl's off-policy rounds have their full length, where that matters."""
+    return replace(workload, warmup_steps=4200) if workload in (D, S64) else workload
+
+
 def soft_q(examples):
     """The algorithm in `new_algorithm.py` of the folder `examples`, with that file's own settings."""
     return Workload(f"{examples / 'new_algorithm.py'}:SoftQ", "CartPole-v1", _COMMON, 64, 512)

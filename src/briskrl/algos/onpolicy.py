@@ -122,6 +122,7 @@ class Learner(nn.Module):
             self.model.parameters, settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm
         )
         self._rollout_value = Quiet(self._value, settings.jit, name="The critic")
+        self._standardized = Quiet(_standardized, settings.jit)
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout) -> Batch:
@@ -152,8 +153,8 @@ class Learner(nn.Module):
             gamma=settings.gamma,
             lam=settings.lam,
         )
-        if settings.normalize_advantages and len(real := advantage[rollout.valid]) > 1:
-            advantage = (advantage - real.mean()) / (real.std() + 1e-8)
+        if settings.normalize_advantages:
+            advantage = self._standardized(advantage, rollout.valid)
         return data | _rows({"advantage": advantage, "target": target})
 
     def _log_prob(self, data: Batch) -> Tensor:
@@ -230,6 +231,14 @@ class Learner(nn.Module):
         for _ in range(epochs):
             order = torch.randperm(len(items), generator=self.random.generator).to(self.device)
             yield items.index_select(0, order), max(math.ceil(len(items) / size), 1)
+
+
+def _standardized(x: Tensor, valid: Tensor) -> Tensor:
+    """`x`, by the mean and deviation of its valid elements, if there are two or more."""
+    count = valid.sum()
+    centred = x - torch.where(valid, x, 0).sum() / count
+    deviation = (torch.where(valid, centred, 0).square().sum() / (count - 1)).sqrt()
+    return torch.where(count > 1, centred / (deviation + 1e-8), x)
 
 
 def _pad(rows: Tensor, size: int) -> tuple[Tensor, Batch]:
