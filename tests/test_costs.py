@@ -36,8 +36,8 @@ BUDGETS = {
     "prioritized add": (64, 3700, 0, 0),
     "prioritized sample": (99, 72_000, 0, 0),
     "an off-policy step, apart from the algorithm": (48, 14_500, 0, 0),
-    "ppo": (25, 3000, 0, 7.6),
-    "dqn": (520, 18_000, 0, 59),
+    "ppo": (22, 300, 0, 1.5),
+    "dqn": (142, 14_500, 0, 2.9),
 }
 ACTIONS = np.zeros(8, np.int64)
 
@@ -191,7 +191,7 @@ class Idle:
 
 def test_the_off_policy_loop_is_within_its_budget():
     options = {"workers": 0, "device": "cpu", "eval_every_steps": 0, "progress": False} | SETTINGS["dqn"]
-    with closing(briskrl.train_iter(Idle, partial(Plain, 4), steps=10**6, **options)) as rounds:
+    with closing(briskrl.train_iter(Idle, partial(Plain, 4), steps=10**6, jit=False, **options)) as rounds:
         while next(rounds).agent.updates < 100:
             pass
         counts = measure(rounds.__next__, 25, 16)

@@ -8,14 +8,14 @@ from benchmarks.tables import Row, Table, bound, ours
 from benchmarks.trainers import compiling
 from benchmarks.trainers.entry import training
 from benchmarks.trainers.flatness import memory_growth
-from benchmarks.trainers.workloads import RECURRENT, TITLES, WORKLOADS, D, soft_q
+from benchmarks.trainers.workloads import RECURRENT, TITLES, WORKLOADS, D, settled, soft_q
 
 DEFAULT, PLAIN = "default", "`jit=False`"
 SMALL_BUFFER = replace(D, options=D.options | {"buffer_size": 10_000})
 
 
 def own_code(name):
-    build = partial(training, "with_encoder", WORKLOADS[name])
+    build = partial(training, "with_encoder", settled(WORKLOADS[name]))
     return Row(
         TITLES[name], [ours("own class and encoder", build(own=True)), bound("built-in", build(own=False))]
     )

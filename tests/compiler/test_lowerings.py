@@ -470,6 +470,24 @@ def test_products_of_odd_sizes_are_exact_in_every_layout(sizes, each_processor):
         assert is_native(compare(function, specs, tolerance=0, calls=2))
 
 
+@pytest.mark.parametrize("sizes", [(7, 5, 17), (40, 9, 1), (13, 33, 67)], ids=str)
+def test_a_function_of_a_product_is_exact_whatever_else_uses_that(sizes, each_processor):
+    (rows, terms, columns), rng, aten = sizes, choices(sizes, each_processor), torch.ops.aten
+
+    def function(left, right, y):
+        kept, early, doubled, changed = (left @ right for _ in range(4))
+        results = [(left @ right).relu(), torch.addmm(y, left, right).relu_(), kept.relu(), kept]
+        results += [aten.tanh_backward(left @ right, y), aten.tanh_backward(y, left @ right)]
+        results += [aten.threshold_backward(left @ right, y, limit) for limit in (0, 1)]
+        results += [aten.tanh_backward(early, y + 1), aten.tanh_backward(doubled, doubled)]
+        results += [(left @ right)[1:].relu(), (left @ right).T.relu()]
+        return *results, aten.threshold_backward(changed, y.neg_(), 0)
+
+    shapes = [(rows, terms), (terms, columns), (rows, columns)]
+    specs = [whole_numbers(rng, *shape)._replace(layout="dense") for shape in shapes]
+    assert is_native(compare(function, specs, tolerance=0, calls=2))
+
+
 def test_batches_of_products_are_exact(each_processor):
     rng = choices("batches", each_processor)
     for count, rows, terms, columns in [(2, 7, 17, 5), (3, 30, 100, 90), (5, 9, 8, 1)]:

@@ -161,7 +161,7 @@ class Guards:
         groups: dict[int, list[Guard]] = defaultdict(list)
         for guard in self._native:
             versioned = _VERSION_OFFSET and guard.kind in ("item", "member", "size")
-            groups[id(guard.holder) + _VERSION_OFFSET if versioned else 0].append(guard)  # type: ignore[operator]
+            groups[id(guard.holder) + _VERSION_OFFSET if versioned else 0].append(guard)
         entries = [word for group in groups.values() for guard in group for word in guard.words()]
         self._entries = np.array(entries, np.int64)
         words, start = [len(groups)], self._entries.ctypes.data

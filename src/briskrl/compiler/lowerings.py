@@ -5,7 +5,8 @@ order, and `out` is the tensor to write, whether the operator returns it, works 
 """
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -33,6 +34,56 @@ _POSITIONS = {
     "max": Reduction(-math.inf, lambda best, x: ~(x <= best) & best.equals(best), finds_position=True),
     "min": Reduction(math.inf, lambda best, x: ~(x >= best) & best.equals(best), finds_position=True),
 }
+
+
+# Applied to a product's result while that is still in registers, which spares a pass over memory.
+_AFTER_PRODUCTS: dict[str, Callable[..., Any]] = {
+    "relu": ARITHMETIC["relu"],
+    "tanh_backward": ARITHMETIC["tanh_backward"],
+    "threshold_backward": lambda g, x: ARITHMETIC["threshold_backward"](g, x, 0),
+}
+
+
+def lower_all(plan: Plan, operations: Sequence[Operation], outputs: Sequence[Tensor]) -> None:
+    readers: dict[int, list[int]] = defaultdict(list)
+    for i, tensors in enumerate([*(operation.reads for operation in operations), outputs]):
+        for tensor in tensors:
+            readers[memory_of(tensor)].append(i)
+    joined: set[int] = set()
+    for i, operation in enumerate(operations):
+        if (
+            _is_product(operation)
+            and (uses := readers[memory_of(operation.result)])
+            and uses[0] < len(operations)
+        ):
+            reader = operations[uses[0]]
+            fits = (reader.changed or len(uses) == 1) and _can_join(
+                operation, operations[i + 1 : uses[0]], reader
+            )
+            if fits and plan.try_to(operation, partial(_lower_joined, reader)):
+                joined.update((i, uses[0]))
+        if i not in joined:
+            plan.lower(operation, lower)
+
+
+def _is_product(operation: Operation) -> bool:
+    is_one = operation.is_torch and _find(operation.operator)[0] in (_product, _affine)
+    return is_one and not (operation.kwargs or operation.changed)
+
+
+def _can_join(first: Operation, between: Sequence[Operation], last: Operation) -> bool:
+    if not last.is_torch or last.operator._opname.removesuffix("_") not in _AFTER_PRODUCTS:
+        return False
+    if last.kwargs or any(last.args[2:]) or any(operation.changed for operation in between):
+        return False
+    not_yet_made = {memory_of(x) for operation in (first, *between) for x in operation.writes}
+    layouts = {(x.shape, x.stride(), x.dtype) for x in (first.result, *last.reads, *last.writes)}
+    return len(layouts) == 1 and not_yet_made.isdisjoint(map(memory_of, last.reads[1:]))
+
+
+def _lower_joined(second: Operation, plan: Plan, first: Operation) -> None:
+    (*bias, left, right), then = first.args, _AFTER_PRODUCTS[second.operator._opname.removesuffix("_")]
+    product(plan, second.writes[0], left, right, bias[0] if bias else None, then, second.reads[1:])
 
 
 def lower(plan: Plan, operation: Operation) -> None:

@@ -34,6 +34,10 @@ class Plan:
 
     def lower(self, operation: Operation, lowering: Callable[["Plan", Operation], None]) -> None:
         """Adds the stages that `lowering` makes of `operation`, or else one that calls torch."""
+        if not self.try_to(operation, lowering):
+            self.stages.append(Stage([], operation.writes, operation.reads, True, operation))
+
+    def try_to(self, operation: Operation, lowering: Callable[["Plan", Operation], None]) -> bool:
         count, renamed = len(self.stages), len(self.renamed)
         self._operation = operation
         try:
@@ -45,7 +49,8 @@ class Plan:
             del self.stages[count:]
             while len(self.renamed) > renamed:
                 self.renamed.popitem()
-            self.stages.append(Stage([], operation.writes, operation.reads, True, operation))
+            return False
+        return True
 
     def add(
         self,

@@ -4,14 +4,14 @@ Every element is summed in the same order, so neither tiles, nor threads, nor th
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from briskrl.compiler.llvm import Code, NoLowering, Vector
-from briskrl.compiler.loops import Lanes, Operand, copy
+from briskrl.compiler.loops import Formula, Lanes, Operand, copy
 from briskrl.compiler.plan import Call, Plan
 
 _ROW, _SCALAR = Operand(torch.float32, 1, torch.float32), Operand(torch.float32, 0, torch.float32)
@@ -22,17 +22,29 @@ _MOST_PRODUCTS, _MOST_TERMS, _FEW_PRODUCTS = 2**27, 2**11, 2**20
 _CACHED_BYTES = 2**15  # A larger right factor is first copied, so that each tile reads one run of memory.
 
 
-def product(plan: Plan, output: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
-    """`output = bias + left @ right`, for matrices or batches of them."""
+def product(
+    plan: Plan,
+    output: Tensor,
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None = None,
+    then: Formula | None = None,
+    others: Sequence[Tensor] = (),
+) -> None:
+    """`output = then(bias + left @ right, *others)`, for matrices or batches of them. `others` are like `output`."""
     work = output.numel() * left.shape[-1]
     fits = 0 < work <= _MOST_PRODUCTS and (left.shape[-1] <= _MOST_TERMS or work < _FEW_PRODUCTS)
     if output.dtype != torch.float32 or not fits:
         raise NoLowering
     bias = (plan.constant(0, torch.float32) if bias is None else bias).expand(output.shape)
-    output, left, right, bias = (x if x.ndim == 3 else x[None] for x in (output, left, right, bias))
+    output, left, right, bias, *others = (
+        x if x.ndim == 3 else x[None] for x in (output, left, right, bias, *others)
+    )
     # Lanes run along the result's rows, so for a narrow result the transposed product may be cheaper.
     if _cost(plan, output.mT, left.mT) < _cost(plan, output, right):
-        output, left, right, bias = output.mT, right.mT, left.mT, bias.mT
+        output, left, right, bias, *others = (x.mT for x in (output, right, left, bias, *others))
+    if not all(map(_is_dense, others)):
+        raise NoLowering
     result = output if _is_dense(output) else plan.temporary(output.shape)
     if not _is_dense(bias) and bias.stride(2):
         copy(plan, result, bias)
@@ -52,16 +64,16 @@ def product(plan: Plan, output: Tensor, left: Tensor, right: Tensor, bias: Tenso
         for start, panels, width in _panels(columns, vectors * lanes):
             cut = [
                 _as_panels(x, start, panels, width)
-                for x in (result[batch, span], bias[batch, span], right[batch])
+                for x in (right[batch], *(y[batch, span] for y in (result, bias, *others)))
             ]
             if not _is_dense(right) or (right[0].nbytes > _CACHED_BYTES and rows > 4 * _TILE_ROWS):
                 # Each thread has a copy of its own, and so waits for no other.
-                copies.append(packed := plan.temporary(cut[2].shape))
-                calls += _pack(lanes, packed, cut[2])
-                cut[2] = packed
-            calls += _tiles(lanes, left[batch, span], *cut)
+                copies.append(packed := plan.temporary(cut[0].shape))
+                calls += _pack(lanes, packed, cut[0])
+                cut[0] = packed
+            calls += _tiles(lanes, then, left[batch, span], *cut)
         shares.append(calls)
-    plan.add(shares, [result, *copies], [left, right, bias])
+    plan.add(shares, [result, *copies], [left, right, bias, *others])
     if result is not output:
         copy(plan, output, result)
 
@@ -103,20 +115,30 @@ def _bytes(x: Tensor, *dims: int) -> list[int]:
     return [4 * x.stride(dim) for dim in dims]
 
 
-def _tiles(lanes: int, left: Tensor, result: Tensor, bias: Tensor, right: Tensor) -> Iterator[Call]:
+def _tiles(lanes: int, then: Formula | None, left: Tensor, right: Tensor, *cells: Tensor) -> Iterator[Call]:
+    result, bias, *others = cells
     count, panels, rows, width = result.shape
     for start, tiles, height in _panels(rows, _TILE_ROWS):
         recipe = _write_tiles, height, math.ceil(width / lanes), lanes, width % lanes > 0, bias.stride(3) == 1
         words: list[Any] = [count, panels, tiles * height, left.shape[2], width % lanes]
         words += [left[:, start:], *_bytes(left, 0, 1, 2), right, *_bytes(right, 0, 1, 2)]
-        for x in (result, bias):
+        for x in cells:
             words += [x[:, :, start:], *_bytes(x, 0, 1, 2)]
-        yield Call(recipe, words)
+        yield Call((*recipe, then, len(others)), words)
 
 
-def _write_tiles(code: Code, height: int, vectors: int, width: int, ragged: bool, dense_bias: bool) -> None:
+def _write_tiles(
+    code: Code,
+    height: int,
+    vectors: int,
+    width: int,
+    ragged: bool,
+    dense_bias: bool,
+    then: Formula | None,
+    extra: int,
+) -> None:
     count, panels, rows, terms, rest = code.words(5)
-    left, right, result, bias = (code.words(4) for _ in range(4))
+    left, right, result, bias, *others = (code.words(4) for _ in range(4 + extra))
     lanes = [Lanes(code, width)] * (vectors - ragged) + [Lanes(code, width, rest)] * ragged
 
     def at(tensor: list[str], *indices: Any) -> str:
@@ -143,8 +165,10 @@ def _write_tiles(code: Code, height: int, vectors: int, width: int, ragged: bool
                 number = lanes[0].load(_SCALAR, code.offset(start, along))
                 for factor, total in zip(factors, totals[r * vectors :], strict=False):
                     total.set(number.intrinsic("fmuladd", factor, total.get()))
-        for total, (each, address) in zip(totals, cells(result, True), strict=True):
-            each.store(total.get(), _ROW, address)
+        places = zip(totals, *(cells(x, True) for x in (result, *others)), strict=True)
+        for total, (each, address), *more in places:
+            value = then(total.get(), *(each.load(_ROW, x) for _, x in more)) if then else total.get()
+            each.store(value, _ROW, address)
 
 
 def _pack(lanes: int, packed: Tensor, source: Tensor) -> Iterator[Call]:

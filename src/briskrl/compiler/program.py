@@ -18,7 +18,7 @@ from torch import Tensor
 from briskrl.compiler import threads
 from briskrl.compiler.calling import Source, builtin
 from briskrl.compiler.llvm import Code, host
-from briskrl.compiler.lowerings import lower
+from briskrl.compiler.lowerings import lower_all
 from briskrl.compiler.plan import Call, Plan, Stage
 from briskrl.compiler.recording import Operation, map_tensors, memory_of, tensors_in
 
@@ -41,8 +41,7 @@ class Program:
         self._threads = torch.get_num_threads() if threads.openmp() else 1
         plan = Plan(host(), self._threads)
         # Draws in Python need no tensor. When they come first, they do not cut the kernels into several tables.
-        for operation in sorted(operations, key=lambda x: x.is_torch or bool(x.reads)):
-            plan.lower(operation, lower)
+        lower_all(plan, sorted(operations, key=lambda x: x.is_torch or bool(x.reads)), outputs)
         self._renamed = plan.renamed
         self._inputs = {memory_of(x): i for i, x in enumerate(inputs)}
         self._addresses = (ctypes.c_int64 * len(inputs))()
