@@ -1,0 +1,165 @@
+"""The quick way into a compiled step, which is taken from the third call, notices whatever the slow way does."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+
+import briskrl
+from briskrl import devices
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs as plain torch")
+
+
+def grid():
+    return torch.arange(12.0).view(3, 4)
+
+
+def warmed(function, *args):
+    step = briskrl.jit(function)
+    for _ in range(4):
+        step(*args)
+    return step
+
+
+def weigh(table, flag, text):
+    first, *rest = table.values()
+    return (first * 2 if flag else first + 5) + len(text) + len(rest), dict(table)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"table": {"a": grid().double(), "b": grid()}},
+        {"table": {"a": grid()[:2], "b": grid()}},
+        {"table": {"a": grid().view(4, 3).T, "b": grid()}},
+        {"table": {"a": grid().requires_grad_(), "b": grid()}},
+        {"table": {"a": nn.Parameter(grid()), "b": grid()}},
+        {"table": {"a": 3.0, "b": grid()}},
+        {"table": {"a": torch.zeros(0, 4), "b": grid()[3:]}},
+        {"table": {"b": grid() + 1, "a": grid()}},
+        {"table": {"a": grid(), "c": grid()}},
+        {"table": OrderedDict(a=grid())},
+        {"flag": False},
+        {"flag": None},
+        {"flag": 0},
+        {"text": "longer"},
+    ],
+)
+def test_a_change_of_an_argument_is_noticed(change):
+    first = {"table": {"a": grid(), "b": grid()}, "flag": True, "text": "x"}
+    step = warmed(weigh, *first.values())
+    for arguments in [first | change] * 3 + [first]:
+        result, expected = step(*arguments.values()), weigh(*arguments.values())
+        assert_close(result, expected)
+        assert torch.as_tensor(result[0]).requires_grad == torch.as_tensor(expected[0]).requires_grad
+
+
+def test_a_change_of_an_array_is_noticed():
+    step, first = briskrl.jit(lambda x: x + x, strict=True), grid().numpy()
+    others = first.astype(float), first[:1], np.asfortranarray(first), first[::-1], first[:0]
+    for other in others:
+        for array in [first] * 4 + [other]:
+            np.testing.assert_array_equal(step.on_arrays(array), array + array, strict=True)
+
+
+def triple_grad(weight):
+    weight.grad.mul_(3)
+
+
+class Adding(nn.Parameter):
+    def __mul__(self, other):
+        return self + other
+
+
+CHANGES = {
+    "frozen": lambda m: m.w.requires_grad_(False),
+    "data": lambda m: setattr(m.w, "data", m.w.data * 2),
+    "transposed": lambda m: m.w.transpose_(-1, -2),
+    "set": lambda m: m.w.set_(torch.ones_like(m.w)),
+    "storage": lambda m: (m.w.untyped_storage().resize_(4000), m.w.add_(1)),
+    "shared": lambda m: m.share_memory().w.add_(1),
+    "swapped": lambda m: torch.utils.swap_tensors(m.w, nn.Parameter(torch.ones_like(m.w))),
+    "double": lambda m: m.double(),
+    "there and back": lambda m: m.double().float().w.add_(1),
+    "hook": lambda m: m.w.register_hook(lambda grad: grad * 3),
+    "later hook": lambda m: m.w.register_post_accumulate_grad_hook(triple_grad),
+    "class": lambda m: setattr(m.w, "__class__", Adding),
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "shape"), [*((name, (3, 3)) for name in CHANGES), ("transposed", (1, 1, 1, 1, 3, 3))]
+)
+def test_a_change_of_an_outside_tensor_is_noticed(change, shape):
+    def results(wrap):
+        module, x = nn.Module(), torch.arange(3.0)
+        module.w, module.b = nn.Parameter(torch.arange(9.0).view(shape).clone()), nn.Parameter(torch.ones(3))
+
+        def gradients(x):
+            module.w.grad = module.b.grad = None
+            (module.w * x * module.b).square().sum().backward()
+            return module.w.grad, module.b.grad
+
+        step = wrap(gradients)
+        for _ in range(4):
+            step(x)
+        with torch.no_grad():
+            CHANGES[change](module)
+        return [step(x) for _ in range(3)]
+
+    assert_close(results(briskrl.jit), results(lambda function: function))
+
+
+def test_a_change_of_torchs_modes_is_noticed():
+    def function(x):
+        return x @ x.T + torch.is_grad_enabled() + 2 * torch.is_inference_mode_enabled()
+
+    step = warmed(function, x := grid())
+    for mode in (torch.no_grad(), torch.inference_mode(), torch.autocast("cpu"), nullcontext()):
+        with mode:
+            assert_close(step(x), function(x))
+
+
+def test_nothing_outlives_its_use():
+    holder = SimpleNamespace(weight=torch.ones(4))
+    step = warmed(lambda x: x * holder.weight, x := grid())
+    blocks = sys.getallocatedblocks()
+    for _ in range(2000):
+        step(x)
+    assert sys.getallocatedblocks() < blocks + 200
+    argument, weight = weakref.ref(x), weakref.ref(holder.weight)
+    del x
+    gc.collect()
+    assert argument() is None
+    holder.weight = torch.zeros(4)
+    assert not step(grid()).any()
+    del step
+    gc.collect()
+    assert weight() is None
+
+
+def test_two_threads_each_get_their_own_results():
+    weight = torch.eye(128) * 2
+
+    def agrees(value):
+        x = torch.full((128, 128), value)
+        with devices.threads(2):
+            return all(torch.equal(step(x), x * 2) for _ in range(50))
+
+    step = briskrl.jit(lambda x: x @ weight, strict=True)
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(agrees, [1.0, 3.0]))
