@@ -134,6 +134,13 @@ def test_a_change_of_torchs_modes_is_noticed():
             assert_close(step(x), function(x))
 
 
+def test_one_tensor_may_be_given_twice():
+    step, x = briskrl.jit(lambda a, b: a - 2 * b, strict=True), grid()
+    for _ in range(40):
+        assert_close(step(x, x), -x)
+    assert_close(step(x, x[0]), x - 2 * x[0])
+
+
 def test_nothing_outlives_its_use():
     holder = SimpleNamespace(weight=torch.ones(4))
     step = warmed(lambda x: x * holder.weight, x := grid())

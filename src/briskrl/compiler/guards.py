@@ -7,7 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -183,6 +183,9 @@ class Guards:
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test that tensors have the classes, dtypes, devices, shapes, strides and `requires_grad` of these."""
+    if len(set(map(id, tensors))) < len(tensors):  # Torch's test fails if it is given one tensor twice.
+        checks = [layout_check([x]) for x in tensors]
+        return lambda *given: all(map(call, checks, given))
     guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
