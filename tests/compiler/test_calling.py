@@ -141,6 +141,20 @@ def test_one_tensor_may_be_given_twice():
     assert_close(step(x, x[0]), x - 2 * x[0])
 
 
+@pytest.mark.parametrize(
+    "view", [lambda x: x.as_strided([2], [1], 1), lambda x: x.detach().as_strided_([2], [1], 1)]
+)
+def test_an_absolute_offset_counts_from_the_start_of_a_slices_memory(view):
+    step = warmed(lambda x: view(x) + 0, torch.arange(12.0)[2:6])
+    assert step(torch.arange(12.0)[5:9]).tolist() == [1, 2]
+
+
+def test_a_view_past_the_end_of_an_argument_raises_torchs_error():
+    step = warmed(lambda x: x.as_strided([8], [1]) + 0, torch.arange(12.0)[:4])
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        step(torch.ones(4))
+
+
 def test_nothing_outlives_its_use():
     holder = SimpleNamespace(weight=torch.ones(4))
     step = warmed(lambda x: x * holder.weight, x := grid())

@@ -1,6 +1,6 @@
 """Logs the operators that torch runs, those of autograd's backward pass included, and can undo their effects."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -186,8 +186,10 @@ class Recording(Log):
             )
         elif operator._opname in ("set_", "resize_", "resize_as_") and memory_of(args[0]) not in self.created:
             self.watcher.refuse("gives a tensor other memory", "Write into it with copy_")
-        elif operator._opname == "as_strided" and args[3:] and memory_of(args[0]) not in self.created:
-            self.watcher.refuse("takes a view at an absolute offset", "Slice the tensor first")
+        elif _views_other_memory(operator, args) and memory_of(args[0]) not in self.created:
+            self.watcher.refuse(
+                "takes a view at an absolute offset, or past a tensor's end", "Slice the whole tensor"
+            )
         return not self.watcher.refusal and self._check_kinds((args, kwargs))
 
     def _check_kinds(self, data: Any) -> bool:
@@ -229,6 +231,16 @@ class Recording(Log):
         self.literals.append(literal := tensor.clone())
         self.created.add(memory_of(tensor))
         self.operations.append(Operation(aten.clone.default, (literal,), {}, tensor.detach()))
+
+
+def _views_other_memory(operator: Any, args: Any) -> bool:
+    if operator._opname not in ("as_strided", "as_strided_"):
+        return False
+    return len(args) > 3 or _extent(*args[1:3]) > _extent(args[0].shape, args[0].stride())
+
+
+def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=False))
 
 
 def is_ordinary(tensor: Tensor) -> bool:
