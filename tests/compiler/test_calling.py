@@ -155,6 +155,12 @@ def test_a_view_past_the_end_of_an_argument_raises_torchs_error():
         step(torch.ones(4))
 
 
+def test_an_empty_argument_grows_as_out():
+    out = torch.empty(0)
+    briskrl.jit(lambda x, out: torch.add(x, 1, out=out))(grid(), out)
+    assert_close(out, grid() + 1)
+
+
 def test_nothing_outlives_its_use():
     holder = SimpleNamespace(weight=torch.ones(4))
     step = warmed(lambda x: x * holder.weight, x := grid())

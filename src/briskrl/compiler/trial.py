@@ -233,6 +233,8 @@ def _passes_gradients(tensor: Tensor) -> bool:
 
 def _alias(tensor: Tensor) -> Tensor:
     """The same memory under a storage of its own, so that views can be traced to one argument."""
+    if not tensor.untyped_storage().nbytes():  # Given as `out`, it grows, which borrowed memory cannot.
+        return tensor.new_empty_strided(tensor.shape, tensor.stride())
     whole = tensor.detach().as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
     alias = tensor.new_empty(0).set_(torch.from_dlpack(whole).untyped_storage())
     return alias.set_(alias.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
