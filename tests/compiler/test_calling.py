@@ -141,6 +141,17 @@ def test_one_tensor_may_be_given_twice():
     assert_close(step(x, x[0]), x - 2 * x[0])
 
 
+def test_the_keys_of_a_dict_are_followed():
+    class Key:
+        scale = 1
+
+    step = warmed(lambda table: [x * key.scale for key, x in table.items()], table := {Key(): grid()})
+    Key.scale = 3
+    assert_close(step(table), [grid() * 3])
+    step = warmed(lambda table: [x + key for key, x in table.items()], {torch.ones(4): grid()})
+    assert_close(step({torch.zeros(4): grid()}), [grid()])
+
+
 @pytest.mark.parametrize(
     "view", [lambda x: x.as_strided([2], [1], 1), lambda x: x.detach().as_strided_([2], [1], 1)]
 )

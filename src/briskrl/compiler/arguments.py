@@ -99,6 +99,7 @@ class Copies:
         self._containers: list[tuple[Any, Any, Any]] = []
         self._originals: dict[int, tuple[Any, Any]] = {}  # each copy, by its identity, and its original
         self.classes: set[type] = set()
+        self.keys: list[Any] = []
         self.data = self._copy(data, replace)
 
     def _copy(self, data: Any, replace: Callable[[Any], Any]) -> Any:
@@ -106,6 +107,7 @@ class Copies:
             new = replace(data)
         else:
             self.classes.add(type(data))
+            self.keys += members if isinstance(members, dict) else ()
             new = maker(data)([self._copy(part, replace) for part in parts_of(data)])
             if not isinstance(members, tuple):
                 self._containers.append((members, members_of(new), copy.copy(members_of(new))))

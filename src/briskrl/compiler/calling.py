@@ -94,7 +94,11 @@ class Source:
             self.generators.append(name)
         elif isinstance(members := members_of(like), dict):
             table = name if members is like else f"{name}.__dict__"
-            self.require(f"[*{table}] == {self.name(list(members))}" if members else f"not {table}")
+            keys = self.name(list(members))
+            if all(type(key) is str for key in members):
+                self.require(f"[*{table}] == {keys}" if members else f"not {table}")
+            else:  # Tensors, for one, cannot be compared with `==`.
+                self.require(f"[*map(id, {table})] == [*map(id, {keys})]")
             for each in zip(self.unpack(f"{table}.values()", len(members)), members.values(), strict=True):
                 self.match(*each)
         elif members is not None:

@@ -77,7 +77,8 @@ class Trial:
             )
             for i in range(len(self.arguments.numbers)):
                 watcher.follow(self._numbers, i, "a number that it is given")
-            watcher.carefully(watcher.reach, (*self.arguments.objects, *copies.classes), "an argument")
+            given = *self.arguments.objects, *copies.classes, *copies.keys
+            watcher.carefully(watcher.reach, given, "an argument")
             # CUDA's backward pass would otherwise run its hooks in another thread, unwatched.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(self.recording)
