@@ -134,6 +134,13 @@ def test_a_change_of_torchs_modes_is_noticed():
             assert_close(step(x), function(x))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forward_differentiation_keeps_its_tangents():
+    step = warmed(lambda x: x * 2, grid())
+    with forward_ad.dual_level():
+        assert_close(forward_ad.unpack_dual(step(forward_ad.make_dual(grid(), grid()))).tangent, grid() * 2)
+
+
 def test_one_tensor_may_be_given_twice():
     step, x = briskrl.jit(lambda a, b: a - 2 * b, strict=True), grid()
     for _ in range(40):

@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from briskrl import tree
@@ -381,7 +382,7 @@ def _unfit(arguments: Arguments, graphs: bool) -> Refusal | None:
 
 
 def _torch_is_watching() -> bool:
-    return torch.compiler.is_compiling() or any(map(call, _WATCHERS))
+    return torch.compiler.is_compiling() or forward_ad._current_level >= 0 or any(map(call, _WATCHERS))
 
 
 def _to_tensors(args: tuple[Any, ...]) -> Any:

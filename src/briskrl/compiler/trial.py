@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from briskrl.compiler.arguments import Arguments, Copies, is_number, members_of, parts_of
@@ -77,6 +78,7 @@ class Trial:
             )
             for i in range(len(self.arguments.numbers)):
                 watcher.follow(self._numbers, i, "a number that it is given")
+            watcher.follow(vars(forward_ad), "_current_level", "forward differentiation")
             given = *self.arguments.objects, *copies.classes, *copies.keys
             watcher.carefully(watcher.reach, given, "an argument")
             # CUDA's backward pass would otherwise run its hooks in another thread, unwatched.
