@@ -179,6 +179,17 @@ def test_an_empty_argument_grows_as_out():
     assert_close(out, grid() + 1)
 
 
+def test_a_returned_outside_tensor_can_still_be_resized():
+    outside = torch.ones(3)
+    step = warmed(lambda: outside)
+    outside.resize_(20).fill_(2)
+    assert step().tolist() == [2] * 20
+
+
+def test_a_result_may_have_a_dtype_that_numpy_lacks():
+    assert_close(warmed(lambda x: x.to(torch.float8_e4m3fn), grid())(grid()).float(), grid())
+
+
 def test_nothing_outlives_its_use():
     holder = SimpleNamespace(weight=torch.ones(4))
     step = warmed(lambda x: x * holder.weight, x := grid())

@@ -174,10 +174,16 @@ def _fresh(source: Source, result: Any, as_arrays: bool) -> str:
         )
     if type(result) is not _Result:
         return f"{source.name(result.compute)}()" if type(result) is Number else source.name(result)
-    if not isinstance(place := result.place, Tensor) or place.dtype is torch.bfloat16:
+    if not isinstance(place := result.place, Tensor) or _unknown_to_numpy(place.dtype):
         return f"{source.name(bind)}({source.name(place)}, inputs).clone()" + ".numpy()" * as_arrays
-    copy = source.name(place.numpy().copy)
+    copy = source.name(
+        np.from_dlpack(place).copy
+    )  # After `.numpy()`, a user's tensor could never be resized.
     return f"{copy}()" if as_arrays else f"{source.name(torch.from_numpy)}({copy}('K'))"
+
+
+def _unknown_to_numpy(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype not in (torch.float16, torch.float32, torch.float64)
 
 
 def to_arrays(result: Any) -> Any:
