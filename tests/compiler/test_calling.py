@@ -219,3 +219,27 @@ def test_two_threads_each_get_their_own_results():
     step = briskrl.jit(lambda x: x @ weight, strict=True)
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(agrees, [1.0, 3.0]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_can_call_a_step_that_another_thread_was_in():
+    step, inside, forked = warmed(lambda x: x * 2, x := grid()), threading.Event(), threading.Event()
+
+    def stay_inside():
+        with step._lock:
+            inside.set()
+            forked.wait()
+
+    (thread := threading.Thread(target=stay_inside)).start()
+    inside.wait()
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            os._exit(int(not torch.equal(step(x), x * 2)))
+        finally:
+            os._exit(2)
+    forked.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0

@@ -5,6 +5,7 @@ import sys
 import threading
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -106,6 +107,7 @@ class Step(Transparent):
         self._latest: Refusal | None = None  # the reason for a plain call that has no version
         self._warned = not self.warns
         self._lock = threading.RLock()
+        _STEPS.add(self)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         module, name = self.__module__, getattr(self, "__qualname__", "")
@@ -354,6 +356,16 @@ class _Steps(dict[Step, Step]):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
+
+def _unlock_steps() -> None:
+    """A forked child lacks the threads that held the locks."""
+    for step in _STEPS:
+        step._lock = threading.RLock()
+
+
+_STEPS: weakref.WeakSet[Step] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_steps)
 
 _GAVE_WAY = Refusal("it", "calls steps that are compiled by themselves", "")
 _TOO_LARGE = Refusal("it", "works on tensors so large that Python's share of the time is small", "")
