@@ -243,3 +243,7 @@ def test_a_forked_child_can_call_a_step_that_another_thread_was_in():
     forked.set()
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_refusal_without_a_users_line_reads_as_a_sentence():
+    assert "because it returns a tensor that needs a gradient" in warmed(nn.Linear(4, 2), grid()).explain()

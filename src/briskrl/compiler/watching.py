@@ -447,5 +447,7 @@ def _array_contents(array: np.ndarray) -> tuple[Any, ...]:
 
 
 def describe(file: str, number: int) -> str:
+    if not file:  # No line of a user's has run, as when the function is one of torch's modules.
+        return "it"
     source = linecache.getline(file, number).strip()
     return f"{file}:{number}" + f" (`{source}`)" * bool(source)
