@@ -10,7 +10,7 @@ from streams import everything
 from toys import Counter
 
 import briskrl
-from briskrl import algos, cli
+from briskrl import algos, cli, tree
 from briskrl.errors import EnvError
 from briskrl.interop.minari import to_minari
 from briskrl.training.run import Run
@@ -62,7 +62,7 @@ class Follower(Watcher):
 
     def __init__(self, *_, network):
         super().__init__(network=network)
-        self.policy = lambda obs: np.full(len(obs), len(self.batches) % 2)
+        self.policy = lambda obs: np.full(len(tree.leaves(obs)[0]), len(self.batches) % 2)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -97,6 +97,66 @@ def test_a_transition_waits_at_most_16_updates_to_be_drawn(num_envs):
     run = finish(Run(Watcher, Counter, steps=100, warmup_steps=0, updates_per_round=1, **options))
     for update, batch in enumerate(run.algo.batches):  # Update `k` is earned by transition `k`.
         assert update - 16 <= batch.index.max() < update + num_envs
+
+
+class Clock(gym.Env):
+    """Its observation is a dict, with the number of its steps so far."""
+
+    observation_space = gym.spaces.Dict(t=gym.spaces.Box(0, 1e4, (1,)), odd=gym.spaces.Discrete(2))
+    action_space, t = gym.spaces.Discrete(2), 0
+
+    def reset(self, *, seed=None, options=None):
+        return {"t": np.float32([self.t]), "odd": self.t % 2}, {}
+
+    def step(self, action):
+        self.t += 1
+        return self.reset()[0], float(self.t), False, False, {}
+
+
+@pytest.mark.parametrize(("every", "per_round"), [(1, 1), (3, 2), (50, 128)])
+def test_long_rounds_keep_the_counts_and_use_every_drawn_row_once(every, per_round, monkeypatch):
+    drawn, sample = [], briskrl.ReplayBuffer.sample
+    monkeypatch.setattr(
+        briskrl.ReplayBuffer, "sample", lambda *args, **kw: drawn.append(sample(*args, **kw)) or drawn[-1]
+    )
+    ratio, ends = {"num_envs": 1, "update_every_steps": every, "updates_per_round": per_round}, [0]
+    with Run(Follower, Clock, steps=4500, warmup_steps=3900, **ratio, **QUICK) as run:
+        while not run.finished:
+            run.advance()
+            ends.append(run.agent.steps)
+            assert run.agent.updates == max(run.agent.steps - 3900, 0) // every * per_round
+    assert ends[-1] == len(run.feed.buffer) == 4500
+    assert 48 < max(np.diff(ends)) < 64 + every
+    used = run.algo.batches
+    assert torch.equal(torch.cat([x.index for x in used]), torch.cat([x.index for x in drawn]))
+    for batch in used:
+        assert batch.obs["t"][:, 0].tolist() == batch.index.tolist() == (batch.reward - 1).tolist()
+        assert torch.equal(batch.next_obs["odd"], (batch.index + 1) % 2)
+
+
+def test_with_many_environments_a_large_buffer_does_not_delay_evaluations_and_checkpoints():
+    ratio, ends = {"num_envs": 16, "update_every_steps": 1, "updates_per_round": 1}, [0]
+    with Run(Watcher, Counter, steps=5120, warmup_steps=4096, **ratio, **QUICK) as run:
+        while not run.finished:
+            run.advance()
+            ends.append(run.agent.steps)
+    assert set(np.diff(ends)) == {16 * 16}
+    assert run.agent.updates == 1024
+
+
+def test_a_run_resumes_exactly_on_either_side_of_its_first_long_round(tmp_path):
+    own = {"warmup_steps": 4000, "update_every_steps": 1, "updates_per_round": 1, "num_envs": 1}
+    train = partial(briskrl.train, "dqn", "CartPole-v1", steps=4300, progress=False, **own, **QUICK)
+    expected = copy.deepcopy(train(eval_every_steps=0).policy.module.state_dict())
+
+    def stop_at(steps):
+        return lambda run: run.agent.steps >= steps and run.stop()
+
+    stopped = train(run_dir=tmp_path, callback=stop_at(4080), eval_every_steps=0, log_every_steps=1)
+    assert stopped.steps == 4080
+    assert briskrl.resume(tmp_path, progress=False, callback=stop_at(4100)).steps == 4096 + 64
+    resumed = briskrl.resume(tmp_path, progress=False, callback=lambda run: None)
+    torch.testing.assert_close(resumed.policy.module.state_dict(), expected, rtol=0, atol=0)
 
 
 class Spoiled(gym.Env):

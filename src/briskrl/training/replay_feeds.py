@@ -146,6 +146,8 @@ def _round(run: "Run", may_be_long: bool) -> tuple[int, int]:
     for size in (_LONG_ROUND, _ROUND) if may_be_long else (_ROUND,):
         turns = math.ceil(size / max(settings.update_every_steps, settings.updates_per_round))
         count = min(turns * settings.updates_per_round, size)
+        if settings.num_envs > settings.update_every_steps:  # Evaluations wait for the end of a round.
+            turns = min(turns, max(_ROUND, size // settings.num_envs))
         small = count * settings.batch_size * obs_bytes <= _AHEAD_BYTES
         if small and not (settings.recurrent or settings.prioritized):
             return turns, count
