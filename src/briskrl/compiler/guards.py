@@ -186,7 +186,7 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     if len(set(map(id, tensors))) < len(tensors):  # Torch's test fails if it is given one tensor twice.
         checks = [layout_check([x]) for x in tensors]
         return lambda *given: all(map(call, checks, given))
-    guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    guards = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
