@@ -247,3 +247,26 @@ def test_a_forked_child_can_call_a_step_that_another_thread_was_in():
 
 def test_a_refusal_without_a_users_line_reads_as_a_sentence():
     assert "because it returns a tensor that needs a gradient" in warmed(nn.Linear(4, 2), grid()).explain()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int64], ids=str)
+def test_a_slice_may_be_viewed_as_another_dtype(dtype):
+    def function(x):
+        return x.view(dtype)[1:] + 0, x.view(dtype)[1:], x.view(dtype).cumsum(0), x.view(dtype).add_(1) + 0
+
+    step = briskrl.jit(function, strict=True)
+    for start in (2, 2, 2, 2, 6):
+        ours, theirs = (f(torch.arange(24.0)[start : start + 4]) for f in (step, function))
+        assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(
+    not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"), reason="an older torch"
+)
+def test_hooks_for_saved_tensors_take_effect_around_a_warm_step():
+    weight = nn.Parameter(torch.ones(3))
+    step = briskrl.jit(lambda x: torch.autograd.grad((weight * x).sum(), weight)[0])
+    for _ in range(4):
+        assert step(torch.ones(3)).tolist() == [1, 1, 1]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: 2 * x, lambda x: x):
+        assert step(torch.ones(3)).tolist() == [2, 2, 2]

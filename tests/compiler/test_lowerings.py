@@ -518,7 +518,10 @@ def large_work(x, y):
     [(256, 64), (600, 16), (1100, 8), (2100, 4), (300, 32), (3, 3001), (131, 67), (2, 70, 64)],
     ids=str,
 )
-def test_any_number_of_threads_gives_the_same_bits(shape, each_processor):
+def test_any_number_of_threads_gives_the_same_bits(shape, each_processor, monkeypatch):
+    monkeypatch.setattr("briskrl.compiler.threads._LEAST_ELEMENTS", 1)
+    monkeypatch.setattr("briskrl.compiler.threads._ELEMENTS_A_THREAD", 1)
+
     def function(x, y):
         return large_work(x, y) if shape[-1] < 100 else (x.sum(-1), x.sum(0), x * y[0], x.flatten().exp())
 

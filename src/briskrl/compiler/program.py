@@ -38,7 +38,7 @@ class Program:
         outputs: Sequence[Tensor],
         fixed: Sequence[Tensor],
     ) -> None:
-        self._threads = torch.get_num_threads() if threads.openmp() else 1
+        self._threads = threads.count(max((x.numel() for each in operations for x in each.writes), default=0))
         plan = Plan(host(), self._threads)
         # Draws in Python need no tensor. When they come first, they do not cut the kernels into several tables.
         lower_all(plan, sorted(operations, key=lambda x: x.is_torch or bool(x.reads)), outputs)
@@ -46,7 +46,7 @@ class Program:
         self._inputs = {memory_of(x): i for i, x in enumerate(inputs)}
         self._addresses = (ctypes.c_int64 * len(inputs))()
         self.native_inputs: dict[int, int] = {}  # those that kernels use, each with its place in `_addresses`
-        self._input_starts = [x.storage_offset() for x in inputs]
+        self._input_starts = [x.storage_offset() * x.itemsize for x in inputs]  # in bytes
         # Where each block of memory lies: in which storage, and from which byte.
         self._places = {memory_of(x): (x.untyped_storage(), 0) for x in (*fixed, *plan.constants.values())}
         stages = self._needed(plan.stages, outputs)
@@ -108,7 +108,10 @@ class Program:
                 starts[block] = free[size].pop()
             for block in (block for block in used if block in sizes and last_use[block] == i):
                 free[sizes[block]].append(starts[block])
-        storage = torch.zeros(end, dtype=torch.uint8).untyped_storage()
+        (memory := torch.empty(end, dtype=torch.uint8)).numpy().fill(
+            0
+        )  # Torch would start its threads for that.
+        storage = memory.untyped_storage()
         self._places.update({block: (storage, start) for block, start in starts.items()})
         self.nbytes = end
 
@@ -116,7 +119,9 @@ class Program:
         """The tensor in this program's memory, or a `_View` if it is part of an input."""
         if (block := self._block(tensor)) in self._inputs:
             index = self._inputs[block]
-            return _View(index, tensor, int(tensor.storage_offset() - self._input_starts[index]))
+            return _View(
+                index, tensor, int(tensor.storage_offset() * tensor.itemsize - self._input_starts[index])
+            )
         if block not in self._places:  # The operation that uses it is never run.
             return None
         storage, start = self._places[block]
@@ -149,7 +154,7 @@ class Program:
                     tensor, offset = value if type(value) is tuple else (value, 0)
                     value = offset + tensor.storage_offset() * tensor.itemsize
                     if (index := self._inputs.get(block := self._block(tensor))) is not None:
-                        value -= self._input_starts[index] * tensor.itemsize
+                        value -= self._input_starts[index]
                         index = self.native_inputs.setdefault(index, len(self.native_inputs))
                         moves.extend(
                             (_Place(8 * len(words)), ctypes.addressof(self._addresses) + 8 * index, value)
@@ -215,9 +220,10 @@ class _View:
 
     def of(self, inputs: Sequence[Any]) -> Tensor:
         whole = inputs[self.index]
+        start = whole.storage_offset() * whole.itemsize + self.offset
         if whole.dtype is not self.dtype:
-            whole = whole.as_strided([0], [1]).view(self.dtype)
-        return whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.offset)
+            whole = whole.as_strided([0], [1], 0).view(self.dtype)
+        return whole.as_strided(self.shape, self.strides, start // whole.itemsize)
 
 
 def bind(data: Any, inputs: Sequence[Any]) -> Any:

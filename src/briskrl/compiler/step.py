@@ -48,6 +48,9 @@ _WATCHERS = (
     torch._C._are_functorch_transforms_active,
     torch._C._is_tracing,
     torch.is_anomaly_enabled,
+    partial(
+        getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", bool), False
+    ),  # which older torch lacks
 )
 _MODES = torch.is_grad_enabled, torch.is_inference_mode_enabled
 _TORCH_STATE = *_WATCHERS, *_MODES, torch.get_num_threads, torch.get_default_dtype
@@ -148,7 +151,8 @@ class Step(Transparent):
         lines = [f"For {' or '.join(shapes)}: {how}" for how, shapes in ways.items()]
         lines += [f"Plain torch, because {self._latest}"] if self._latest else []
         return (
-            "\n".join(lines) or "It has not been compiled, since it has not been called with jit turned on."
+            "\n".join(lines)
+            or "It has not been called, or only with jit turned off or under a mode such as autocast."
         )
 
     def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], as_arrays: bool) -> Any:

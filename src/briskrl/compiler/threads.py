@@ -14,6 +14,17 @@ from briskrl.compiler.llvm import Code
 # Each thread has a word with its offer, and in another cache line a word that says it is done.
 MAILBOX_BYTES, _DONE = 128, 64
 _STOP = -1
+# With smaller tensors, moving them between the cores' caches costs more than sharing the work saves.
+_LEAST_ELEMENTS, _ELEMENTS_A_THREAD = 2**16, 2**13
+
+
+def count(largest: int) -> int:
+    """The threads for a program whose largest result has that many elements."""
+    return (
+        min(torch.get_num_threads(), largest // _ELEMENTS_A_THREAD)
+        if largest >= _LEAST_ELEMENTS and openmp()
+        else 1
+    )
 
 
 @cache
