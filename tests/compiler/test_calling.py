@@ -209,10 +209,10 @@ def test_nothing_outlives_its_use():
 
 
 def test_two_threads_each_get_their_own_results():
-    weight = torch.eye(128) * 2
+    weight = torch.eye(256) * 2
 
     def agrees(value):
-        x = torch.full((128, 128), value)
+        x = torch.full((256, 256), value)
         with devices.threads(2):
             return all(torch.equal(step(x), x * 2) for _ in range(50))
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from briskrl import losses
 from briskrl.algos.offpolicy_settings import SoftSettings
-from briskrl.algos.parts import Algorithm, make_trunk
+from briskrl.algos.parts import Algorithm, make_trunk, submodule
 from briskrl.algos.schedules import scheduled
 from briskrl.nn import Actor, Adam, Ensemble, Randomness, Target, choose_device, mlp
 from briskrl.nn.heads import ToBox, has_mask
@@ -107,6 +107,8 @@ class Learner(nn.Module):
     give a value for each discrete action.
     """
 
+    random = submodule("random")
+
     def __init__(
         self,
         obs_space: spaces.Space[Any],
@@ -192,6 +194,8 @@ class Learner(nn.Module):
 
 class ActorCriticAlgorithm(Algorithm):
     """An algorithm that trains a `Learner` whose actor has this `head`."""
+
+    learner, actor_is_due = submodule("learner"), submodule("actor_is_due")
 
     def __init__(
         self,

@@ -16,6 +16,15 @@ from briskrl.nn import Actor, ActorPolicy, Trunk
 from briskrl.nn.trunk import Network
 
 
+def submodule(name: str) -> Any:
+    """For one that is read at every update. Torch's own lookup starts with an exception, which takes microseconds."""
+
+    def read(module: nn.Module) -> Any:
+        return module._modules[name] if name in module._modules else module.__getattr__(name)
+
+    return property(read)
+
+
 class Algorithm(nn.Module):
     """`update` calls `follow`, and then `step`, which is the compiled form of `_step`."""
 

@@ -48,7 +48,7 @@ _KINDS: dict[str, tuple[Callable[[Any, Any], Any], str | None]] = {
 # Where an object holds its class, and a cell its contents.
 _OFFSETS = {"class": object.__basicsize__ - 8, "cell": object.__basicsize__}
 # Up to Python 3.12 a dict has a version, which every change renews (PEP 509). While that stays, its guards hold.
-_VERSION_OFFSET = object.__basicsize__ + 8 if sys.version_info < (3, 13) else None
+_VERSION_OFFSET = object.__basicsize__ + 8 if sys.version_info < (3, 13) else 0
 
 
 class Guard:
