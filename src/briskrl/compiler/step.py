@@ -19,12 +19,13 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from briskrl import tree
+from briskrl.compiler import choosing
 from briskrl.compiler.arguments import Arguments
 from briskrl.compiler.calling import MISS
 from briskrl.compiler.guards import Guard
 from briskrl.compiler.recording import Refusal, is_ordinary
 from briskrl.compiler.trial import Trial, active
-from briskrl.compiler.versions import Graph, Native, Version, to_arrays
+from briskrl.compiler.versions import Native, Version, to_arrays
 from briskrl.compiler.watching import Transparent, describe
 from briskrl.devices import to_torch
 
@@ -34,9 +35,6 @@ _MOST_VERSIONS = 32  # Beyond these, the oldest is dropped.
 _MOST_ENTRIES = 4
 _CALLS_TO_REPAY = 100  # A recording costs about as much as this many plain calls.
 _FIRST_CALLS = 2  # that may have side effects, such as making an optimiser's state
-_ALWAYS_CHANGING = "progress"  # `train` sets this attribute of an algorithm before every round.
-# Torch avoids these in a second trial, and a step must not round differently once one of its numbers has changed.
-_FUSED = "aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention"
 _MARK_IT = "Or put only the gradient step in a method of its own, and mark that with @briskrl.jit"
 _PLAIN: Any = object()
 
@@ -259,10 +257,12 @@ class Step(Transparent):
         on_cpu = all(x.is_cpu for x in (*trial.inputs, *trial.recording.outside()))
         if refusal and 0 < self._unsettled <= _FIRST_CALLS:
             self._latest = refusal
-        elif refusal or not on_cpu:
-            self._keep(key, self._off_cpu(trial, call) if not refusal else Version(trial, refusal))
+        elif refusal:
+            self._keep(key, Version(trial, refusal))
+        elif not on_cpu:
+            self._keep(key, choosing.off_cpu(trial, call, self.cuda_graphs or _RUN.get()[1]))
         else:
-            version = self._keep(key, self._native(trial, call))
+            version = self._keep(key, choosing.on_cpu(trial, call, self._numbers, self._changing))
             if version.refusal:
                 return _PLAIN
             version.holds()  # which gives it the numbers
@@ -282,64 +282,6 @@ class Step(Transparent):
         if version.refusal:
             self._plain(version.refusal)
         return version
-
-    def _off_cpu(self, trial: Trial, call: tuple[Any, Any]) -> Version:
-        if not (self.cuda_graphs or _RUN.get()[1]):
-            return Version(trial, _NO_GRAPHS)
-        if trial.recording.reads_values or trial.recording.literals or trial.arguments.generators:
-            line = trial.recording.reads_values or "it"
-            return Version(
-                trial, Refusal(line, "moves values between Python and the GPU", "Keep them in tensors")
-            )
-        return Graph(trial, call)
-
-    def _native(self, trial: Trial, call: tuple[Any, Any]) -> Version:
-        """For a function without side effects, whose trial is undone. Another may show a better way to run it."""
-        numbers = [guard for guard in trial.guards if guard.is_number]
-        certain = [guard for guard in numbers if guard.name == _ALWAYS_CHANGING]
-        changing = certain + [
-            guard for guard in numbers if guard.place in self._changing and guard not in certain
-        ]
-        fused = any(str(operation).startswith(_FUSED) for operation in trial.recording.operations)
-        if not (changing or fused or trial.recording.reads_values or trial.unexplained_literals):
-            return _lowered(trial)
-        trial.undo()
-        for sources in [changing, certain] if changing != certain else [certain]:
-            second = Trial(self.function, call, self._numbers, False, sources)
-            try:
-                second.run()
-                failed = (
-                    second.watcher.refusal
-                    or second.numbers.escaped
-                    or second.watcher.lines != trial.watcher.lines
-                )
-            except Exception:
-                failed = True
-            except BaseException:
-                second.undo()
-                raise
-            if not (failed or second.recording.reads_values or second.unexplained_literals):
-                return _lowered(second)
-            second.undo()
-        for guard in changing:
-            del trial.watcher.guards[guard.place]
-        if line := second.recording.reads_values:
-            refusal = Refusal(
-                line, "reads a tensor's value in Python", "Keep it a tensor, and choose with torch.where"
-            )
-        elif second.watcher.refusal:
-            refusal = second.watcher.refusal
-        elif failed and certain:
-            problem = f"needs {_ALWAYS_CHANGING}, which keeps changing, as a Python number"
-            refusal = Refusal(
-                second.watcher.last_line(), problem, "Work the result out outside the step, and pass it in"
-            )
-        else:
-            line = second.watcher.last_line() if failed else trial.recording.literal_line
-            refusal = Refusal(
-                line, "turns tensors into Python numbers", "Use torch.stack, or keep them tensors"
-            )
-        return Version(trial, refusal)
 
 
 class Attempt(Step):
@@ -373,17 +315,6 @@ if hasattr(os, "register_at_fork"):
 
 _GAVE_WAY = Refusal("it", "calls steps that are compiled by themselves", "")
 _TOO_LARGE = Refusal("it", "works on tensors so large that Python's share of the time is small", "")
-_NO_GRAPHS = Refusal("it", "runs on a GPU, where a step is only compiled with cuda_graphs=True", "")
-
-
-def _lowered(trial: Trial) -> Version:
-    try:
-        return Native(trial)
-    except Exception as error:
-        trial.undo()
-        return Version(
-            trial, Refusal("it", f"met an error in the compiler ({error!r})", "Please report this")
-        )
 
 
 def _unfit(arguments: Arguments, graphs: bool) -> Refusal | None:
@@ -394,7 +325,7 @@ def _unfit(arguments: Arguments, graphs: bool) -> Refusal | None:
         return Refusal(
             "it", "is given a tensor that needs a gradient, or is sparse or complex", "Pass it detached"
         )
-    return None if all(x.is_cpu or (x.is_cuda and graphs) for x in arguments.tensors) else _NO_GRAPHS
+    return None if all(x.is_cpu or (x.is_cuda and graphs) for x in arguments.tensors) else choosing.NO_GRAPHS
 
 
 def _torch_is_watching() -> bool:
