@@ -20,7 +20,9 @@ def submodule(name: str) -> Any:
     """For one that is read at every update. Torch's own lookup starts with an exception, which takes microseconds."""
 
     def read(module: nn.Module) -> Any:
-        return module._modules[name] if name in module._modules else module.__getattr__(name)
+        if name not in module._modules:
+            raise AttributeError(name)
+        return module._modules[name]
 
     return property(read)
 
