@@ -184,7 +184,7 @@ each product. Compiled code does not pay for those calls, and can pass it.""",
             small("S", "SAC 256x256, Pendulum"),
         ],
         seconds=0.12,
-        repeats=9,
+        repeats=21,
         patience_s=240,
         reasons={
             ("[PTD]:*", "rejax"): WHOLE_PROGRAM,
