@@ -12,7 +12,7 @@ from toys import Anything, Counter, Cue, Match, StayOrCashIn, Strict
 
 import briskrl
 from briskrl import devices, losses, tree
-from briskrl.algos import PPO, PPOSettings
+from briskrl.algos import PPO, PPOSettings, onpolicy
 from briskrl.spaces import OneHot
 
 QUICK = {"workers": 0, "progress": False, "device": "cpu"}
@@ -129,6 +129,7 @@ def test_before_the_first_update_recomputed_log_probabilities_equal_the_stored_o
     assert rollout.first.any()
     seen = []
     for batch in ppo.learner.minibatches(ppo.learner.prepare(rollout), rollout.valid, epochs=1, size=40):
+        batch = onpolicy._picked(batch)
         torch.testing.assert_close(ppo._loss(batch)[1], batch["log_prob"])
         padding = batch.get("weight", torch.ones_like(batch["log_prob"])) == 0
         seen += batch["log_prob"][~padding].tolist()

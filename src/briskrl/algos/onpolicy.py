@@ -61,6 +61,7 @@ class OnPolicy(Algorithm):
         return metrics
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
+        batch = _picked(batch)
         loss, log_prob, policy_loss, value_loss = self.compiled(self._loss)(batch)
         self.learner.optimizer.minimize(loss)
         return {
@@ -91,6 +92,13 @@ class OnPolicy(Algorithm):
 
     def _follow_schedules(self) -> None:
         self.learner.optimizer.lr.fill_(scheduled(self.settings.lr_schedule, self.progress, self.settings.lr))
+
+
+def _picked(batch: Batch) -> Batch:
+    """A minibatch may only name its "rows" of "all" data, since a compiled step picks them at next to no cost."""
+    if "all" not in batch:
+        return batch
+    return _take(batch["all"], batch["rows"]) | ({"weight": batch["weight"]} if "weight" in batch else {})
 
 
 def _mean(x: Tensor, batch: Batch) -> Tensor:
@@ -204,13 +212,9 @@ class Learner(nn.Module):
         if not self.settings.recurrent:
             leaves = {"inputs": (data["obs"],), **targets}
             for order, count in self._shuffled(valid.flatten().nonzero()[:, 0], epochs, size):
-                if padded:
-                    for part in order.tensor_split(count):
-                        rows, weight = _pad(part, int(min(size, valid.numel())))
-                        yield _take(leaves, rows) | weight
-                else:
-                    parts = tree.map(partial(_parts, order, count), leaves)
-                    yield from (tree.map(next, parts) for _ in range(count))
+                for part in order.tensor_split(count):
+                    rows, weight = _pad(part, int(min(size, valid.numel()))) if padded else (part, {})
+                    yield {"all": leaves, "rows": rows, **weight}
             return
         sequences = _sequences(valid, self.settings.sequence_length)
         orders = self._shuffled(sequences, epochs, max(size / sequences.shape[1], 1))
@@ -266,17 +270,12 @@ def _rows(data: Tree) -> Tree:
     return tree.map(lambda leaf: leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:]), data)
 
 
-def _parts(order: Tensor, count: int, leaf: Any) -> Iterator[Any]:
-    """The rows `order` of a leaf, in `count` parts. Vectors are gathered at once, and images as they are needed."""
-    if isinstance(leaf, Tensor) and leaf.ndim <= 2:
-        return iter(leaf.index_select(0, order).tensor_split(count))
-    return (_take(leaf, rows) for rows in order.tensor_split(count))
-
-
 def _take(data: Tree, rows: Tensor | slice) -> Tree:
     def take(leaf: Any) -> Any:
         if isinstance(rows, slice):
             return leaf[rows]
-        return leaf.index_select(0, rows) if isinstance(leaf, Tensor) else leaf[rows.cpu().numpy()]
+        if isinstance(leaf, Tensor):
+            return leaf.index_select(0, rows)
+        return leaf[rows.cpu().numpy()]
 
     return tree.map(take, data)
