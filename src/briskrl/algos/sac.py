@@ -40,11 +40,16 @@ class SoftActorCritic(ActorCriticAlgorithm):
         super().__init__(obs_space, action_space, settings, network, head)
         self.temperature = Temperature(settings, self.device)
         self.actor_is_due = Every()
+        self._noise = 0, torch.empty(0)  # Filling a tensor takes half as long as drawing a new one.
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         settings, learner = self.settings, self.learner
         self.follow()
-        noise, members = learner.noise(2, batch.reward.shape[0]), None
+        if (rows := batch.reward.shape[0]) != self._noise[0]:
+            self._noise = rows, torch.empty(2, rows, learner.actions)
+        noise, members = self._noise[1].normal_(generator=learner.random.generator), None
+        if not batch.reward.is_cpu:
+            noise = noise.to(self.device, non_blocking=True)
         if settings.target_critics < settings.critics:
             order = torch.randperm(settings.critics, generator=learner.random.generator)
             members = order[: settings.target_critics].to(self.device, non_blocking=True)
