@@ -213,7 +213,7 @@ Measured on {"; and on ".join(machines)}.
 ![Learning curves](learning.png)
 
 The curves are of the training episodes, in which the policy explores and which lag it by up to 100 episodes, so
-they can end below the score. Rainbow needs the longer run: its median is 455 after 50,000 steps.
+they can end below the score.
 
 `python benchmarks/learning.py` runs every row but Pong and writes this page. Words choose rows, as in
 `python benchmarks/learning.py Pong short --workers 15`, whose result here came from `briskrl train` with that
