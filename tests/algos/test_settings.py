@@ -5,7 +5,7 @@ import pytest
 
 from briskrl import algos
 from briskrl.algos import A2CSettings, PPOSettings
-from briskrl.algos.schedules import scheduled
+from briskrl.algos.settings import scheduled
 
 
 @pytest.mark.parametrize(

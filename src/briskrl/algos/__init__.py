@@ -1,9 +1,11 @@
 """The algorithms and their settings. An algorithm loads on first use, so settings need no torch."""
 
 import importlib
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
-from briskrl.algos.offpolicy_settings import (
+from briskrl.algos.settings import (
+    A2CSettings,
     CQLSettings,
     DDPGSettings,
     DiscreteSACSettings,
@@ -11,14 +13,19 @@ from briskrl.algos.offpolicy_settings import (
     IQLSettings,
     OfflineSettings,
     OffPolicySettings,
+    OnPolicySettings,
+    PPOSettings,
     RainbowSettings,
     REDQSettings,
+    ReinforceSettings,
     SACSettings,
+    Settings,
     TD3Settings,
 )
-from briskrl.algos.protocol import Algo
-from briskrl.algos.settings import A2CSettings, OnPolicySettings, PPOSettings, ReinforceSettings, Settings
 from briskrl.errors import unknown
+
+if TYPE_CHECKING:
+    from briskrl.collect.policy import Policy
 
 # name: (module, class, settings)
 ALGORITHMS: dict[str, tuple[str, str, type[Settings]]] = {
@@ -67,6 +74,33 @@ __all__ = [
     "Settings",
     "TD3Settings",
 ]
+
+
+class Algo(Protocol):
+    """Made as `Algo(obs_space, action_space, settings, network=None)`, from its class attribute `Settings`.
+
+    Before each round the loop sets `progress`, the share of the run that is done, for schedules to read. If
+    there is a `device` attribute, the display shows it. If `policy.module` is an `Actor`, it can be exported.
+    """
+
+    policy: "Policy"
+    progress: float
+
+    def update(self, data: Any) -> Mapping[str, Any]:
+        """Learns from a rollout or a replay batch, as the settings say. Returns numbers or scalar tensors."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything that changes as it learns: weights, optimisers, statistics, generators."""
+
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+def builtin_name(algo: str | type) -> str | None:
+    """The name of the built-in algorithm that `algo` is, or derives from."""
+    if isinstance(algo, str):
+        return algo
+    names = {(f"{__name__}.{module}", cls): name for name, (module, cls, _) in ALGORITHMS.items()}
+    return next(filter(None, (names.get((base.__module__, base.__name__)) for base in algo.__mro__)), None)
 
 
 def algorithm_class(algo: str | type) -> Any:

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from briskrl import losses, tree
 from briskrl.algos.offpolicy import DISCRETE, Choices, Every, check_actions, gaussian
-from briskrl.algos.offpolicy_settings import DQNSettings, RainbowSettings
 from briskrl.algos.onpolicy import _rows
 from briskrl.algos.parts import Algorithm, make_trunk
-from briskrl.algos.schedules import scheduled
+from briskrl.algos.settings import DQNSettings, RainbowSettings, scheduled
 from briskrl.nn import Adam, EpsilonGreedy, Randomness, Target, choose_device, masked
 from briskrl.nn.heads import has_mask
 from briskrl.nn.q_network import QActor, QLayers

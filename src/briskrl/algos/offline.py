@@ -10,7 +10,7 @@ from torch import Tensor
 
 from briskrl import losses
 from briskrl.algos.offpolicy import CONTINUOUS, ActorCriticAlgorithm, Temperature, check_actions, critic_loss
-from briskrl.algos.offpolicy_settings import CQLSettings, IQLSettings, OfflineSettings
+from briskrl.algos.settings import CQLSettings, IQLSettings, OfflineSettings
 from briskrl.nn import ActionHead, Adam, SquashedGaussian, mlp
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch

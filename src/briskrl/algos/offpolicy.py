@@ -13,9 +13,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import losses
-from briskrl.algos.offpolicy_settings import SoftSettings
 from briskrl.algos.parts import Algorithm, make_trunk, submodule
-from briskrl.algos.schedules import scheduled
+from briskrl.algos.settings import SoftSettings, scheduled
 from briskrl.nn import Actor, Adam, Ensemble, Randomness, Target, choose_device, mlp
 from briskrl.nn.heads import ToBox, has_mask
 from briskrl.nn.trunk import Network

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from briskrl import losses, tree
 from briskrl.algos.parts import Algorithm, make_trunk
-from briskrl.algos.schedules import scheduled
-from briskrl.algos.settings import OnPolicySettings
+from briskrl.algos.settings import OnPolicySettings, scheduled
 from briskrl.collect.rollout import Rollout
 from briskrl.compiler import Quiet
 from briskrl.nn import ActionHead, ActorCritic, Adam, Randomness, ReturnNormalizer, choose_device

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from briskrl import losses
 from briskrl.algos.onpolicy import Batch, OnPolicy
-from briskrl.algos.schedules import scheduled
-from briskrl.algos.settings import PPOSettings
+from briskrl.algos.settings import PPOSettings, scheduled
 from briskrl.collect.rollout import Rollout
 from briskrl.nn.trunk import Network
 

@@ -18,7 +18,7 @@ from briskrl.algos.offpolicy import (
     check_actions,
     critic_loss,
 )
-from briskrl.algos.offpolicy_settings import DiscreteSACSettings, REDQSettings, SACSettings
+from briskrl.algos.settings import DiscreteSACSettings, REDQSettings, SACSettings
 from briskrl.nn import ActionHead, SquashedGaussian
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from briskrl import losses
 from briskrl.algos.offpolicy import CONTINUOUS, ActorCriticAlgorithm, Every, check_actions, critic_loss
-from briskrl.algos.offpolicy_settings import DDPGSettings, TD3Settings
-from briskrl.algos.schedules import scheduled
+from briskrl.algos.settings import DDPGSettings, TD3Settings, scheduled
 from briskrl.nn import Deterministic, Target
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch

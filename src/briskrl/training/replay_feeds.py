@@ -11,7 +11,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from briskrl import specs, tree
-from briskrl.algos.schedules import scheduled
+from briskrl.algos.settings import scheduled
 from briskrl.collect.rollout import Rollout
 from briskrl.errors import require
 from briskrl.replay import Batch, ReplayBuffer
