@@ -11,8 +11,8 @@ from multiprocessing.connection import Connection
 import gymnasium as gym
 import numpy as np
 
-from briskrl.envs import ipc
 from briskrl.envs.pool import Pool
+from briskrl.envs.process import spin
 from briskrl.envs.worker import Worker
 
 # Smaller allocations come and go with the interpreter's free lists, and show in the calls anyway.
@@ -43,7 +43,7 @@ class Plain(gym.Env):
         return np.full(self.width, self.steps % 50, np.float32), 1.0, self.steps % 50 == 0, False, info
 
 
-_LEFT_OUT = {f.__code__ for f in (Plain.step, Plain.reset, ipc.spin, Worker.check, Pool._follow)}
+_LEFT_OUT = {f.__code__ for f in (Plain.step, Plain.reset, spin, Worker.check, Pool._follow)}
 _SEND, _RECEIVE = Connection.send_bytes.__code__, Connection.recv_bytes.__code__
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from briskrl import algos, losses, nn, returns, spaces, wrappers
+    from briskrl.collect.actors.parallel import ParallelCollector
     from briskrl.collect.collector import Collector
-    from briskrl.collect.parallel import ParallelCollector
     from briskrl.collect.policy import Policy
     from briskrl.collect.rollout import Rollout
     from briskrl.compiler import jit
@@ -33,7 +33,7 @@ _HOMES = {
     "train_iter": "training.train",
     "Collector": "collect.collector",
     "EnvError": "errors",
-    "ParallelCollector": "collect.parallel",
+    "ParallelCollector": "collect.actors.parallel",
     "TorchPendulum": "envs.torch_pendulum",
     "Policy": "collect.policy",
     "as_sb3": "interop.frameworks",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from briskrl import tree
+from briskrl import errors, tree
 from briskrl.tree import Tree
 
 # Less is not worth the detour, and torch never gives pinned memory back.
@@ -89,6 +89,18 @@ def _rebuild_tensor(
 
 def to_numpy(data: Tree) -> Tree:
     return tree.map(lambda leaf: leaf.numpy(force=True) if isinstance(leaf, torch.Tensor) else leaf, data)
+
+
+def to_tensordict(data: Tree, batch: tuple[int, ...]) -> Any:
+    """Dicts and tuples as TensorDicts, with a tuple's members under "0", "1", ... Objects become non-tensor data."""
+    if not isinstance(data, dict | tuple) and not (isinstance(data, np.ndarray) and data.dtype.hasobject):
+        return to_torch(data)
+    tensordict = errors.require("tensordict", "bench")
+    if isinstance(data, np.ndarray):
+        rows = [to_tensordict(x, ()) if data.ndim > 1 else tensordict.NonTensorData(x) for x in data]
+        return tensordict.NonTensorStack(*rows)
+    members = data.items() if isinstance(data, dict) else enumerate(data)
+    return tensordict.TensorDict({str(key): to_tensordict(sub, batch) for key, sub in members}, batch)
 
 
 def on_device(call: Callable[..., Any], owner: Any, device: str | torch.device | None) -> Callable[..., Any]:

@@ -29,7 +29,7 @@ from reference import assert_same
 from toys import Counter
 
 from briskrl import EnvError, ParallelCollector, Rollout
-from briskrl.collect.joining import join
+from briskrl.collect.rollout import join
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 

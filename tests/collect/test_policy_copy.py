@@ -8,7 +8,7 @@ from torch import nn
 from toys import Counter
 
 import briskrl
-from briskrl.collect.policy_copy import PolicyCopy, pack
+from briskrl.collect.actors.policy_copy import PolicyCopy, pack
 from briskrl.compiler.trial import Trial
 from briskrl.nn import Actor, ActorPolicy, Deterministic, Trunk
 

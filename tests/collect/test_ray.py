@@ -13,7 +13,7 @@ SCRIPT = """
 import os, signal
 import psutil, pytest, ray
 from parallel_checks import *
-from briskrl.collect import on_ray
+from briskrl.collect.actors import on_ray
 
 ray.init = partial(ray.init, num_cpus=3)  # whatever this machine has
 

@@ -15,7 +15,7 @@ from toys import Counter
 
 from briskrl import Collector, EnvError, machine, make_vec
 from briskrl.envs import moving, worker
-from briskrl.envs.load import Load
+from briskrl.envs.placement import LoadMonitor
 from briskrl.envs.shard import Shard
 from briskrl.training import restoring
 
@@ -43,8 +43,8 @@ def leave(monkeypatch):
         load.advise(state["now"], state["free"], cheap=True)
 
     monkeypatch.setattr(machine, "usable_cores", lambda: 3)
-    monkeypatch.setattr("briskrl.envs.load.LOOK_EVERY_S", 0)
-    monkeypatch.setattr(Load, "look", look)
+    monkeypatch.setattr("briskrl.envs.placement.LOOK_EVERY_S", 0)
+    monkeypatch.setattr(LoadMonitor, "look", look)
     return lambda free: state.update(free=free)
 
 
@@ -217,13 +217,13 @@ def test_only_environments_made_of_known_parts_are_movable(make, expected):
     ],
 )
 def test_the_advice_follows_the_free_cores(workers, free, cheap, spin, gather):
-    load = Load([os.getpid()] * workers)
+    load = LoadMonitor([os.getpid()] * workers)
     load.advise(0, free, cheap)
     assert (load.spin, load.gather) == (spin, gather)
 
 
 def test_a_pool_that_gathers_again_and_again_stays_longer_each_time():
-    load, stays, now = Load([os.getpid()]), [], 0
+    load, stays, now = LoadMonitor([os.getpid()]), [], 0
     for _ in range(7):
         load.advise(start := now, 1, True)
         while load.gather:
@@ -233,7 +233,7 @@ def test_a_pool_that_gathers_again_and_again_stays_longer_each_time():
 
 
 def test_a_slow_move_makes_the_stay_longer():
-    load = Load([os.getpid()])
+    load = LoadMonitor([os.getpid()])
     load.advise(100, 1, True)
     load.stay(cost_s=0.5)
     for now, gather in (119, True), (120, False):
@@ -248,7 +248,7 @@ def test_only_the_cpu_time_of_other_programs_counts_as_load(monkeypatch, others_
     monkeypatch.setattr(psutil.Process, "cpu_times", lambda _: (now * (1 - others_s), 0))
     monkeypatch.setattr(machine, "cpu_use", lambda: [(64, 2 * now), (2, 2 * now)])
     now = 0
-    load = Load([os.getpid()])
+    load = LoadMonitor([os.getpid()])
     now, load.rows = 1, 10_000
     load.look()
     assert load.gather == gather

@@ -10,11 +10,11 @@ import gymnasium as gym
 import numpy as np
 
 from briskrl import errors, specs
-from briskrl.collect import acting, recovery
 from briskrl.collect import overlap as two_groups
+from briskrl.collect import recovery
 from briskrl.collect.blocks import Access, Blocks
-from briskrl.collect.episodes import reported_games
-from briskrl.collect.rollout import Rollout
+from briskrl.collect.policy import PolicyRunner, RandomActions, stack
+from briskrl.collect.rollout import Rollout, reported_games
 from briskrl.collect.streams import Streams
 from briskrl.envs.atari import GAME_KEY
 from briskrl.envs.block import Plan
@@ -107,7 +107,7 @@ class Collector:
             env, num_envs, workers, env_kwargs, wrappers, timeout_s, restarts
         )
         self.num_envs: int = self._source.num_envs
-        self._actor: acting.Actor | None = None
+        self._actor: PolicyRunner | None = None
         try:
             self.policy = policy
             self._set_up()
@@ -135,7 +135,7 @@ class Collector:
         if policy is not self.policy:
             workers = not getattr(self._source, "in_caller", False)
             self._actor = (
-                None if policy is None else acting.Actor(policy, self.device, self.num_envs, workers)
+                None if policy is None else PolicyRunner(policy, self.device, self.num_envs, workers)
             )
 
     def _set_up(self) -> None:
@@ -146,7 +146,7 @@ class Collector:
         self._blocks = Blocks(source, plan, self._copy)
         self._streams = Streams(plan)
         self._paced: dict[int, bool] = {}  # These two are by the length of the rollout.
-        self._random: dict[int, acting.RandomActions] = {}
+        self._random: dict[int, RandomActions] = {}
         self.reset(self._seed)
 
     def reset(self, seed: int | None = None, mask: Any = None) -> None:
@@ -197,7 +197,7 @@ class Collector:
                 self._fill(access, self._decider(access))
         except specs.SpaceMismatch as error:
             raise ValueError(f"The policy returned {error}.") from None
-        extras = acting.stack(actor.extras) if actor and any(actor.extras) else {}
+        extras = stack(actor.extras) if actor and any(actor.extras) else {}
         rollout = self._streams.leave(block, blocks.take_obs(block), source.infos(block), extras)
         if source.reports_episodes and GAME_KEY in rollout.info:
             self._report_games(rollout)
@@ -229,7 +229,7 @@ class Collector:
             actor.extras = []
         else:
             if steps not in self._random:
-                self._random[steps] = acting.RandomActions(plan.action_spec, steps, self.num_envs)
+                self._random[steps] = RandomActions(plan.action_spec, steps, self.num_envs)
             self._random[steps].fill(block.action, self._rng)
             if not (pausing or source.restarts_left):  # nothing to wait for: each process runs through
                 source.step(block, 0, steps)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from briskrl import machine, tree
-from briskrl.collect.acting import Actor
 from briskrl.collect.blocks import Access
+from briskrl.collect.policy import PolicyRunner
 from briskrl.envs.pool import Pool
 from briskrl.envs.sources import exists
 from briskrl.tree import Tree
@@ -32,12 +32,12 @@ class _Group:
     members: list[Any]
     columns: slice
     access: Access
-    actor: Actor
+    actor: PolicyRunner
     stepping: bool = False
 
 
 def fill(
-    pool: Pool, access: Access, actor: Actor, first_at: Callable[..., np.ndarray], **options: Any
+    pool: Pool, access: Access, actor: PolicyRunner, first_at: Callable[..., np.ndarray], **options: Any
 ) -> float:
     """Fills the block, and returns the seconds spent in the policy. `options` are for `actor.act`."""
     block, half, policy_s = access.block, len(pool.members) // 2, 0.0
@@ -80,7 +80,7 @@ def fill(
     return policy_s
 
 
-def _group(members: list[Any], access: Access, actor: Actor) -> _Group:
+def _group(members: list[Any], access: Access, actor: PolicyRunner) -> _Group:
     columns = slice(members[0].ids.start, members[-1].ids.stop)
     own = copy.copy(actor)
     own.num_envs, own.extras = columns.stop - columns.start, []

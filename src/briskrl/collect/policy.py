@@ -1,9 +1,17 @@
-"""What a collector asks of a policy."""
+"""What a collector asks of a policy, and how it calls each kind of policy."""
 
+import copy
+import sys
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter, itemgetter
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+from gymnasium.vector.utils import batch_space
 
+from briskrl import specs, tree
+from briskrl.envs import columns
 from briskrl.tree import Tree
 
 
@@ -25,3 +33,132 @@ class Policy(Protocol):
 
         Draw from `rng` alone, and the same seed gives the same rollouts.
         """
+
+
+_NUMERIC = frozenset(np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"])
+_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
+
+
+class PolicyRunner:
+    """Calls a policy on NumPy observations, and gives NumPy back.
+
+    `function(obs)` is set for a policy that is no more than that. `act` serves a `Policy`: it keeps the `state`,
+    and appends to `extras`. `threads()`, if it is set, is a context for a whole rollout.
+    """
+
+    def __init__(self, policy: Any, device: Any, num_envs: int, beside_workers: bool) -> None:
+        self.policy, self.num_envs = policy, num_envs
+        check_policy(policy)
+        stateful = isinstance(policy, Policy)
+        self.call: Callable[..., Any] = policy.act if stateful else policy
+        self.function: Callable[[Tree], Tree] | None = None if stateful else policy
+        is_module = "torch" in sys.modules and isinstance(policy, sys.modules["torch"].nn.Module)
+        self.takes_tensors = is_module or (stateful and device is not None)
+        self.threads: Callable[[], Any] | None = None
+        if self.takes_tensors:
+            from briskrl import devices
+
+            self.call = devices.on_device(self.call, policy, device)
+            self.function = None if stateful else devices.on_arrays(policy, self.call)
+            # Torch's other threads would wait for the workers' cores, which makes a step seven times as long.
+            if beside_workers and is_module and devices.is_light(policy, num_envs):
+                self.threads = partial(devices.threads, 1)
+        self.extras: list[Tree] = []
+        self.clear_state()
+
+    def clear_state(self) -> None:
+        self.state = None if self.function else self.policy.initial_state(self.num_envs)
+
+    def act(self, obs: Tree, first: np.ndarray, deterministic: bool, rng: np.random.Generator) -> Tree:
+        action, extras, self.state = self.call(
+            obs, self.state, first=first, deterministic=deterministic, rng=rng
+        )
+        if self.state is not None and not all(map(_is_own, tree.leaves(self.state))):
+            self.state = copy.deepcopy(self.state)
+        self.extras.append(snapshot(extras, self.num_envs) if extras else {})
+        return action if type(action) is np.ndarray else as_numpy(action)
+
+
+def check_policy(policy: Any) -> None:
+    if not callable(policy) and not isinstance(policy, Policy):
+        raise TypeError(
+            f"A policy is None, a function, a torch.nn.Module or a briskrl.Policy, not {policy!r}. "
+            "A Policy needs both `initial_state` and `act`."
+        )
+
+
+def _is_own(leaf: Any) -> bool:
+    """False for a large observation, which is a read-only view of a block that later steps write over."""
+    return not isinstance(leaf, np.ndarray) or leaf.flags.writeable
+
+
+def as_numpy(data: Tree) -> Tree:
+    if type(data) is np.ndarray or "torch" not in sys.modules:
+        return data
+    from briskrl import devices
+
+    return devices.to_numpy(data)
+
+
+class RandomActions:
+    """Draws a whole rollout's actions at once, each as its space's `sample` would."""
+
+    def __init__(self, spec: Tree, steps: int, num_envs: int) -> None:
+        self.spaces: list[tuple[Any, bool]] = []
+        for leaf in tree.leaves(spec):
+            space = copy.deepcopy(leaf.space)  # the original's generator is the user's
+            batched = type(space) in specs.NUMERIC  # a subclass may sample in a way of its own
+            self.spaces.append(
+                (batch_space(batch_space(space, num_envs), steps) if batched else space, batched)
+            )
+
+    def fill(self, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
+        for (space, batched), array in zip(self.spaces, arrays, strict=True):
+            if batched and array.dtype.kind == "i" and space.is_bounded():  # ten times faster than `sample`
+                array[:] = rng.integers(space.low, space.high, endpoint=True)
+                continue
+            space.seed(int(rng.integers(2**62)))
+            if batched:
+                array[:] = space.sample()
+            else:
+                for cell in np.ndindex(array.shape[:2]):
+                    array[cell] = space.sample()
+
+
+def snapshot(extras: Tree, num_envs: int) -> Tree:
+    """A copy of one step's extras, as arrays over the environments. A lone value is everyone's."""
+    # Not `tree.map`, nor a call for each plain array, which would cost as much as a small network's forward pass.
+    if isinstance(extras, (dict, tuple)):
+        copies = {}
+        for key, x in extras.items() if isinstance(extras, dict) else enumerate(extras):
+            plain = type(x) is np.ndarray and x.ndim and len(x) == num_envs and x.dtype in _NUMERIC
+            copies[key] = x.copy() if plain else snapshot(x, num_envs)
+        return copies if isinstance(extras, dict) else tuple(copies.values())
+    array = columns.batch(as_numpy(extras), num_envs)
+    if len(array) != num_envs:
+        raise ValueError(
+            f"The policy's extras have a leaf of length {len(array)}, for {num_envs} environments. "
+            "Give each leaf the environments as its first axis."
+        )
+    return array
+
+
+def stack(steps: list[Tree]) -> dict[str, Tree]:
+    """The snapshots of a rollout as `[steps, num_envs, ...]` arrays."""
+    if not all(map(steps[0].keys().__eq__, map(dict.keys, steps))):
+        raise ValueError(
+            "The policy's extras changed their keys within a rollout. Return the same keys each step."
+        )
+    return _stacked(steps)
+
+
+def _stacked(rows: list[Any]) -> Tree:
+    """No Python runs for each row, as it would in `tree.map`, unless the rows differ in dtype or shape."""
+    first = rows[0]
+    if isinstance(first, dict):
+        return {key: _stacked(list(map(itemgetter(key), rows))) for key in first}
+    if isinstance(first, tuple):
+        return tuple([_stacked(list(members)) for members in zip(*rows, strict=True)])
+    alike = len(set(map(_DTYPE, rows))) == 1 == len(set(map(_SHAPE, rows)))
+    dtype = columns.common_dtype(rows[:1] if alike else rows)
+    return np.array(rows, dtype) if dtype is not None else np.stack([specs.objects(row) for row in rows])

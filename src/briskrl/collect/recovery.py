@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from briskrl import tree
-from briskrl.collect.acting import Actor
 from briskrl.collect.blocks import Access
+from briskrl.collect.policy import PolicyRunner
 from briskrl.collect.streams import Streams
 from briskrl.envs.block import Block
 
@@ -25,7 +25,7 @@ def break_episodes(block: Block, streams: Streams, t: int, columns: np.ndarray) 
     return len(broken)
 
 
-def act_again(actor: Actor, access: Access, t: int, columns: np.ndarray, **options: Any) -> None:
+def act_again(actor: PolicyRunner, access: Access, t: int, columns: np.ndarray, **options: Any) -> None:
     """Decides anew for the restarted columns of row `t`. The others have taken their step, and keep it."""
 
     def splice(kept: Any, new: Any) -> None:

@@ -1,6 +1,7 @@
-"""A time-major batch of transitions."""
+"""A time-major batch of transitions, and the episodes that end in it."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -8,10 +9,69 @@ from typing import Any, Self
 import numpy as np
 
 from briskrl import tree
-from briskrl.collect.episodes import Episodes, EpisodeTracker
+from briskrl.envs.columns import Column
 from briskrl.tree import Tree
 
-_PER_STEP = ("action", "reward", "terminated", "truncated", "first", "valid", "info", "extras")
+_PER_STEP = ("action", "reward", "terminated", "truncated", "first", "valid", "extras")
+_PER_COLUMN = ("env_ids", "stream_id", "start_step")
+
+
+@dataclass(frozen=True, eq=False)
+class Episodes:
+    """The episodes that ended in a rollout, in the order that they did. Each array is `[episodes]`."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    env_ids: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.returns)
+
+
+_NO_EPISODES = Episodes(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+def reported_games(game: dict[str, np.ndarray], done: np.ndarray) -> Episodes:
+    """The Atari games that ended, from the batched info that their preprocessing gives."""
+    ended = done & ~game["life_lost"]
+    return Episodes(game["r"][ended], game["l"][ended], ended.nonzero()[1])
+
+
+class EpisodeTracker:
+    """Carries each column's unfinished episode from one rollout to the next."""
+
+    def __init__(self, num_envs: int) -> None:
+        self.columns = np.arange(num_envs)
+        self.returns = np.zeros(num_envs)
+        self.lengths = np.zeros(num_envs, np.int64)
+
+    def go_on(self, reward: np.ndarray, steps: np.ndarray) -> Episodes:
+        """`update` for a rollout in which nothing ends, as in most rounds of off-policy training."""
+        self.returns += reward[0] if len(reward) == 1 else reward.cumsum(axis=0)[-1]
+        self.lengths += steps
+        return _NO_EPISODES
+
+    def update(
+        self, reward: np.ndarray, done: np.ndarray, valid: np.ndarray | None = None
+    ) -> tuple[Episodes, np.ndarray]:
+        """Takes one rollout's `[steps, num_envs]` arrays. Returns the episodes that ended, and the bin of each.
+
+        The k-th episode of column i in this rollout sums into bin `k * num_envs + i`. Bins, unlike differences
+        of a running total, keep one episode's NaN or huge reward out of the next.
+        """
+        num_envs = len(self.columns)
+        rows = np.zeros((len(done) + 1, num_envs), np.int64)
+        rows[0], rows[1:][done] = self.columns, num_envs
+        np.add.accumulate(rows, out=rows)
+        bins, unfinished = rows[:-1], rows[-1]
+        ended = bins[done]
+        bins, reward = (bins.ravel(), reward.ravel()) if valid is None else (bins[valid], reward[valid])
+        returns = np.bincount(bins, reward, rows.size).astype(np.float64, copy=False)
+        lengths = np.bincount(bins, minlength=rows.size)
+        returns[:num_envs] += self.returns
+        lengths[:num_envs] += self.lengths
+        self.returns, self.lengths = returns[unfinished], lengths[unfinished]
+        return Episodes(returns[ended], lengths[ended], ended % num_envs), ended
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -77,15 +137,25 @@ class Rollout:
             return self
         from briskrl import devices
 
-        data = {name: getattr(self, name) for name in ("obs_rows", "final_obs", *_PER_STEP)}
+        data = {name: getattr(self, name) for name in ("obs_rows", "final_obs", "info", *_PER_STEP)}
         moved = devices.to_numpy(data) if device is None else devices.to_torch(data, devices.resolve(device))
         return replace(self, **moved)
 
     def to_tensordict(self) -> Any:
         """The rollout in TorchRL's layout: batch size `[num_envs, steps]`, with the outcomes under "next"."""
-        from briskrl.collect.tensordict import to_tensordict
+        from briskrl import devices
 
-        return to_tensordict(self)
+        outcome = outcome_entries(self.reward, self.terminated, self.truncated)
+        entries = {
+            **self.extras,
+            **observation_entries(self.obs),
+            "action": self.action,
+            "is_init": self.first[..., None],
+            "collector": {"mask": self.valid},
+            "next": observation_entries(self.next_obs) | outcome | ({"info": self.info} if self.info else {}),
+        }
+        by_env = tree.map(lambda leaf: leaf.swapaxes(0, 1), entries)
+        return devices.to_tensordict(by_env, (self.num_envs, self.steps)).refine_names(None, "time")
 
     @classmethod
     def from_arrays(
@@ -142,6 +212,19 @@ def new_stream_ids(n: int) -> np.ndarray:
     return secrets.randbits(62) + np.arange(n, dtype=np.int64)
 
 
+def observation_entries(obs: Tree) -> dict[str, Tree]:
+    """As in TorchRL's GymEnv: a Dict's keys go to the top, anything else under "observation"."""
+    return obs if isinstance(obs, dict) else {"observation": obs}
+
+
+def outcome_entries(reward: Any, terminated: Any, truncated: Any) -> dict[str, Any]:
+    """A step's reward and flags under TorchRL's keys, each with a last axis of length 1."""
+    from briskrl import devices
+
+    flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
+    return {key: x[..., None] for key, x in ({"reward": devices.to_torch(reward).float()} | flags).items()}
+
+
 def _columns(root: str, data: Tree, shape: tuple[int, ...], exact: bool = False) -> Tree:
     arrays = []
     for path, leaf in tree.flatten(data).items():
@@ -176,3 +259,51 @@ def _equal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
             bool
         )
     return (a == b) | ((a != a) & (b != b))
+
+
+def join(parts: Sequence[Rollout], obs_rows: Tree = None) -> Rollout:
+    """The columns of `parts` in order. `obs_rows` stands in for theirs, if they are side by side already."""
+
+    def joined(name: str, axis: int, sources: Sequence[Any] = parts) -> Tree:
+        return tree.map(lambda *leaves: np.concatenate(leaves, axis), *(getattr(x, name) for x in sources))
+
+    shape = parts[0].steps, sum(part.num_envs for part in parts)
+    cells = _cells(shape, [part.num_envs for part in parts])
+    ends = np.concatenate([own[part.done] for own, part in zip(cells, parts, strict=True)]).argsort()
+    episodes = [joined(name, 0, [part.episodes for part in parts]) for name in vars(parts[0].episodes)]
+    # An Atari game spans several ends. Games stay in order for each environment.
+    episode_order = ends if len(ends) == len(episodes[0]) else slice(None)
+    return Rollout(
+        obs_rows=joined("obs_rows", 1) if obs_rows is None else obs_rows,
+        final_obs=tree.map(lambda finals: finals[ends], joined("final_obs", 0)),
+        info=join_infos([part.info for part in parts], shape, [part.num_envs for part in parts]),
+        episodes=Episodes(*(values[episode_order] for values in episodes)),
+        policy_version=min(part.policy_version for part in parts),
+        **{name: joined(name, 1) for name in _PER_STEP},
+        **{name: joined(name, 0) for name in _PER_COLUMN},
+    )
+
+
+def join_infos(infos: Sequence[dict[Any, Any]], shape: tuple[int, ...], widths: list[int]) -> dict[Any, Any]:
+    """Batched infos, which may differ in their keys and dtypes, as one of `shape`."""
+    column = Column()
+    for info, cells in zip(infos, _cells(shape, widths), strict=True):
+        _add(column, info, cells)
+    return column.build(shape)
+
+
+def _cells(shape: tuple[int, ...], widths: list[int]) -> list[np.ndarray]:
+    """Where each part's cells lie in the flattened whole."""
+    return np.split(np.arange(np.prod(shape)).reshape(shape), np.cumsum(widths[:-1], dtype=int), axis=-1)
+
+
+def _add(column: Column, info: dict[Any, Any], cells: np.ndarray) -> None:
+    for key, values in info.items():
+        if f"_{key}" not in info:
+            continue
+        # If the environment has a key named like this one's mask, there is no mask.
+        mask = np.ones(cells.shape, bool) if f"__{key}" in info else info[f"_{key}"]
+        if isinstance(values, dict):
+            _add(column.add((key,), cells[mask], None), values, cells)
+        else:
+            column.add((key,), cells[mask], values[mask])

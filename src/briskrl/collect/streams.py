@@ -8,8 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from briskrl import tree
-from briskrl.collect.episodes import EpisodeTracker
-from briskrl.collect.rollout import Rollout, new_stream_ids
+from briskrl.collect.rollout import EpisodeTracker, Rollout, new_stream_ids
 from briskrl.envs.block import Block, Plan
 from briskrl.tree import Tree
 

@@ -9,9 +9,9 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from briskrl import devices, specs, tree
-from briskrl.collect.acting import RandomActions
 from briskrl.collect.blocks import Blocks
 from briskrl.collect.collector import Collector
+from briskrl.collect.policy import RandomActions
 from briskrl.collect.rollout import Rollout, new_stream_ids
 from briskrl.collect.streams import Streams
 from briskrl.envs.block import Plan

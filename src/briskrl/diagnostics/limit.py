@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from briskrl import machine, specs, tree
-from briskrl.collect.acting import RandomActions
+from briskrl.collect.policy import RandomActions
 from briskrl.envs import placement, transport
 from briskrl.envs.block import writer
 from briskrl.envs.process import Link, Process

@@ -12,10 +12,11 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from briskrl import errors, machine, specs, tree
-from briskrl.envs import ipc, placement, records, transport
+from briskrl.envs import placement, records, transport
 from briskrl.envs.block import Block, Plan
 from briskrl.envs.decoding import Reader
-from briskrl.envs.load import Load
+from briskrl.envs.placement import LoadMonitor
+from briskrl.envs.process import Memory
 from briskrl.envs.shard import Pace, check_same
 from briskrl.envs.worker import Local, Member, Worker, WorkerLost, shut_down
 from briskrl.errors import EnvError
@@ -43,7 +44,7 @@ class Pool:
         self.groups, local = placement.split(factories, workers, timeout_s, self.restarts_left)
         self.in_caller = len(self.groups) == local  # whether there is no worker
         self.may_gather = local
-        self.load: Load | None = None
+        self.load: LoadMonitor | None = None
         self.parked: list[Member] = []
         self.members: list[Member] = [Local(ids, self.num_envs) for ids in self.groups[:local]]
         self.tables = [table for ids in self.groups for table in [dict[int, Any]()] * len(ids)]
@@ -99,11 +100,11 @@ class Pool:
     def _watch_load(self) -> None:
         """With more processes than cores there is nothing to watch for: they always sleep."""
         if 0 < len(self._workers) < machine.usable_cores():
-            self.load = Load([worker.process.popen.pid for worker in self._workers])
+            self.load = LoadMonitor([worker.process.popen.pid for worker in self._workers])
             for worker in self._workers:
                 worker.set_spin(True)
 
-    def _follow(self, load: Load) -> None:
+    def _follow(self, load: LoadMonitor) -> None:
         """Takes the advice of `load`. Only for a moment when every member is idle and no block is half full."""
         load.look()
         started = perf_counter()
@@ -138,7 +139,7 @@ class Pool:
             raise
 
     def allocate(self, plan: Plan) -> Block:
-        memory = None if self.in_caller else ipc.Memory(plan.nbytes)
+        memory = None if self.in_caller else Memory(plan.nbytes)
         block = Block(plan, memory.buffer if memory else None)
         self.blocks[id(block)] = (
             block,

@@ -1,23 +1,32 @@
-"""A child interpreter that runs one function, and that cannot outlive its parent."""
+"""A child interpreter that runs one function, and the shared memory and semaphores by which it is reached.
 
+None of them can outlive the parent, even after SIGKILL. The ones in `multiprocessing` need a tracker process, and
+keep their memory in /dev/shm, which containers cap at 64 MB. Here memory has no name at all, and a semaphore loses
+its name once both sides hold it.
+"""
+
+import _multiprocessing
 import _thread
 import contextlib
 import faulthandler
+import mmap
 import multiprocessing
 import os
 import pickle
+import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
+from time import perf_counter
 from typing import Any
-
-from briskrl.envs import ipc
 
 # Not `multiprocessing.Process`: it either forks, or runs the user's script again in every child.
 _BOOT = (
@@ -26,6 +35,9 @@ _BOOT = (
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _ORPHAN_GRACE_S = 3.0
+_COUNTING, _MAX_COUNT = 1, 1024
+_BURST = (False,) * 1000
+_yield_core = getattr(os, "sched_yield", lambda: None)
 
 # A fork of the parent, such as a data loader, must not keep the children alive with its copies of the lifelines.
 _lifelines: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -33,10 +45,87 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=lambda: [lifeline.close() for lifeline in _lifelines])
 
 
+class Memory:
+    """Zeroed bytes that another process maps with `Memory(size, handle)`. Untouched pages cost nothing."""
+
+    def __init__(self, size: int, handle: Any = None) -> None:
+        self.size = size
+        if sys.platform == "win32":
+            self.handle = handle or f"briskrl-{secrets.token_hex(8)}"
+            self.buffer = mmap.mmap(-1, size, tagname=self.handle)
+        else:
+            self.handle = _nameless_file(size) if handle is None else handle
+            self.buffer = mmap.mmap(self.handle, size)
+
+    def send(self, connection: Any) -> None:
+        if sys.platform == "win32":
+            connection.send(self.handle)
+        else:
+            reduction.send_handle(connection, self.handle, None)
+        connection.send(self.size)
+
+    @classmethod
+    def receive(cls, connection: Any) -> "Memory":
+        handle = connection.recv() if sys.platform == "win32" else reduction.recv_handle(connection)
+        return cls(connection.recv(), handle)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        # The mapping stays until the last array on it is gone.
+        if isinstance(getattr(self, "handle", None), int):
+            close(self.handle)
+
+
+def _nameless_file(size: int) -> int:
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("briskrl")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def _semaphore() -> Any:
+    """A semaphore at zero. Unlike a flag in shared memory, it also orders the writes before it."""
+    return _multiprocessing.SemLock(_COUNTING, 0, _MAX_COUNT, f"/briskrl-{secrets.token_hex(8)}", False)
+
+
+def _export(semaphore: Any) -> Any:
+    """What another process passes to `_adopt`."""
+    if sys.platform == "win32":
+        import _winapi
+
+        return reduction.DupHandle(semaphore.handle, _winapi.DUPLICATE_SAME_ACCESS)
+    return semaphore.name
+
+
+def _adopt(exported: Any) -> Any:
+    if sys.platform == "win32":
+        return _multiprocessing.SemLock._rebuild(exported.detach(), _COUNTING, _MAX_COUNT, None)
+    semaphore = _multiprocessing.SemLock._rebuild(0, _COUNTING, _MAX_COUNT, exported)
+    _unlink(semaphore)
+    return semaphore
+
+
+def _unlink(semaphore: Any) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        _multiprocessing.sem_unlink(semaphore.name)
+
+
+def spin(acquire: Callable[[bool], bool], seconds: float) -> bool:
+    """Tries a semaphore for `seconds` without sleeping: waking up costs more than a CartPole step."""
+    deadline = perf_counter() + seconds
+    while not any(map(acquire, _BURST)):
+        if perf_counter() > deadline:
+            return False
+        _yield_core()  # another program may have pushed the process that we wait for onto this core
+    return True
+
+
 class Link:
     """What the two processes share: a pipe, a semaphore each way, and a few words of memory."""
 
-    def __init__(self, pipe: Any, go: Any, done: Any, memory: ipc.Memory) -> None:
+    def __init__(self, pipe: Any, go: Any, done: Any, memory: Memory) -> None:
         self.pipe, self.go, self.done, self.memory = pipe, go, done, memory
         self.words = memoryview(memory.buffer).cast("q")
 
@@ -48,7 +137,7 @@ class Process:
         pipe, their_pipe = multiprocessing.Pipe()
         their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         _lifelines.add(self._lifeline)
-        self.link = link = Link(pipe, ipc.semaphore(), ipc.semaphore(), ipc.Memory(256))
+        self.link = link = Link(pipe, _semaphore(), _semaphore(), Memory(256))
         pipes: Sequence[Any] = (their_pipe, their_lifeline)
         # In a group of its own, Ctrl-C reaches only the parent, which then stops the child in good order.
         options: dict[str, Any]
@@ -57,7 +146,7 @@ class Process:
         else:
             pipes = [end.fileno() for end in pipes]
             options = {"start_new_session": True, "pass_fds": [*pipes, link.memory.handle]}
-        setup = (serve, pipes, ipc.export(link.go), ipc.export(link.done), link.memory.handle)
+        setup = (serve, pipes, _export(link.go), _export(link.done), link.memory.handle)
         with their_pipe, their_lifeline:
             self.popen = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT],
@@ -91,8 +180,8 @@ class Process:
             self.popen.kill()
             self.popen.wait()
             self.link.pipe.close()
-            ipc.unlink(self.link.go)
-            ipc.unlink(self.link.done)
+            _unlink(self.link.go)
+            _unlink(self.link.done)
             del self.link
 
 
@@ -110,7 +199,7 @@ def _main() -> None:
         for descriptor in (*pipes, handle):
             os.set_inheritable(descriptor, False)
         pipes = [Connection(descriptor) for descriptor in pipes]
-    link = Link(pipes[0], ipc.adopt(go), ipc.adopt(done), ipc.Memory(256, handle))
+    link = Link(pipes[0], _adopt(go), _adopt(done), Memory(256, handle))
     try:
         threading.Thread(target=_watch, args=(pipes[1], link), daemon=True).start()
         serve(link)

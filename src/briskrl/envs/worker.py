@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from briskrl.envs import ipc, transport
-from briskrl.envs.process import Link, Process
+from briskrl.envs import transport
+from briskrl.envs.process import Link, Memory, Process, spin
 from briskrl.envs.shard import IDLE, Pace, Shard
 from briskrl.errors import EnvError
 
@@ -77,9 +77,9 @@ class Worker:
         self.orders, self.busy, self.paced = 0, False, False
         self.progress, self.progress_at = (0, IDLE), 0.0
 
-    def set_spin(self, spin: bool) -> None:
+    def set_spin(self, spins: bool) -> None:
         """Whether both sides spin before they sleep."""
-        self.spin_s, self.link.words[SPIN] = SPIN_S * spin, spin
+        self.spin_s, self.link.words[SPIN] = SPIN_S * spins, spins
 
     def introduce(self, surroundings: bytes) -> None:
         self._send(lambda pipe: pipe.send_bytes(self.setup))
@@ -124,7 +124,7 @@ class Worker:
         if not self.busy:  # its paced order was given up between two rows
             return None
         link = self.link
-        if not link.done.acquire(False) and not (self.spin_s and ipc.spin(link.done.acquire, self.spin_s)):
+        if not link.done.acquire(False) and not (self.spin_s and spin(link.done.acquire, self.spin_s)):
             while not link.done.acquire(True, _CHECK_EVERY_S):
                 for worker in self.watch:
                     worker.check()
@@ -219,14 +219,14 @@ def _serve(link: Link) -> None:
 
     def pace(row: int) -> None:
         release()
-        if not (words[SPIN] and ipc.spin(acquire, SPIN_S)):
+        if not (words[SPIN] and spin(acquire, SPIN_S)):
             acquire()
         if words[KEY] != _NEXT_ROW:
             raise _Overtaken
 
     try:
         while True:
-            if not (words[SPIN] and ipc.spin(acquire, SPIN_S)):
+            if not (words[SPIN] and spin(acquire, SPIN_S)):
                 acquire()
             key, reply = words[KEY], None
             if paced := words[PACED]:
@@ -252,6 +252,6 @@ def _serve(link: Link) -> None:
 
 def _obey(shard: Shard, link: Link, key: int) -> Any:
     order = link.pipe.recv_bytes()
-    memory = [ipc.Memory.receive(link.pipe).buffer] if key == _ASK_WITH_MEMORY else []
+    memory = [Memory.receive(link.pipe).buffer] if key == _ASK_WITH_MEMORY else []
     method, args = transport.unpack(order)
     return getattr(shard, method)(*args, *memory)

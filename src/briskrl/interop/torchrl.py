@@ -9,7 +9,8 @@ from torchrl import data
 from torchrl.envs import EnvBase
 
 from briskrl import specs, tree
-from briskrl.collect.tensordict import from_tree, observation_entries, outcome_entries
+from briskrl.collect.rollout import observation_entries, outcome_entries
+from briskrl.devices import to_tensordict
 from briskrl.envs.vector import VectorEnv
 from briskrl.spaces import OneHot
 from briskrl.tree import Tree
@@ -50,7 +51,7 @@ class TorchRLPool(EnvBase):
         arrays = tree.map(
             lambda leaf, x: x if leaf.numeric else specs.objects(x), self.envs.pool.obs_spec, obs
         )
-        return from_tree(observation_entries(arrays) | outcome, (self.envs.num_envs,))
+        return to_tensordict(observation_entries(arrays) | outcome, (self.envs.num_envs,))
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         self.envs.close()

@@ -5,8 +5,7 @@ from typing import Any
 
 from briskrl import devices
 from briskrl.algos.settings import Settings
-from briskrl.collect.joining import join
-from briskrl.collect.rollout import Rollout
+from briskrl.collect.rollout import Rollout, join
 from briskrl.nn import ActorPolicy
 
 # Weights go out after each rollout, and that would cost more than a shorter one does.

@@ -7,8 +7,8 @@ from typing import Any
 from gymnasium import spaces
 
 from briskrl import wrappers as built_in
+from briskrl.collect.actors.parallel import ParallelCollector
 from briskrl.collect.collector import Collector
-from briskrl.collect.parallel import ParallelCollector
 from briskrl.envs.sources import Wrapper, exists, is_atari, wrapper_list
 from briskrl.spaces import observes_mask
 

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from briskrl import errors
-from briskrl.collect.on_processes import CLOSE_TIMEOUT_S
-from briskrl.collect.remote import Order, Remote, put_rows
+from briskrl.collect.actors.actor import Order, Remote, put_rows
+from briskrl.collect.actors.on_processes import CLOSE_TIMEOUT_S
 from briskrl.envs.block import Block, Plan
 
 ray: Any = errors.require("ray", "ray")

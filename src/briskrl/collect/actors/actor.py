@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from briskrl import tree
+from briskrl.collect.actors.policy_copy import Parcel, PolicyCopy
 from briskrl.collect.collector import Collector
-from briskrl.collect.policy_copy import Parcel, PolicyCopy
 from briskrl.collect.rollout import Rollout
 from briskrl.envs import transport
 from briskrl.envs.block import Block

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from multiprocessing import connection
 from typing import Any
 
-from briskrl.collect.remote import Order, Remote, put_rows
-from briskrl.envs import ipc, transport
+from briskrl.collect.actors.actor import Order, Remote, put_rows
+from briskrl.envs import transport
 from briskrl.envs.block import Block, Plan
-from briskrl.envs.process import Link, Process
+from briskrl.envs.process import Link, Memory, Process
 
 _CHECK_EVERY_S = 0.1
 CLOSE_TIMEOUT_S = 30.0
@@ -21,17 +21,17 @@ class Processes:
 
     def __init__(self) -> None:
         self.actors: list[ProcessActor] = []
-        self.memories: dict[Block, ipc.Memory] = {}
+        self.memories: dict[Block, Memory] = {}
 
     def start(self) -> "ProcessActor":
         self.actors.append(ProcessActor(self.memories))
         return self.actors[-1]
 
-    def share(self, data: bytes) -> ipc.Memory:
+    def share(self, data: bytes) -> Memory:
         return _shared(data)
 
     def allocate(self, plan: Plan) -> Block:
-        memory = ipc.Memory(plan.nbytes)
+        memory = Memory(plan.nbytes)
         block = Block(plan, memory.buffer)
         self.memories[block] = memory
         return block
@@ -63,13 +63,13 @@ class Processes:
 
 
 class ProcessActor:
-    def __init__(self, memories: dict[Block, ipc.Memory]) -> None:
+    def __init__(self, memories: dict[Block, Memory]) -> None:
         self.process = Process(_serve)
         self.pipe, self.memories = self.process.link.pipe, memories
         self.mapped: set[Any] = set()
         self.busy = False
 
-    def send(self, order: Order, setup: Any, weights: ipc.Memory | None) -> None:
+    def send(self, order: Order, setup: Any, weights: Memory | None) -> None:
         block, plan, attached = order.block, None, [weights] if weights else []
         # A block is mapped once, since touching its pages anew costs as much as the copy into them.
         released = [id(one) for one in self.mapped if one not in self.memories]
@@ -88,7 +88,7 @@ class ProcessActor:
         self.busy = False
         with contextlib.suppress(EOFError, OSError):
             if self.pipe.poll():
-                return ipc.Memory.receive(self.pipe).buffer[:]
+                return Memory.receive(self.pipe).buffer[:]
         self.process.popen.wait()
         raise ChildProcessError(self.process.death())
 
@@ -109,9 +109,9 @@ class ProcessActor:
             self.process.interrupt()
 
 
-def _shared(data: bytes) -> ipc.Memory:
+def _shared(data: bytes) -> Memory:
     """New memory each time: nothing is overwritten under a reader, and it is gone with the last of them."""
-    memory = ipc.Memory(len(data))
+    memory = Memory(len(data))
     memory.buffer[:] = data
     return memory
 
@@ -121,10 +121,10 @@ def _serve(link: Link) -> None:
     try:
         while message := pipe.recv():
             order, setup, has_weights, released, plan, key, columns = message
-            weights = ipc.Memory.receive(pipe).buffer if has_weights else None
+            weights = Memory.receive(pipe).buffer if has_weights else None
             blocks = {own: block for own, block in blocks.items() if own not in released}
             if plan:
-                blocks[key] = Block(transport.unpack(plan), ipc.Memory.receive(pipe).buffer)
+                blocks[key] = Block(transport.unpack(plan), Memory.receive(pipe).buffer)
             answer, rows = remote.obey(order, setup, weights)
             if rows:
                 put_rows(blocks[key], columns, rows)

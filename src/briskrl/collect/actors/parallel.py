@@ -11,12 +11,13 @@ from typing import Any, Self
 import numpy as np
 
 from briskrl import errors, specs, tree
-from briskrl.collect import acting, joining, policy_copy
+from briskrl.collect.actors import policy_copy
+from briskrl.collect.actors.actor import Order, Weights, put_rows
+from briskrl.collect.actors.on_processes import Processes
+from briskrl.collect.actors.pool import Crew, Seat
 from briskrl.collect.blocks import Blocks
-from briskrl.collect.crew import Crew, Seat
-from briskrl.collect.on_processes import Processes
-from briskrl.collect.remote import Order, Weights, put_rows
-from briskrl.collect.rollout import Rollout
+from briskrl.collect.policy import check_policy
+from briskrl.collect.rollout import Rollout, join, join_infos
 from briskrl.envs import placement, sources, transport
 from briskrl.envs.block import Plan
 from briskrl.envs.pool import wrapped
@@ -136,7 +137,7 @@ class ParallelCollector:
     def _publish(self, policy: Any, lineage: int) -> None:
         self._check_open()
         if policy is not None:
-            acting.check_policy(policy)
+            check_policy(policy)
         with _sending("The policy"):
             data = transport.pack((lineage, policy_copy.pack(policy)))
         shared = self._crew.backend.share(data)
@@ -158,7 +159,7 @@ class ParallelCollector:
 
     def _take_reset_info(self, described: list[Any]) -> None:
         widths = [len(seat.ids) for seat in self._crew.seats]
-        self.reset_info = joining.join_infos([one[2] for one in described], (self.num_envs,), widths)
+        self.reset_info = join_infos([one[2] for one in described], (self.num_envs,), widths)
 
     def __next__(self) -> Rollout:
         started = perf_counter()
@@ -204,7 +205,7 @@ class ParallelCollector:
         for order, part in zip(orders, parts, strict=True):
             put_rows(block, order.columns, part.obs_rows)
         obs_rows = tree.unflatten(block.plan.obs_spec, team.blocks.take_obs(block))
-        rollout = joining.join(parts, obs_rows) if parts[1:] else replace(parts[0], obs_rows=obs_rows)
+        rollout = join(parts, obs_rows) if parts[1:] else replace(parts[0], obs_rows=obs_rows)
         rollout.policy_version = orders[0].weights.version
         return rollout, sum(one["policy"] for one in seconds) / sum(sum(one.values()) for one in seconds)
 
@@ -285,7 +286,7 @@ def _backend(name: str, address: str | None, actors: int, options: dict[str, Any
         raise errors.unknown("backend", name, ["process", "ray"])
     if str(options["device"]) not in ("None", "cpu"):
         raise ValueError('Ray actors act on the CPU. Leave out their device, or use backend="process".')
-    from briskrl.collect.on_ray import Ray
+    from briskrl.collect.actors.on_ray import Ray
 
     return Ray(address, actors, max(options["workers"], 1))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from briskrl.collect.remote import Order, Weights, actor_name
+from briskrl.collect.actors.actor import Order, Weights, actor_name
 from briskrl.envs import transport
 from briskrl.envs.placement import even_ranges
 from briskrl.envs.worker import WorkerLost
