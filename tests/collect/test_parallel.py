@@ -155,11 +155,19 @@ die = partial(Faulty, lambda: os.kill(os.getpid(), signal.SIGKILL))
         ([hang, Counter, Counter, die], {}, EnvError, "environments 2 to 3 was killed by SIGKILL"),
         ([Counter, hang], {"timeout_s": 0.3}, EnvError, "Environment 1 did not return"),
         ([Counter, "Pendulum-v1"], {}, ValueError, "Environment 1 has the observation_space"),
+        ([Counter] * 3 + ["Pendulum-v1"], {}, ValueError, "Environment 3 has .* but environment 2 has"),
+        (
+            [Counter] * 3 + [die],
+            {"workers": 1},
+            EnvError,
+            "worker for environments 2 to 3 was killed by SIGKILL inside environment 3",
+        ),
     ],
 )
 def test_a_failure_is_named_and_leaves_nothing_behind(envs, options, error, message, no_leaks):
     with pytest.raises(error, match=message) as caught:
         next(ParallelCollector(envs, steps=2, actors=2, **options))
+    assert error is not EnvError or caught.value.env_ids[-1] == len(envs) - 1
     assert not children()
     del caught
 

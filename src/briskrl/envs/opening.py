@@ -22,6 +22,8 @@ def open_envs(
     restarts: int,
 ) -> tuple[Pool | Foreign, bool]:
     """The stepper, and whether it is the opener's to close."""
+    if isinstance(env, Pool):
+        return env, True
     if not sources.exists(env):
         return Pool(
             sources.factories(env, num_envs, env_kwargs, wrappers), workers, timeout_s, restarts

@@ -38,7 +38,9 @@ class Pool:
         workers: int | str = "auto",
         timeout_s: float | None = None,
         restarts: int = 0,
+        first_id: int = 0,
     ) -> None:
+        self.first_id = first_id
         self.factories, self.num_envs, self.timeout_s = factories, len(factories), timeout_s
         self.restarts_left = errors.count("restarts", restarts, least=0)
         self.groups, local = placement.split(factories, workers, timeout_s, self.restarts_left)
@@ -46,7 +48,7 @@ class Pool:
         self.may_gather = local
         self.load: LoadMonitor | None = None
         self.parked: list[Member] = []
-        self.members: list[Member] = [Local(ids, self.num_envs) for ids in self.groups[:local]]
+        self.members: list[Member] = [Local(ids, self.num_envs, first_id) for ids in self.groups[:local]]
         self.tables = [table for ids in self.groups for table in [dict[int, Any]()] * len(ids)]
         self.blocks: dict[int, tuple[Block, Any, Reader]] = {}
         self.resets = 0  # tells one user of the pool that another has moved it
@@ -63,7 +65,10 @@ class Pool:
 
     def _adopt(self, described: list[dict[str, Any]]) -> None:
         for name in ("observation_space", "action_space"):
-            check_same(name, {ids[0]: one[name] for ids, one in zip(self.groups, described, strict=True)})
+            check_same(
+                name,
+                {self.first_id + ids[0]: one[name] for ids, one in zip(self.groups, described, strict=True)},
+            )
         first = described[0]
         self.observation_space, self.action_space = first["observation_space"], first["action_space"]
         self.metadata, self.render_mode = first["metadata"], first["render_mode"]
@@ -77,7 +82,9 @@ class Pool:
         self.factories = [partial(wrapped, factory, wrapper) for factory in self.factories]
 
     def _spawn(self, ids: range) -> Worker:
-        return Worker(ids, self.num_envs, eager=self.restarts_left > 0, timeout_s=self.timeout_s)
+        return Worker(
+            ids, self.num_envs, self.first_id, eager=self.restarts_left > 0, timeout_s=self.timeout_s
+        )
 
     @property
     def _workers(self) -> list[Worker]:
@@ -115,7 +122,7 @@ class Pool:
             # A refusal is for good, as looking through an environment takes time.
             self.may_gather = all(self._ask(self._workers, "can_give", lambda _: [0]))
             if self.may_gather:
-                self._move([Local(range(self.num_envs), self.num_envs)])
+                self._move([Local(range(self.num_envs), self.num_envs, self.first_id)])
                 load.stay(perf_counter() - started)
         for worker in self._workers:
             worker.set_spin(load.spin)
@@ -123,7 +130,7 @@ class Pool:
     def spread(self) -> bool:
         """Returns gathered environments to their workers. False if they have become unfit to move."""
         if self.parked and self._ask(self.members, "can_give", lambda _: [self.groups[1].start])[0]:
-            self._move([Local(self.groups[0], self.num_envs), *self.parked])
+            self._move([Local(self.groups[0], self.num_envs, self.first_id), *self.parked])
         return not self.parked
 
     def _move(self, members: list[Member]) -> None:

@@ -26,13 +26,21 @@ class Shard:
     """Environments `ids` of `num_envs`.
 
     `running[0]` is the cell (`row * num_envs + id`) of the environment that is being called, or `IDLE`. It
-    names the one that raised, and lets another process see which one crashed or hangs.
+    names the one that raised, and lets another process see which one crashed or hangs. Errors add
+    `first_id` to each id, since an actor's pool holds only a part of the user's environments.
     """
 
     def __init__(
-        self, ids: range, num_envs: int, running: MutableSequence[int], local: bool, eager: bool = False
+        self,
+        ids: range,
+        num_envs: int,
+        running: MutableSequence[int],
+        local: bool,
+        eager: bool = False,
+        first_id: int = 0,
     ) -> None:
         self.ids, self.num_envs, self.running, self.eager = ids, num_envs, running, eager
+        self.first_id = first_id
         self.envs: list[gym.Env[Any, Any]] = []
         self.steppers: list[Callable[[Any], Any]] = []
         self.views: dict[int, View] = {}
@@ -55,7 +63,9 @@ class Shard:
         self.steppers = [env.step for env in self.envs]
         first = self.envs[0]
         for name in ("observation_space", "action_space"):
-            check_same(name, {i: getattr(env, name) for i, env in zip(self.ids, self.envs, strict=True)})
+            check_same(
+                name, {self.first_id + i: getattr(self.envs[i - self.ids.start], name) for i in self.ids}
+            )
         names = ("observation_space", "action_space", "metadata", "render_mode")
         return {name: getattr(first, name) for name in names} | {
             "reports_episodes": first.has_wrapper_attr("reports_episodes")
@@ -219,7 +229,7 @@ class Shard:
         return results
 
     def _blame(self, error: Exception, activity: str) -> EnvError:
-        i, self.running[0] = self.running[0] % self.num_envs, IDLE
+        i, self.running[0] = self.first_id + self.running[0] % self.num_envs, IDLE
         if activity == _STEP and traceback.extract_tb(error.__traceback__)[-1].filename == __file__:
             error = specs.SpaceMismatch(f"a result that is not (obs, float, bool, bool, dict): {error}")
         if isinstance(error, specs.SpaceMismatch):

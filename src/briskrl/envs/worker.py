@@ -36,8 +36,8 @@ class _Overtaken(Exception):
 class Local:
     """The caller's own shard. It works in `finish`, while the workers do."""
 
-    def __init__(self, ids: range, num_envs: int) -> None:
-        self.ids, self.shard = ids, Shard(ids, num_envs, [IDLE], local=True)
+    def __init__(self, ids: range, num_envs: int, first_id: int) -> None:
+        self.ids, self.shard = ids, Shard(ids, num_envs, [IDLE], local=True, first_id=first_id)
         self.order: Any = None
         self.key = self.start = self.stop = 0
         self.pace: Pace | None = None
@@ -66,13 +66,15 @@ class Local:
 class Worker:
     """A shard in a process of its own. While waiting for it, those in `watch` are checked."""
 
-    def __init__(self, ids: range, num_envs: int, *, eager: bool, timeout_s: float | None) -> None:
+    def __init__(
+        self, ids: range, num_envs: int, first_id: int, *, eager: bool, timeout_s: float | None
+    ) -> None:
         self.ids, self.num_envs, self.timeout_s = ids, num_envs, timeout_s
-        self.spin_s = 0.0
+        self.first_id, self.spin_s = first_id, 0.0
         self.process = Process(_serve)
         self.link = self.process.link
         self.link.words[RUNNING] = IDLE
-        self.setup = transport.pack((ids, num_envs, eager))
+        self.setup = transport.pack((ids, num_envs, first_id, eager))
         self.watch: list[Worker] = [self]
         self.orders, self.busy, self.paced = 0, False, False
         self.progress, self.progress_at = (0, IDLE), 0.0
@@ -151,7 +153,7 @@ class Worker:
             self.progress, self.progress_at = progress, now
         elif self.timeout_s is not None and now - self.progress_at > self.timeout_s:
             self.process.popen.kill()
-            i = progress[1] % self.num_envs
+            i = self.first_id + progress[1] % self.num_envs
             raise WorkerLost(
                 f"Environment {i} did not return within timeout_s={self.timeout_s:g}, so its worker was killed. "
                 "If it is only slow, raise timeout_s.",
@@ -160,14 +162,13 @@ class Worker:
 
     def _lost(self) -> WorkerLost:
         running = self.link.words[RUNNING]
-        inside = "" if running == IDLE else f" inside environment {running % self.num_envs}"
-        held = (
-            f"environments {self.ids[0]} to {self.ids[-1]}" if self.ids[1:] else f"environment {self.ids[0]}"
-        )
+        inside = "" if running == IDLE else f" inside environment {self.first_id + running % self.num_envs}"
+        ids = [self.first_id + i for i in self.ids]
+        held = f"environments {ids[0]} to {ids[-1]}" if ids[1:] else f"environment {ids[0]}"
         return WorkerLost(
             f"The worker for {held} {self.process.death()}{inside}. Use workers=0 to debug it in this "
             "process, or a collector's `restarts` to go on after such a crash.",
-            self.ids,
+            ids,
         )
 
     def reap(self, grace_s: float) -> None:
@@ -212,9 +213,9 @@ def shut_down(members: list[Member], parked: list[Member], owner: int) -> None:
 
 def _serve(link: Link) -> None:
     """The worker's whole life."""
-    ids, num_envs, eager = transport.unpack(link.pipe.recv_bytes())
+    ids, num_envs, first_id, eager = transport.unpack(link.pipe.recv_bytes())
     transport.unpack(link.pipe.recv_bytes()).install()
-    shard = Shard(ids, num_envs, link.words[RUNNING:], local=False, eager=eager)  # type: ignore[arg-type]
+    shard = Shard(ids, num_envs, link.words[RUNNING:], local=False, eager=eager, first_id=first_id)  # type: ignore[arg-type]
     words, acquire, release = link.words, link.go.acquire, link.done.release
 
     def pace(row: int) -> None:

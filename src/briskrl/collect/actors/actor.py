@@ -1,6 +1,5 @@
 """What runs inside an actor, on either back end, and what travels to it."""
 
-import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from briskrl.collect.collector import Collector
 from briskrl.collect.rollout import Rollout
 from briskrl.envs import transport
 from briskrl.envs.block import Block
+from briskrl.envs.pool import Pool
 from briskrl.errors import EnvError
 
 
@@ -73,7 +73,8 @@ class Remote:
 
     def _open(self, ids: range, factories: Any, options: dict[str, Any], attributes: dict[str, Any]) -> None:
         self.ids, self.seed = ids, options["seed"]
-        self.collector = Collector(factories, copy=False, **options)
+        pool = Pool(factories, options.pop("workers"), options.pop("timeout_s"), first_id=ids.start)
+        self.collector = Collector(pool, copy=False, **options)
         for name, values in attributes.items():
             self.collector.set_attr(name, values)
 
@@ -127,16 +128,9 @@ class Remote:
             self.collector.close()
 
     def _explain(self, error: Exception) -> Exception:
-        """An error that is sure to unpickle, and that numbers the environments as the caller does."""
+        """An error that is sure to unpickle, and that says where it was raised."""
         if isinstance(error, EnvError):
-            shift = self.ids.start
-            subject, colon, rest = str(error).partition(":")
-            subject = re.sub(
-                r"(?<=nvironment )\d+|(?<=nvironments )\d+ to \d+",
-                lambda found: " to ".join(str(int(i) + shift) for i in found[0].split(" to ")),
-                subject,
-            )
-            return type(error)(subject + colon + rest, [i + shift for i in error.env_ids])
+            return error
         trace = "".join(traceback.format_exception(error))
         if type(error).__module__ != "builtins":
             error = RuntimeError(f"{type(error).__name__}: {error}")
