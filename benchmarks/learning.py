@@ -24,7 +24,7 @@ from pathlib import Path
 from timing import machine, table
 
 import briskrl
-from briskrl.training.run import Run
+from briskrl.training.loop import Run
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results/learning"

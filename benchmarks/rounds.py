@@ -4,7 +4,10 @@ from benchmarks.steppers import own
 
 
 def open_run(stack, algo, env, **settings):
-    from briskrl.training.run import Run
+    try:
+        from briskrl.training.loop import Run
+    except ModuleNotFoundError:  # A comparison of commits also runs this against the release's layout.
+        from briskrl.training.run import Run
 
     return own(stack, Run(algo, env, **settings | {"steps": 10**12}))
 

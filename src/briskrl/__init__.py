@@ -13,13 +13,12 @@ if TYPE_CHECKING:
     from briskrl.envs.torch_pendulum import TorchPendulum
     from briskrl.envs.vector import make_vec
     from briskrl.errors import EnvError
-    from briskrl.interop.frameworks import as_sb3, as_tianshou, as_torchrl
+    from briskrl.interop import as_sb3, as_tianshou, as_torchrl
     from briskrl.interop.onnx_export import export
     from briskrl.replay import ReplayBuffer
     from briskrl.training.agent import Agent
     from briskrl.training.evaluation import evaluate
-    from briskrl.training.loading import load
-    from briskrl.training.train import resume, train, train_iter
+    from briskrl.training.train import load, resume, train, train_iter
 
 # Names load on first use, so that workers, `make_vec` and `--help` never pay for torch.
 _HOMES = {
@@ -27,7 +26,7 @@ _HOMES = {
     "evaluate": "training.evaluation",
     "export": "interop.onnx_export",
     "jit": "compiler",
-    "load": "training.loading",
+    "load": "training.train",
     "resume": "training.train",
     "train": "training.train",
     "train_iter": "training.train",
@@ -36,9 +35,9 @@ _HOMES = {
     "ParallelCollector": "collect.actors.parallel",
     "TorchPendulum": "envs.torch_pendulum",
     "Policy": "collect.policy",
-    "as_sb3": "interop.frameworks",
-    "as_tianshou": "interop.frameworks",
-    "as_torchrl": "interop.frameworks",
+    "as_sb3": "interop",
+    "as_tianshou": "interop",
+    "as_torchrl": "interop",
     "make_vec": "envs.vector",
     "ReplayBuffer": "replay",
     "Rollout": "collect.rollout",

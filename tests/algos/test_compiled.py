@@ -13,7 +13,7 @@ from toys import Anything
 
 import briskrl
 from briskrl import algos
-from briskrl.training.run import Run
+from briskrl.training.loop import Run
 
 
 def pixels():

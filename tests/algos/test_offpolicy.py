@@ -13,7 +13,7 @@ from toys import Anything, Counter, Cue, Match, StayOrCashIn, Strict
 import briskrl
 from briskrl import algos, devices, losses, tree
 from briskrl.spaces import OneHot
-from briskrl.training.run import Run
+from briskrl.training.loop import Run
 
 DISCRETE = ["dqn", "rainbow", "discrete_sac"]
 ONLINE = [*DISCRETE, "ddpg", "td3", "sac", "redq"]

@@ -18,7 +18,7 @@ class Sleepy(Counter):
 
 
 def test_bench_prints_the_same_figures_as_a_table_and_as_json(capfd):
-    from briskrl.cli.bench import _table
+    from briskrl.cli.diagnostics import _table
 
     assert main(["bench", f"{__file__}:Sleepy", "--num-envs", "1", "--seconds", "0.01", "--json"]) == 0
     result = json.loads(capfd.readouterr().out)

@@ -15,7 +15,7 @@ from stored import EXAMPLES, checkpoints, rows, tensors
 
 import briskrl
 from briskrl.cli import main
-from briskrl.training.plots import plot
+from briskrl.runs.plots import plot
 
 SMALL = ["--workers", "0", "--hidden", "8", "--device", "cpu", "--quiet"]
 PPO = [*SMALL, "--num-envs", "2", "--rollout-steps", "16", "--epochs", "1"]

@@ -17,7 +17,7 @@ from toys import Counter, Match
 import briskrl
 from briskrl import Collector, EnvError, TorchPendulum, device_returns, returns
 from briskrl.collect import uploads
-from briskrl.training.run import Run
+from briskrl.training.loop import Run
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])

@@ -17,7 +17,7 @@ from briskrl import Collector, EnvError, machine, make_vec
 from briskrl.envs import moving, worker
 from briskrl.envs.placement import LoadMonitor
 from briskrl.envs.shard import Shard
-from briskrl.training import restoring
+from briskrl.runs.env_state import log_actions
 
 
 class Movable(Counter):
@@ -145,14 +145,14 @@ def test_ctrl_c_during_a_move_closes_the_pool(gathered, leave, monkeypatch):
     assert not any(map(psutil.pid_exists, workers))
 
 
-def test_environments_that_replayed_an_episode_still_move(leave):
-    def replay(env):
-        env.replaying = env.replay(env.episode())
-        list(env.replaying)
+def test_environments_that_reran_an_episode_still_move(leave):
+    def rerun(env):
+        env.reruning = env.rerun(env.episode())
+        list(env.reruning)
 
-    with Collector("CartPole-v1", steps=2, num_envs=3, seed=0, wrappers=[restoring.record]) as collector:
+    with Collector("CartPole-v1", steps=2, num_envs=3, seed=0, wrappers=[log_actions]) as collector:
         next(collector)
-        collector.call(replay)
+        collector.call(rerun)
         for free in (1, 3, 1):
             leave(free)
             next(collector)
@@ -183,7 +183,7 @@ def test_a_class_from_a_script_moves_both_ways_and_is_closed_once(leave, tmp_pat
         (lambda: gym.make("Pendulum-v1"), True),
         (lambda: gym.wrappers.NormalizeObservation(gym.make("Acrobot-v1")), True),
         (lambda: gym.wrappers.FrameStackObservation(gym.make("MountainCar-v0"), 2), True),
-        (lambda: restoring.record(gym.make("CartPole-v1")), True),
+        (lambda: log_actions(gym.make("CartPole-v1")), True),
         (lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), abs), False),
         (lambda: type("Child", (Movable,), {})(), False),
         (lambda: Movable(end={"a", "set"}), False),

@@ -8,7 +8,7 @@ import torch
 
 from briskrl.nn import ActorPolicy, graphed
 from briskrl.nn.device_noise import DeviceNoise
-from briskrl.training.run import Run
+from briskrl.training.loop import Run
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 

@@ -8,7 +8,7 @@ from toys import Counter, Match
 import briskrl
 from briskrl import algos, devices
 from briskrl.envs import transport
-from briskrl.training.run import Run
+from briskrl.training.loop import Run
 
 PPO = {"num_envs": 8, "rollout_steps": 16, "lr": 0.01, "epochs": 4, "device": "cpu", "eval_every_steps": 0}
 QUIET = {"progress": False}

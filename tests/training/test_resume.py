@@ -72,7 +72,7 @@ def stop_at(steps):
 
 
 @pytest.mark.filterwarnings("error:.*could not be put back")
-def test_attributes_set_in_the_middle_of_an_episode_are_replayed_there(tmp_path):
+def test_attributes_set_in_the_middle_of_an_episode_are_set_again_there(tmp_path):
     def heavier(run):
         run.user_state["g"] = run.user_state.get("g", 5) + 0.5
         run.envs.set_attr("g", [run.user_state["g"], 10.0])
@@ -147,7 +147,7 @@ gym.register("Counter-v0", Counter, kwargs={"length": 5})
         lambda: "Counter-v0",
         lambda: gym.vector.SyncVectorEnv([partial(Counter, 5)]),
     ],
-    ids=["no state", "a replay that differs", "vector"],
+    ids=["no state", "a rerun that differs", "vector"],
 )
 def test_episodes_that_cannot_go_on_are_cut_and_the_user_is_told(tmp_path, env):
     settings = QUICK | {"num_envs": 1, "update_every_steps": 1, "n_step": 3, "gamma": 1}
@@ -164,7 +164,7 @@ def test_episodes_that_cannot_go_on_are_cut_and_the_user_is_told(tmp_path, env):
 
 
 @pytest.mark.filterwarnings("error:.*could not be put back")
-def test_replaying_a_long_episode_is_not_a_time_out(tmp_path):
+def test_rerunning_a_long_episode_is_not_a_time_out(tmp_path):
     class Slow(gym.Wrapper):
         def step(self, action):
             time.sleep(0.02)

@@ -14,7 +14,7 @@ import briskrl
 from briskrl import algos
 from briskrl.errors import EnvError
 from briskrl.training import presets
-from briskrl.training.run import Run
+from briskrl.training.loop import Run
 
 QUICK = {"workers": 0, "progress": False, "device": "cpu"}
 

@@ -2,9 +2,11 @@
 
 import argparse
 import importlib
+import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from traceback import extract_tb
 
@@ -12,15 +14,15 @@ from briskrl.errors import EnvError, unknown
 
 __all__ = ["main"]
 
-# Each is a module of this package whose `main(argv)` returns an exit status, or None for success.
+# The module of each command, and its summary. There `run_COMMAND(argv)` returns an exit status, or None for success.
 COMMANDS = {
-    "train": "train an agent on an environment, and evaluate it",
-    "resume": "go on with a run from its latest checkpoint",
-    "eval": "measure or film a run's agent",
-    "plot": "draw the learning curves of runs",
-    "export": "write a run's policy as ONNX",
-    "bench": "measure an environment against the machine's limit and Gymnasium",
-    "check": "find the faults of an environment",
+    "train": ("train", "train an agent on an environment, and evaluate it"),
+    "resume": ("train", "go on with a run from its latest checkpoint"),
+    "eval": ("runs", "measure or film a run's agent"),
+    "plot": ("runs", "draw the learning curves of runs"),
+    "export": ("runs", "write a run's policy as ONNX"),
+    "bench": ("diagnostics", "measure an environment against the machine's limit and Gymnasium"),
+    "check": ("diagnostics", "find the faults of an environment"),
 }
 
 # What the library raises for bad input, with a message that is written for users.
@@ -31,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="briskrl",
         description="Reinforcement learning at the simulator's own speed, with exact data.",
-        epilog="commands:\n" + "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
@@ -45,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     def command() -> int | None:
         if args.command not in COMMANDS:
             raise unknown("command", args.command, COMMANDS)
-        return importlib.import_module(f"briskrl.cli.{args.command}").main(args.arguments)
+        module = importlib.import_module(f"briskrl.cli.{COMMANDS[args.command][0]}")
+        return getattr(module, f"run_{args.command}")(args.arguments)
 
     return reported(command, args.traceback)
 
@@ -70,3 +73,16 @@ def reported(command: Callable[[], int | None], traceback: bool = False) -> int:
     except KeyboardInterrupt:
         print("briskrl: interrupted", file=sys.stderr)
         return 130
+
+
+@contextmanager
+def only_our_output() -> Iterator[None]:
+    """What users' code and simulators print, from any process or language, goes to standard error."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

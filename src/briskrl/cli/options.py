@@ -1,12 +1,12 @@
-"""The flags that several commands share: settings, and the names of users' code."""
+"""The flags that several commands share: the environment, the run, and the names of users' code."""
 
 import argparse
+import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from briskrl.algos.fields import describe
 from briskrl.errors import unknown
 
 _CODE = {
@@ -38,44 +38,39 @@ class Parser(argparse.ArgumentParser):
             raise unknown("option", extra[0].partition("=")[0], self._option_string_actions)
         return vars(args)
 
-    def add_run(self) -> None:
+    def add_run(self, best: bool = False) -> None:
         self.add_argument("run_dir", metavar="DIR", help="the run's folder")
+        if best:
+            self.add_argument(
+                "--best", action="store_true", help="take the best checkpoint, and not the latest"
+            )
 
     def add_code(self, *names: str) -> None:
         for name in names:
             self.add_argument(
-                _flag(name), metavar="SPEC", nargs="*" if name == "wrappers" else None, help=_CODE[name]
+                flag_of(name), metavar="SPEC", nargs="*" if name == "wrappers" else None, help=_CODE[name]
             )
         self.add_argument(
             "--allow-pickle", action="store_true", help="let checkpoints hold objects that JSON cannot"
         )
 
-    def add_settings(self, settings_class: type, note: str, names: Iterable[str] | None = None) -> None:
-        """Values stay text, for the settings to read."""
-        group = self.add_argument_group("settings", note)
-        for field in fields(settings_class):
-            if names is not None and field.name not in names:
-                continue
-            form: dict[str, Any] = (
-                {"nargs": "*", "action": _Joined} if isinstance(field.default, tuple) else {}
-            )
-            if isinstance(field.default, bool):
-                form = {"nargs": "?", "const": True}
-            summary = describe(settings_class, field.name)["help"] + f" (default: {field.default})" * (
-                not names
-            )
-            group.add_argument(_flag(field.name), metavar="X", help=summary.replace("%", "%%"), **form)
 
-
-class _Joined(argparse.Action):
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: Any = None) -> None:
-        setattr(namespace, self.dest, " ".join(values))
-
-
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
 def _spelled(arg: str) -> str:
     flag, equals, value = arg.partition("=")
     return flag.replace("_", "-") + equals + value if arg.startswith("--") else arg
+
+
+def add_environment(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("env", metavar="ENV", help="an id, module:id, or path/to/file.py:factory")
+    parser.add_argument("--env-kwargs", metavar="JSON", type=json_object, help="arguments of the environment")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"""{text} is not a JSON object, such as '{{"gravity": -5}}'""")

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from briskrl.cli import reported
-from briskrl.cli.train import train_and_evaluate
+from briskrl.cli.runs import train_and_evaluate
 from briskrl.envs.process import Link, Process
 from briskrl.machine import usable_cores
-from briskrl.training import record, signals
+from briskrl.runs import record
+from briskrl.runs.interruptions import deferred_signals
 
 _POLL_S = 0.1
 _EXIT_S = 10.0
@@ -44,7 +45,7 @@ def _run(waiting: dict[int, dict[str, Any]]) -> dict[int, float]:
     """The mean return of each seed that finishes."""
     running: dict[Any, tuple[int, Process]] = {}
     means, stopping = {}, False
-    with signals.deferred(_STOPPING) as caught:
+    with deferred_signals(_STOPPING) as caught:
         try:
             while running or waiting:
                 if caught and not stopping:

@@ -1,42 +1,41 @@
-"""`briskrl train ALGO ENV`."""
+"""`briskrl train ALGO ENV` and `briskrl resume DIR`."""
 
 import argparse
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import briskrl
 from briskrl import algos
-from briskrl.algos.fields import convert
-from briskrl.cli.environment import add_environment, json_object
-from briskrl.cli.options import Parser
-from briskrl.training import config
-from briskrl.training.names import load_algo
+from briskrl.algos.fields import convert, describe
+from briskrl.algos.settings import CHANGEABLE, Settings
+from briskrl.cli.options import Parser, add_environment, flag_of, json_object
+from briskrl.cli.runs import conclude, train_and_evaluate
+from briskrl.runs.arguments import CODE, load_algo, read_config
 
 # What a config file may hold besides settings, with its type.
 _COLLECTING = {"timeout_s": float | None, "restarts": int}
-_FLAGS_ONLY = (
-    *("algo", "env", "eval_env", "network", "wrappers", "callback"),
-    *("run_dir", "config", "seeds", "quiet", "allow_pickle"),
-)
+_FLAGS_ONLY = (*CODE, "run_dir", "config", "seeds", "quiet", "allow_pickle")
 
 
-def main(argv: Sequence[str]) -> int | None:
+def run_train(argv: Sequence[str]) -> int | None:
     parser = _parser()
     # The settings are the algorithm's, so it has to be known before the flags are.
     if not argv or argv[0].startswith("-"):
         parser.parse_args([arg for arg in argv if arg in ("-h", "--help")])
     settings_class = algos.settings_class(load_algo(argv[0]))
-    parser.add_settings(settings_class, "A preset for the environment or its spaces may change a default.")
+    _add_settings(parser, settings_class, "A preset for the environment or its spaces may change a default.")
     given = parser.read(argv)
     flags = {name: given.pop(name) for name in _FLAGS_ONLY if name in given}
     if "seed" in given and "seeds" in flags:
         raise ValueError("Give either --seed or --seeds.")
     file, seeds = flags.pop("config", None), flags.pop("seeds", None)
     try:
-        options = _checked(settings_class, (config.read(file.expanduser()) if file else {}) | given)
+        options = _checked(settings_class, (read_config(file.expanduser()) if file else {}) | given)
     except ValueError as error:
         raise ValueError(f"{error} (With --config {file})" if file else str(error)) from None
     options |= {"progress": not flags.pop("quiet", False)} | flags
@@ -49,11 +48,18 @@ def main(argv: Sequence[str]) -> int | None:
     return None
 
 
-def train_and_evaluate(options: dict[str, Any]) -> float:
-    from briskrl import train
-    from briskrl.cli.eval import conclude
+def run_resume(argv: Sequence[str]) -> None:
+    parser = Parser(
+        "resume", "Goes on from a run's latest checkpoint. Name your own code again, with the flags."
+    )
+    parser.add_run()
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.add_argument("--dataset", metavar="X", help="an offline run's dataset, if it has moved")
+    parser.add_code(*CODE)
+    _add_settings(parser, Settings, "These may change. --steps is the new total.", CHANGEABLE)
+    options = parser.read(argv)
 
-    return conclude(train(**options), options)
+    conclude(briskrl.resume(progress=not options.pop("quiet", False), **options), options)
 
 
 def _checked(settings_class: type[algos.Settings], values: dict[str, Any]) -> dict[str, Any]:
@@ -118,3 +124,23 @@ def _parser() -> Parser:
     add("--quiet", action="store_true", help="show no progress")
     parser.add_code("eval_env", "network", "wrappers", "callback")
     return parser
+
+
+def _add_settings(
+    parser: Parser, settings_class: type, note: str, names: Iterable[str] | None = None
+) -> None:
+    """Values stay text, for the settings to read."""
+    group = parser.add_argument_group("settings", note)
+    for field in fields(settings_class):
+        if names is not None and field.name not in names:
+            continue
+        form: dict[str, Any] = {"nargs": "*", "action": _Joined} if isinstance(field.default, tuple) else {}
+        if isinstance(field.default, bool):
+            form = {"nargs": "?", "const": True}
+        summary = describe(settings_class, field.name)["help"] + f" (default: {field.default})" * (not names)
+        group.add_argument(flag_of(field.name), metavar="X", help=summary.replace("%", "%%"), **form)
+
+
+class _Joined(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: Any = None) -> None:
+        setattr(namespace, self.dest, " ".join(values))

@@ -15,7 +15,7 @@ import numpy as np
 # Not `set`, whose order differs between processes.
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, bytearray, tuple, list, dict, type(iter(()))}
 _SAFE_MODULES = (
-    "briskrl.training.recorder.",
+    "briskrl.runs.env_state.",
     "briskrl.wrappers.",
     "collections.",
     "numpy.",
@@ -59,7 +59,7 @@ class _Inspector(pickle.Pickler):
 
 
 def _is_spent(value: Any) -> bool:
-    """Whether it is a generator that has ended, such as the one that replayed an episode for a resumed run."""
+    """Whether it is a generator that has ended, such as the one that reran an episode for a resumed run."""
     return inspect.isgenerator(value) and value.gi_frame is None
 
 

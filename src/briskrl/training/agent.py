@@ -13,7 +13,6 @@ from briskrl import wrappers as built_in
 from briskrl.collect.policy import Policy
 from briskrl.envs.sources import Wrapper, wrapper_list
 from briskrl.spaces import observes_mask
-from briskrl.training.environments import observe_mask
 from briskrl.tree import Tree
 
 
@@ -93,3 +92,7 @@ class Agent:
                 f"The agent got {error}. Pass one observation, not a batch, from an environment wrapped "
                 "as in training: `env = agent.wrap(env)`."
             ) from None
+
+
+def observe_mask(env: Any) -> Any:
+    return env if observes_mask(env.observation_space) else built_in.ObserveInfo(["action_mask"])(env)

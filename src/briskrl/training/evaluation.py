@@ -1,5 +1,7 @@
-"""The return of a policy, with no bias towards short episodes."""
+"""The return of a policy, with no bias towards short episodes: on request, and at intervals during training."""
 
+import math
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,17 +10,20 @@ from typing import Any
 import numpy as np
 
 from briskrl import specs, tree
+from briskrl.algos.settings import Settings
 from briskrl.collect.collector import Collector
-from briskrl.envs.sources import Wrapper
+from briskrl.compiler import run_settings
+from briskrl.envs.sources import Wrapper, exists
 from briskrl.errors import count
 from briskrl.training.agent import Agent
-from briskrl.training.environments import can_copy, can_wrap
 
 _NUM_ENVS = 10
 _STEPS = 32
+_MAX_EPISODE_STEPS = 30_000  # an Atari game ends by 27,000
+_LEAST_APART_STEPS = 10_000
 
 
-class EndlessEpisode(ValueError):
+class _EndlessEpisode(ValueError):
     pass
 
 
@@ -76,14 +81,24 @@ def evaluate(
     """
     episodes, max_episode_steps = count("episodes", episodes), count("max_episode_steps", max_episode_steps)
     options = {"workers": workers, "env_kwargs": env_kwargs, "wrappers": wrappers, "timeout_s": timeout_s}
-    with open_to_evaluate(agent, env, min(episodes, _NUM_ENVS), seed=seed, **options) as collector:
+    with _open_collector(agent, env, min(episodes, _NUM_ENVS), seed=seed, **options) as collector:
         collector.deterministic = deterministic
-        evaluation = play(collector, episodes, max_episode_steps)
+        evaluation = _play(collector, episodes, max_episode_steps)
     assert evaluation
     return evaluation
 
 
-def open_to_evaluate(agent: Any, env: Any, copies: int, **options: Any) -> Collector:
+def can_copy(env: Any) -> bool:
+    """Whether `env` is an id or a factory, of which any number can be made."""
+    return not exists(env) and not isinstance(env, list | tuple)
+
+
+def can_wrap(env: Any) -> bool:
+    """Whether `env` is anything but a vector environment that already exists."""
+    return not (exists(env) and hasattr(env, "num_envs"))
+
+
+def _open_collector(agent: Any, env: Any, copies: int, **options: Any) -> Collector:
     """A deterministic collector, of that many `copies` if `env` is an id or a factory."""
     is_agent = isinstance(agent, Agent)
     if is_agent and can_wrap(env):
@@ -103,7 +118,7 @@ def open_to_evaluate(agent: Any, env: Any, copies: int, **options: Any) -> Colle
     return collector
 
 
-def play(
+def _play(
     collector: Collector, episodes: int, max_episode_steps: int, interrupted: Callable[[], Any] = bool
 ) -> Evaluation | None:
     """None if `interrupted()` comes true first."""
@@ -122,7 +137,7 @@ def play(
                 lengths.append(length)
         running = np.where(rollout.done.any(0) | (owed == 0), 0, running + rollout.steps)
         if running.max() > max_episode_steps:
-            raise EndlessEpisode(
+            raise _EndlessEpisode(
                 f"An episode of environment {running.argmax()} has not ended after {max_episode_steps:,} "
                 "steps. Give it a time limit (gymnasium.wrappers.TimeLimit), or raise max_episode_steps."
             )
@@ -143,3 +158,61 @@ def _layout(space: Any) -> dict[tree.Path, Any]:
     """What a network depends on. Bounds may differ, as they do between levels of one task."""
     leaves = tree.flatten(specs.of(space))
     return {path: (leaf.shape, str(getattr(leaf.space, "n", ""))) for path, leaf in leaves.items()}
+
+
+class Evaluator:
+    """Evaluates during training, on environments of its own. `every_steps` is 0 if it is off.
+
+    Each evaluation starts from the same seed, so that they compare.
+    """
+
+    def __init__(
+        self, agent: Agent, settings: Settings, env: Any, eval_env: Any, options: dict[str, Any]
+    ) -> None:
+        every_steps = settings.eval_every_steps
+        if every_steps == "auto":
+            asked = eval_env is not None or settings.target_return is not None
+            every_steps = max(settings.steps // 10, 1 if asked else _LEAST_APART_STEPS)
+        self.every_steps: int = every_steps if every_steps <= settings.steps else 0
+        self.episodes, self._jit = settings.eval_episodes, settings.jit
+        if exists(eval_env) and eval_env is env:
+            raise ValueError("eval_env is the very environment that is trained on. Pass a second one.")
+        if self.every_steps and eval_env is None and exists(env):
+            self._turn_off("an environment that exists already cannot be copied. Pass eval_env=")
+        if settings.target_return is not None and not self.every_steps:
+            raise ValueError(
+                "target_return needs evaluation, which is off. Set eval_every_steps and eval_env."
+            )
+        self._collector = None
+        if not self.every_steps:
+            return
+        if eval_env is not None:
+            env, options = eval_env, options | {"env_kwargs": None}
+        if exists(env):
+            options = {"wrappers": options["wrappers"]} if can_wrap(env) else {}
+        else:
+            options = options | {"workers": settings.workers}
+        # No more environments than training has, and as few as end in the same number of turns.
+        copies = math.ceil(self.episodes / math.ceil(self.episodes / settings.num_envs))
+        self._seed = int(np.random.SeedSequence(settings.seed, spawn_key=(1,)).generate_state(1)[0] >> 2)
+        self._collector = _open_collector(agent, env, copies, seed=self._seed, **options)
+
+    def evaluate(self, interrupted: Callable[[], Any]) -> Evaluation | None:
+        assert self._collector
+        self._collector.reset(self._seed)
+        try:
+            with run_settings(self._jit, False):
+                return _play(self._collector, self.episodes, _MAX_EPISODE_STEPS, interrupted)
+        except _EndlessEpisode:
+            self._turn_off(
+                f"an episode has not ended after {_MAX_EPISODE_STEPS:,} steps. Pass an eval_env with a time limit"
+            )
+            return None
+
+    def close(self) -> None:
+        if self._collector:
+            self._collector.close()
+
+    def _turn_off(self, reason: str) -> None:
+        self.every_steps = 0
+        warnings.warn(f"Evaluation is off: {reason}, or set eval_every_steps=0.", stacklevel=2)

@@ -1,25 +1,51 @@
-"""How an algorithm gets its data: the one part of the loop that differs between families."""
+"""How an algorithm gets its data: the one part of the loop that differs between families.
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+A feed is made from the settings, before the environments and the algorithm exist. Its `rollout_steps` are the steps
+of each environment in one `run.collect()`. Its `advance(run)` is one round, and must add to `run.agent.steps`.
+"""
 
-from briskrl.training.replay_feeds import Dataset, Replay
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from briskrl.training.run import Run
+import numpy as np
+
+from briskrl import specs, tree
+from briskrl.algos.settings import scheduled
+from briskrl.collect.rollout import Rollout
+from briskrl.replay import Batch, ReplayBuffer
+from briskrl.replay.batch import split
+from briskrl.replay.datasets import load_dataset
+from briskrl.spaces import observes_mask
+from briskrl.training.agent import Agent
+
+_LEAST_PRIORITY = 1e-6  # so that every transition can be drawn again
+_ROUND = 16  # steps or updates in one `advance`, which spreads the loop's own cost over them
+# With small batches, a round is longer once the steps that wait for its end are under 2% of the buffer.
+_LONG_ROUND, _LONG_ROUND_FROM = 64, 4096
+_AHEAD_BYTES = 2**20
+_CHECK_ROWS = 1024
 
 
-class Feed(Protocol):
-    """Made from the settings, before the environments and the algorithm exist."""
+class Loop(Protocol):
+    """What a feed uses of the run."""
 
-    rollout_steps: int  # of each environment in one `run.collect()`
+    settings: Any
+    algo: Any
+    agent: Agent
+    envs: Any
+    device: Any
+    can_pause: bool
 
-    def advance(self, run: "Run") -> None:
-        """One round, from `run.collect()` and `run.update(data)`. It must add to `run.agent.steps`."""
+    @property
+    def finished(self) -> bool: ...
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def collect(self) -> Rollout: ...
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def collect_with_pauses(self, steps: int, between: Callable[[int], None]) -> Rollout: ...
+
+    def update(self, data: Any) -> Mapping[str, Any]: ...
 
 
 class Rollouts:
@@ -28,7 +54,7 @@ class Rollouts:
     def __init__(self, settings: Any) -> None:
         self.rollout_steps = settings.rollout_steps
 
-    def advance(self, run: "Run") -> None:
+    def advance(self, run: Loop) -> None:
         run.update(run.collect())
 
     def state_dict(self) -> dict[str, Any]:
@@ -38,8 +64,198 @@ class Rollouts:
         pass
 
 
+def _buffer_options(settings: Any) -> dict[str, Any]:
+    # Spawned, since the bare seed is also that of the agent's own generator.
+    rng = np.random.default_rng(np.random.SeedSequence(settings.seed, spawn_key=(2,)))
+    return {
+        "n_step": settings.n_step,
+        "gamma": settings.gamma,
+        "frame_stack": settings.frame_stack,
+        "seed": rng,
+    }
+
+
+class Replay:
+    """Off-policy: after the warm-up, each `update_every_steps` steps earn `updates_per_round` updates.
+
+    A round is several turns, and a turn is `rollout_steps` steps and the updates that they earn. The cost of
+    a draw, of a rollout and of adding it is nearly all fixed. So small uniform batches are drawn several at a
+    time, and the turns that use them share one rollout, which pauses for the updates.
+    """
+
+    def __init__(self, settings: Any) -> None:
+        self.rollout_steps = math.ceil(settings.update_every_steps / settings.num_envs)
+        self.buffer: ReplayBuffer | None = None  # The settings are final only once the spaces are known.
+        self._ahead = 0  # how many batches are drawn at a time
+        self._rounds: dict[bool, tuple[int, int]] = {}  # `_round`, by whether it may be long
+
+    def advance(self, run: Loop) -> None:
+        settings = run.settings
+        if self.buffer is None:
+            self.buffer = self._new_buffer(settings)
+            if settings.steps <= settings.warmup_steps:
+                warnings.warn(
+                    f"This run will learn nothing: its {settings.steps:,} steps all fall within warmup_steps="
+                    f"{settings.warmup_steps:,}. Raise steps, or lower warmup_steps.",
+                    stacklevel=2,
+                )
+        buffer, agent = self.buffer, run.agent
+        if settings.prioritized:
+            buffer.beta = scheduled("linear", run.algo.progress, settings.priority_beta, 1.0)
+        if (long := len(buffer) >= _LONG_ROUND_FROM) not in self._rounds:
+            self._rounds[long] = _round(run, long)
+        turns, self._ahead = self._rounds[long]
+        batches = _batches(run, buffer, self._ahead)
+
+        every, per_round, warmup = (
+            settings.update_every_steps,
+            settings.updates_per_round,
+            settings.warmup_steps,
+        )
+        num_envs, prioritized, rollout_steps = settings.num_envs, settings.prioritized, self.rollout_steps
+
+        def earned(rows: int) -> int:
+            """The run's updates after `rows` more steps of each environment than `agent.steps` has counted."""
+            return (agent.steps + rows * num_envs - warmup) // every * per_round
+
+        def learn(rows: int = 0) -> None:
+            due = 0 if rows % rollout_steps else earned(rows)
+            while agent.updates < due:
+                run.update(batch := next(batches))
+                if prioritized:
+                    buffer.update_priorities(batch.index, _priority(run.algo) + _LEAST_PRIORITY)
+
+        while turns:
+            shared = self._shared_turns(run, turns) if len(buffer) else 1
+            if shared > 1 and (count := earned(shared * rollout_steps) - agent.updates) > 0:
+                batches = _batches(run, buffer, count)
+            buffer.add(self._collect(run, shared, learn))
+            learn()
+            turns = 0 if run.finished else turns - shared
+
+    def _shared_turns(self, run: Loop, most: int) -> int:
+        """How many turns go into the next rollout. It stops at the end of the warm-up, and of the run."""
+        settings = run.settings
+        if self._ahead == 1 or not run.can_pause:
+            return 1
+        turn_steps, steps = self.rollout_steps * settings.num_envs, run.agent.steps
+        turn_updates = math.ceil(turn_steps / settings.update_every_steps) * settings.updates_per_round
+        end = min(settings.steps, settings.warmup_steps) if steps < settings.warmup_steps else settings.steps
+        return max(1, min(most, self._ahead // turn_updates, math.ceil((end - steps) / turn_steps)))
+
+    def _collect(self, run: Loop, turns: int, between: Callable[[int], None]) -> Rollout:
+        def collect() -> Rollout:
+            return (
+                run.collect() if turns == 1 else run.collect_with_pauses(turns * self.rollout_steps, between)
+            )
+
+        settings = run.settings
+        warming_up = run.agent.steps < settings.warmup_steps
+        # Only the policy knows which actions a mask allows, and what its memory holds.
+        if not warming_up or settings.recurrent or observes_mask(run.envs.observation_space):
+            return collect()
+        policy, run.envs.policy = run.envs.policy, None
+        try:
+            return collect()
+        finally:
+            run.envs.policy = policy
+
+    def _new_buffer(self, settings: Any) -> ReplayBuffer:
+        options = _buffer_options(settings)
+        if settings.recurrent:  # The algorithm adds up its n steps itself, along each sequence.
+            options |= {"n_step": 1, "extras_keys": ["state"]}
+        sampler = "prioritized" if settings.prioritized else "uniform"
+        return ReplayBuffer(settings.buffer_size, sampler=sampler, alpha=settings.priority_alpha, **options)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"buffer": self.buffer}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.buffer = state["buffer"]
+
+
+def _round(run: Loop, may_be_long: bool) -> tuple[int, int]:
+    """The turns of a round, and how many batches are drawn at a time."""
+    settings = run.settings
+    obs_bytes = sum(leaf.nbytes for leaf in tree.leaves(specs.of(run.envs.observation_space)))
+    for size in (_LONG_ROUND, _ROUND) if may_be_long else (_ROUND,):
+        turns = math.ceil(size / max(settings.update_every_steps, settings.updates_per_round))
+        count = min(turns * settings.updates_per_round, size)
+        if settings.num_envs > settings.update_every_steps:  # Evaluations wait for the end of a round.
+            turns = min(turns, max(_ROUND, size // settings.num_envs))
+        small = count * settings.batch_size * obs_bytes <= _AHEAD_BYTES
+        if small and not (settings.recurrent or settings.prioritized):
+            return turns, count
+    return turns, 1
+
+
+def _batches(run: Loop, buffer: ReplayBuffer, count: int) -> Iterator[Batch]:
+    """Endless batches, drawn `count` at a time when the first of them is asked for."""
+    settings = run.settings
+    length = settings.sequence_length if settings.recurrent else None
+    while True:
+        drawn = buffer.sample(count * settings.batch_size, run.device, length, pad=True)
+        yield from split(drawn, count) if count > 1 else [drawn]
+
+
+def _priority(algo: Any) -> Any:
+    if not hasattr(algo, "priority"):
+        raise ValueError(
+            f"prioritized=True needs {type(algo).__name__}.update to set `self.priority` to the size of each "
+            "transition's error. Set it, or turn prioritized off."
+        )
+    return algo.priority
+
+
+class Dataset:
+    """Offline: every step of the run is one update, and the environments stand still."""
+
+    rollout_steps = 1
+
+    def __init__(self, settings: Any) -> None:
+        options = _buffer_options(settings)
+        self.rng = options["seed"]
+        self.buffer = load_dataset(settings.dataset, options)
+        for batch in self.buffer.epoch(_CHECK_ROWS):
+            _check_finite(batch)
+        self.example = self.buffer.sample(1)
+
+    def advance(self, run: Loop) -> None:
+        settings = run.settings
+        _check_fits(self.example.obs, run.envs.observation_space, "obs")
+        _check_fits(self.example.action, run.envs.action_space, "action")
+        for _ in range(min(_ROUND, settings.steps - run.agent.steps)):
+            run.update(self.buffer.sample(settings.batch_size, run.device))
+            run.agent.steps += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rng.bit_generator.state = state["rng"]
+
+
+def _check_finite(batch: Batch) -> None:
+    for root in ("obs", "action", "reward", "next_obs"):
+        for path, leaf in tree.flatten(getattr(batch, root)).items():
+            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
+                raise ValueError(
+                    f"The dataset has a NaN or infinite {tree.name(root, path)}. Mend or drop those episodes."
+                )
+
+
+def _check_fits(data: Any, space: Any, root: str) -> None:
+    try:
+        for leaf in tree.leaves(specs.of(space)):
+            leaf.conform(leaf.pick(data, root)[0], root)
+    except specs.SpaceMismatch as error:
+        raise ValueError(
+            f"The dataset has {error}. Name the environment, with the wrappers, that it was recorded in."
+        ) from None
+
+
 # By `Settings.learns_from`.
-FEEDS: dict[str, Callable[[Any], Feed]] = {
+FEEDS: dict[str, Callable[[Any], Rollouts | Replay | Dataset]] = {
     "rollouts": Rollouts,
     "replay": Replay,
     "dataset": Dataset,

@@ -1,4 +1,4 @@
-"""From an algorithm's name and an environment to a trained agent, at one go or after a break."""
+"""The ways to get an agent: train one, resume a stored run, or load a stored run's agent."""
 
 import os
 import warnings
@@ -8,18 +8,18 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from briskrl import algos
+from briskrl import algos, jsonable
 from briskrl.algos.settings import CHANGEABLE
-from briskrl.errors import unknown
+from briskrl.errors import EnvError, unknown
+from briskrl.nn.randomness import seeded
 from briskrl.nn.trunk import Network
-from briskrl.training import log
+from briskrl.runs import metrics
+from briskrl.runs.arguments import CODE, load_algo, load_object
+from briskrl.runs.folder import AGENT_KEYS, BEST, LATEST, Checkpoints, Folder, refuse_existing
+from briskrl.runs.record import Record, decode_space
 from briskrl.training.agent import Agent
-from briskrl.training.experiment import Experiment
-from briskrl.training.folder import Folder, refuse_existing
-from briskrl.training.loading import fitting
-from briskrl.training.names import load_algo
-from briskrl.training.record import CODE, Record
-from briskrl.training.run import COLLECTOR_OPTIONS, Run
+from briskrl.training.loop import COLLECTOR_OPTIONS, Run, use_jit
+from briskrl.training.session import Session
 
 RunDir: TypeAlias = str | os.PathLike[str]
 Callback: TypeAlias = Callable[[Run], Any]
@@ -49,11 +49,9 @@ def train(
     hold objects that JSON cannot. `callback(run)` is called after each round.
     """
     code = {"network": network, "eval_env": eval_env, "callback": callback}
-    with _started(
-        algo, env, run_dir, steps=steps, seed=seed, device=device, **code, **settings
-    ) as experiment:
-        experiment.finish(progress)
-    return experiment.run.agent
+    with _started(algo, env, run_dir, steps=steps, seed=seed, device=device, **code, **settings) as session:
+        session.finish(progress)
+    return session.run.agent
 
 
 def train_iter(
@@ -66,26 +64,26 @@ def train_iter(
     **options: Any,
 ) -> Iterator[Run]:
     """`train` as an iterator, which gives the run after each round. Leaving the loop stops and saves it."""
-    with _started(algo, env, run_dir, steps=steps, **options) as experiment:
-        yield from experiment.rounds(progress)
+    with _started(algo, env, run_dir, steps=steps, **options) as session:
+        yield from session.rounds(progress)
 
 
 @contextmanager
 def _started(
     algo: str | type, env: Any, run_dir: RunDir | None, allow_pickle: bool = False, **options: Any
-) -> Iterator[Experiment]:
+) -> Iterator[Session]:
     path = None if run_dir is None else Path(run_dir).expanduser()
     with ExitStack() as stack:
         if path:
             refuse_existing(path)
         # Before the folder is made, so that a mistake in the arguments leaves nothing behind.
-        experiment = Experiment(stack, {"algo": algo, "env": env} | options, recorded=path is not None)
+        session = Session(stack, {"algo": algo, "env": env} | options, stored=path is not None)
         if path:
             folder = stack.enter_context(closing(Folder(path, allow_pickle)))
             refuse_existing(path)
-            experiment.record().write(path)
-            experiment.keep_in(folder)
-        yield experiment
+            session.record().write(path)
+            session.keep_in(folder)
+        yield session
 
 
 def resume(
@@ -112,8 +110,8 @@ def resume(
     with ExitStack() as stack:
         folder = stack.enter_context(closing(Folder(path, allow_pickle)))
         before = Record.read(path)
-        experiment = Experiment(stack, _arguments(before, given), recorded=True)
-        run, record = experiment.run, experiment.record()
+        session = Session(stack, _arguments(before, given), stored=True)
+        run, record = session.run, session.record()
         if record.spaces != before.spaces:
             raise ValueError(
                 f"The run was not trained with this environment's spaces, {run.agent.observation_space} and "
@@ -124,17 +122,17 @@ def resume(
                 raise ValueError(
                     f"steps is the run's new total, and it has taken {state['steps']:,} already."
                 )
-            with fitting():
-                experiment.restore(state)
-        elif len(log.read(path)) > 1 and before.arguments["checkpoint_every_steps"] != 0:
+            with _fitting():
+                session.restore(state)
+        elif len(metrics.read(path)) > 1 and before.arguments["checkpoint_every_steps"] != 0:
             raise FileNotFoundError(
                 f"The checkpoints of {path} are gone, and starting over would erase its metrics. Restore them "
                 "from a copy, or train in another folder."
             )
         record.versions = before.versions + [new for new in record.versions if new != before.versions[-1]]
         record.write(path)
-        experiment.keep_in(folder)
-        experiment.finish(progress)
+        session.keep_in(folder)
+        session.finish(progress)
     return run.agent
 
 
@@ -151,3 +149,55 @@ def _arguments(record: Record, given: dict[str, Any]) -> dict[str, Any]:
     # A setting that is newer than the run gets its plain default, and not today's preset.
     settings = settings_class.of(**{name: x for name, x in arguments.items() if name in defaults})
     return {name: getattr(settings, name) for name in defaults} | arguments | given
+
+
+def load(
+    run_dir: RunDir,
+    network: Network | str | None = None,
+    *,
+    algo: type | str | None = None,
+    best: bool = False,
+    device: str = "auto",
+    spaces: tuple[Any, Any] | None = None,
+    allow_pickle: bool = False,
+) -> Agent:
+    """The agent of the latest checkpoint, or with `best` that of the best evaluation. It needs no environment.
+
+    Pass `network` and `algo` again if they were your own, and `spaces` if one was of a class of your own.
+    """
+    path = Path(run_dir).expanduser()
+    record = Record.read(path)
+    code = record.recall(["algo", "network"], {"algo": algo, "network": network})
+    state = Checkpoints(path / (BEST if best else LATEST), allow_pickle).read(AGENT_KEYS)
+    if state is None:
+        cause = "best checkpoint, since it was never evaluated" if best else "checkpoint yet. Resume it first"
+        raise FileNotFoundError(f"The run {path} has no {cause}.")
+    kind = load_algo(code["algo"])
+    settings_class = algos.settings_class(kind)
+    names = {field.name for field in fields(settings_class)}
+    stored = {name: value for name, value in record.arguments.items() if name in names}
+    settings = settings_class.of(**stored | {"device": device, "compile": False})
+    obs_space, action_space = spaces or jsonable.decode(record.spaces, {"space": decode_space})
+    with seeded(0):  # a user's class may draw its first weights from the caller's generator
+        learner = algos.algorithm_class(kind)(
+            obs_space, action_space, settings, network=load_object(code.get("network"))
+        )
+    with _fitting():
+        learner.load_state_dict(state["algo"])
+    use_jit(learner.policy, settings)
+    agent = Agent(learner.policy, obs_space, action_space, atari=record.atari, seed=settings.seed)
+    agent.steps, agent.updates = state["steps"], state["updates"]
+    return agent
+
+
+@contextmanager
+def _fitting() -> Iterator[None]:
+    """Explains torch's refusal of a state."""
+    try:
+        yield
+    except EnvError:
+        raise
+    except RuntimeError as error:
+        raise ValueError(
+            f"The checkpoint does not fit. Pass the network and algorithm that the run had. {error}"
+        ) from error

@@ -1,16 +1,19 @@
-"""A run's metrics, written every second: as CSV, and as TensorBoard events where that is installed."""
+"""A run's metrics: the means of users' infos, and the files that all metrics are written to."""
 
 import csv
 import importlib.util
 import io
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from briskrl.training import disk
+import numpy as np
+
+from briskrl.collect.rollout import Rollout
+from briskrl.runs.interruptions import replace_file, writing
 
 FILE = "metrics.csv"
 _FLUSH_EVERY_S = 1.0
@@ -30,8 +33,49 @@ def read(folder: Path) -> list[dict[str, str]]:
     return [row for row in reader if None not in row.values()]
 
 
-class Log:
-    """Goes on after the row of `steps`. Later ones are dropped, since a resumed run makes them again."""
+class InfoMeans:
+    """`info/KEY` is the mean over the steps that reported it, and `final/KEY` over those that ended episodes."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        self.keys = tuple(keys)
+        self.sums: dict[str, list[float]] = {}  # total and count
+        self.unseen = set(self.keys)
+
+    def add(self, rollout: Rollout) -> None:
+        if not self.keys:
+            return
+        rollout = rollout.to(None)
+        self.unseen -= rollout.info.keys()
+        for name, values, reported in _numbers(rollout.info, self.keys):
+            for kind, chosen in (("info", values[reported]), ("final", values[reported & rollout.done])):
+                if chosen.size:
+                    total, count = self.sums.get(f"{kind}/{name}", (0.0, 0))
+                    self.sums[f"{kind}/{name}"] = [total + float(chosen.sum()), count + chosen.size]
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.sums.items()}
+
+
+def _numbers(info: dict[Any, Any], keys: Iterable[Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The name, values and mask of each entry under `keys` that is numeric."""
+    for key in keys:
+        values, mask = info.get(key), info.get(f"_{key}")
+        if isinstance(values, dict):
+            yield from _numbers(values, values, f"{prefix}{key}/")
+        elif values is not None and mask is not None:
+            if values.dtype.hasobject:  # numbers among other things, such as None
+                mask = mask & np.vectorize(lambda x: isinstance(x, int | float | np.number | np.bool_))(
+                    values
+                )
+            yield f"{prefix}{key}", values, mask
+
+
+class Writer:
+    """Writes rows every second: as CSV, and as TensorBoard events where that is installed.
+
+    It goes on after the row of `steps`. Later ones are dropped, since a resumed run makes them again.
+    """
 
     def __init__(self, folder: Path, steps: int) -> None:
         self.path = folder / FILE
@@ -52,7 +96,7 @@ class Log:
     def sync(self) -> None:
         """A checkpoint must not reach the disk ahead of the rows that it follows."""
         self._flush()
-        with disk.explained(self.path), self.path.open("ab") as file:
+        with writing(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
 
     def close(self) -> None:
@@ -65,7 +109,7 @@ class Log:
         if added := dict.fromkeys(name for _, row in waiting for name in row if name not in self.columns):
             self.columns += added
             self._rewrite(read(self.path.parent))
-        with disk.explained(self.path):
+        with writing(self.path):
             with self.path.open("a", encoding="utf-8", newline="") as file:
                 csv.DictWriter(file, self.columns).writerows(row for _, row in waiting)
             if self.events:
@@ -76,7 +120,7 @@ class Log:
         writer = csv.DictWriter(text, self.columns, extrasaction="ignore")
         writer.writeheader()
         writer.writerows(rows)
-        disk.replace(self.path, text.getvalue())
+        replace_file(self.path, text.getvalue())
 
 
 class _Events:
@@ -93,7 +137,7 @@ class _Events:
             {"file_version": "brain.Event:2"},
             {"step": steps + 1, "session_log": {"status": SessionLog.START}},
         ]
-        with disk.explained(self.path):
+        with writing(self.path):
             self._write({"wall_time": time.time(), **event} for event in start)
 
     def add(self, rows: Iterable[tuple[float, Row]]) -> None:

@@ -13,7 +13,7 @@ import briskrl
 from briskrl import algos, cli, tree
 from briskrl.errors import EnvError
 from briskrl.interop.minari import to_minari
-from briskrl.training.run import Run
+from briskrl.training.loop import Run
 
 QUICK = {"workers": 0, "device": "cpu", "hidden": (8,), "batch_size": 8}
 

@@ -1,40 +1,44 @@
-"""What surrounds each round of a run: evaluation, the callback, metrics, checkpoints and the display."""
+"""What surrounds each round of a run: evaluation, the callback, metrics, checkpoints and the progress display."""
 
 import os
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import fields
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
+from briskrl import tree
 from briskrl.envs.sources import exists, wrapper_list
-from briskrl.training import restoring, signals
-from briskrl.training.display import display
-from briskrl.training.environments import can_wrap
-from briskrl.training.finite import check_weights
-from briskrl.training.folder import Folder
-from briskrl.training.log import Log
-from briskrl.training.names import load_algo, load_object
-from briskrl.training.record import Record
-from briskrl.training.run import Run
-from briskrl.training.tester import Tester
+from briskrl.runs import metrics
+from briskrl.runs.arguments import load_algo, load_object
+from briskrl.runs.env_state import EnvState, log_actions
+from briskrl.runs.folder import Folder
+from briskrl.runs.interruptions import deferred_signals, shelter
+from briskrl.runs.record import Record
+from briskrl.training.evaluation import Evaluator, can_wrap
+from briskrl.training.loop import Run
 
 _STOPPING = "saving when this round ends. Ctrl-C again stops at once."
+_LIVE_EVERY_S = 0.2
+_LINES_EVERY_S = 5.0
 
 
-class Experiment:
-    """`arguments` are those of `train`. What it opens is closed with `stack`.
+class Session:
+    """One call of `train` or `resume`. `arguments` are those of `train`, and `stored` says that it has a folder.
+    What it opens is closed with `stack`.
 
     A round is open from its learning until its callback has returned and its row is written. A checkpoint of an
     open round, which a signal during a long evaluation leaves, resumes with that evaluation.
     """
 
-    def __init__(self, stack: ExitStack, arguments: dict[str, Any], recorded: bool) -> None:
+    def __init__(self, stack: ExitStack, arguments: dict[str, Any], stored: bool) -> None:
         self._stack, options = stack, dict(arguments)
         algo, env = load_algo(options.pop("algo")), options.pop("env")
         eval_env, wrappers = options.pop("eval_env", None), options.pop("wrappers", ())
@@ -42,31 +46,32 @@ class Experiment:
         if self._callback is not None and not callable(self._callback):
             raise TypeError(f"callback must be a function that takes the run, not {self._callback!r}.")
         wrappers = wrapper_list(map(load_object, wrappers) if type(wrappers) in (list, tuple) else wrappers)
-        sheltered = [partial(signals.shelter, os.getpid())] * recorded
-        # An instance is never stepped behind its owner's back, so its episodes are not replayed.
-        added = [*sheltered, restoring.record] if recorded and not exists(env) else []
+        sheltered = [partial(shelter, os.getpid())] * stored
+        # An instance is never stepped behind its owner's back, so its episodes are not rerun.
+        added = [*sheltered, log_actions] if stored and not exists(env) else []
         self.run = run = stack.enter_context(
             Run(algo, env, network=network, wrappers=wrappers + added, **options)
         )
         shared = {name: options[name] for name in ("env_kwargs", "timeout_s", "restarts") if name in options}
-        self._tester = Tester(run, env, eval_env, shared | {"wrappers": wrappers + sheltered})
-        stack.callback(self._tester.close)
-        self._environments = restoring.Environments(
-            run, recorded and can_wrap(env) and not run.settings.actors
+        self._evaluator = Evaluator(
+            run.agent, run.settings, env, eval_env, shared | {"wrappers": wrappers + sheltered}
         )
+        stack.callback(self._evaluator.close)
+        self._env_state = EnvState(run.envs, stored and can_wrap(env) and not run.settings.actors)
         settings = {field.name: getattr(run.settings, field.name) for field in fields(run.settings)}
         self._arguments = {name: x for name, x in arguments.items() if x is not None} | settings
-        self._kept: tuple[Folder, Log] | None = None
+        self._kept: tuple[Folder, metrics.Writer] | None = None
         self._open = False
         self._closed_at = self._logged_at = 0  # the steps of the last whole round, and of the last row
         self._saved: tuple[int, bool] | None = None
         self._seconds, self._clock = 0.0, time.perf_counter()
 
     def record(self) -> Record:
-        return Record.of(self._arguments, self.run.agent)
+        agent = self.run.agent
+        return Record.of(self._arguments, [agent.observation_space, agent.action_space], agent.atari)
 
     def keep_in(self, folder: Folder) -> None:
-        self._kept = folder, self._stack.enter_context(closing(Log(folder.path, self._logged_at)))
+        self._kept = folder, self._stack.enter_context(closing(metrics.Writer(folder.path, self._logged_at)))
 
     def finish(self, progress: bool) -> None:
         with self._display(progress) as refresh:
@@ -105,23 +110,25 @@ class Experiment:
             resumed = f", {'finished at' if self._over else 'from'} step {steps:,}" * (steps > 0)
             print(f"Run: {self._kept[0].path}{resumed}", file=sys.stderr)
         self._clock = time.perf_counter()
-        return display(self.run, progress)
+        return _progress_display(self.run) if progress else nullcontext(lambda: None)
 
     def _signals(self) -> AbstractContextManager[list[int]]:
-        return signals.deferred(_STOPPING) if self._kept else nullcontext([])
+        return deferred_signals(_STOPPING) if self._kept else nullcontext([])
 
     def _due(self, every_steps: int) -> bool:
         return every_steps > 0 and self.run.agent.steps // every_steps > self._closed_at // every_steps
 
     def _open_round(self, caught: list[int]) -> bool:
         """Learns, and evaluates if that is due. False if a signal cut the evaluation short."""
-        run, tester = self.run, self._tester
+        run, evaluator = self.run, self._evaluator
         if not self._open:
             run.advance()
             self._open = True
         run.evaluation = None
-        if tester.every_steps and (self._due(tester.every_steps) or run.agent.steps >= run.settings.steps):
-            run.evaluation = tester.test(lambda: caught)
+        if evaluator.every_steps and (
+            self._due(evaluator.every_steps) or run.agent.steps >= run.settings.steps
+        ):
+            run.evaluation = evaluator.evaluate(lambda: caught)
             if run.evaluation is None:
                 return not caught
             score = run.evaluation.mean
@@ -130,7 +137,7 @@ class Experiment:
                 "best_return": float(np.fmax(score, run.scores.get("best_return", score))),
             }
             if self._kept:
-                self._kept[0].save_if_best(run, score)
+                self._kept[0].save_if_best(score, run.state_dict)
         return True
 
     def _close_round(self) -> None:
@@ -140,7 +147,7 @@ class Experiment:
         now = time.perf_counter()
         self._seconds, self._clock = self._seconds + now - self._clock, now
         if run.evaluation or run.finished:
-            check_weights(getattr(run.algo, "state_dict", dict)(), run.agent.steps)
+            _check_weights(getattr(run.algo, "state_dict", dict)(), run.agent.steps)
         if self._due(run.settings.log_every_steps) or run.evaluation or run.finished:
             self._log()
         every_steps = run.settings.checkpoint_every_steps
@@ -167,16 +174,18 @@ class Experiment:
         run = self.run
         if not self._kept:
             return
-        folder, log = self._kept
+        folder, writer = self._kept
         if self._saved != (run.agent.steps, self._open):
-            log.sync()
-            loop: dict[str, Any] = {
+            writer.sync()
+            loop = {
                 "open": self._open,
                 "closed_at": self._closed_at,
                 "logged_at": self._logged_at,
+                "seconds": self._seconds,
             }
-            loop["seconds"] = self._seconds
-            folder.save(run.state_dict() | self._environments.state_dict() | {"loop": loop})
+            state = run.state_dict() | self._env_state.state_dict() | {"loop": loop}
+            _check_weights(state["algo"], run.agent.steps)
+            folder.save(state)
             self._saved = run.agent.steps, self._open
         if announce:
             print(f"Saved at step {run.agent.steps:,}. The run to resume is {folder.path}", file=sys.stderr)
@@ -186,4 +195,74 @@ class Experiment:
         run.load_state_dict(state)
         self._open, self._closed_at, self._logged_at = loop["open"], loop["closed_at"], loop["logged_at"]
         self._seconds, self._saved = loop["seconds"], (run.agent.steps, self._open)
-        self._environments.load_state_dict(state)
+        # Not the first seed again, which would repeat the run's first episodes.
+        seed = int(np.random.SeedSequence([run.settings.seed, run.agent.steps]).generate_state(1)[0] >> 2)
+        self._env_state.load_state_dict(state, None if run.settings.learns_from == "dataset" else seed)
+
+
+def _check_weights(state: Any, steps: int) -> None:
+    """A discrete policy goes on acting with NaN weights, so no rollout would show them."""
+    if any(isinstance(x, torch.Tensor) and x.isnan().any() for x in tree.leaves(state)):
+        raise FloatingPointError(
+            f"The weights are NaN at step {steps:,}: training has diverged, and the last good checkpoint, if "
+            "there is one, stays. Try a lower lr, or normalize_obs=True."
+        )
+
+
+@contextmanager
+def _progress_display(run: Run) -> Iterator[Callable[[], None]]:
+    """Gives a function to call after each round, which shows the run if enough time has passed.
+
+    It writes to standard error: live on a terminal, and plain lines anywhere else.
+    """
+    start, steps_before = time.perf_counter(), run.agent.steps
+    shown = start
+    with ExitStack() as stack:
+        live = stack.enter_context(_live()) if sys.stderr.isatty() else None
+
+        def refresh() -> None:
+            nonlocal shown
+            now = time.perf_counter()
+            if now - shown < (_LIVE_EVERY_S if live else _LINES_EVERY_S) and not run.finished:
+                return
+            shown = now
+            lines = _status(run, (run.agent.steps - steps_before) / (now - start))
+            if live:
+                live.update(_panel(run, lines), refresh=True)
+            else:
+                print(" | ".join(lines), file=sys.stderr, flush=True)
+
+        yield refresh
+
+
+def _status(run: Run, rate: float) -> list[str]:
+    metrics, seconds = run.metrics, run.seconds
+    steps, total = run.agent.steps, run.settings.steps
+    left = timedelta(seconds=round(max(total - steps, 0) / rate)) if rate else "unknown time"
+    recent = f"{metrics['return']:,.2f}" if "return" in metrics else "none yet"
+    if run.scores:
+        recent += f", test return {metrics['test_return']:,.2f}, best {metrics['best_return']:,.2f}"
+    shares = {name: f"{spent / (sum(seconds.values()) or 1):.0%}" for name, spent in seconds.items()}
+    return [
+        f"{steps:,}/{total:,} steps, {rate:,.0f} steps/s on {run.device}, {left} left",
+        f"recent return {recent}",
+        f"time: environment {shares['env']}, policy {shares['policy']}, learning {shares['learning']}",
+    ]
+
+
+def _live() -> Any:
+    from rich.console import Console
+    from rich.live import Live
+
+    # A refresh thread would compete with the loop. If it were redirected, a user's stdout would end up
+    # on our stderr even when it goes to a file.
+    return Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=sys.stdout.isatty())
+
+
+def _panel(run: Run, lines: list[str]) -> Any:
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+    from rich.text import Text
+
+    bar = ProgressBar(total=run.settings.steps, completed=run.agent.steps, width=60)
+    return Group(bar, Text("\n" + "\n".join(lines)))

@@ -9,8 +9,8 @@ import numpy as np
 
 from briskrl.algos.settings import CHANGEABLE
 from briskrl.errors import require, unknown
-from briskrl.training import log, record
-from briskrl.training.record import Record
+from briskrl.runs import metrics, record
+from briskrl.runs.record import Record
 
 _POINTS = 500
 _UNIMPORTANT = {"seed", "timeout_s", "restarts", *CHANGEABLE} - {"steps", "dataset"}
@@ -24,7 +24,7 @@ def plot(folders: Sequence[Path], metric: str, x: str) -> Any:
     columns: dict[str, Any] = {}
     empty = []
     for folder in _runs(folders):
-        rows = log.read(folder)
+        rows = metrics.read(folder)
         columns |= rows[0] if rows else {}
         if points := [(row[x], row[metric]) for row in rows if row.get(metric)]:
             groups.setdefault(_identity(Record.read(folder)), []).append(np.array(points, float).T)

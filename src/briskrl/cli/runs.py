@@ -1,24 +1,25 @@
-"""`briskrl eval DIR`."""
+"""The commands that read stored runs: `briskrl eval`, `export` and `plot`. Training ends with the same evaluation."""
 
 import json
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from briskrl.cli.environment import json_object
-from briskrl.cli.options import Parser
-from briskrl.cli.output import only_our_output
+import briskrl
+from briskrl.cli import only_our_output
+from briskrl.cli.options import Parser, json_object
+from briskrl.runs.arguments import load_object
 
 
-def main(argv: Sequence[str]) -> None:
+def run_eval(argv: Sequence[str]) -> None:
     parser = Parser("eval", "Plays whole episodes with a run's agent, and reports their mean return.")
-    parser.add_run()
+    parser.add_run(best=True)
     add = parser.add_argument
     add("--episodes", metavar="N", type=float, default=100, help="episodes to play (default: 100)")
     add("--seed", metavar="S", type=int, default=0, help="of the environments (default: 0)")
-    add("--best", action="store_true", help="take the best checkpoint, and not the latest")
     add("--stochastic", action="store_true", default=False, help="draw actions as in training")
     add("--json", action="store_true", default=False, help="print the result as JSON")
     add("--video", metavar="FILE", nargs="?", const="", help="film one episode (default: DIR/episode.mp4)")
@@ -31,26 +32,24 @@ def main(argv: Sequence[str]) -> None:
     parser.add_code("algo", "env", "network", "wrappers")
     args = parser.read(argv)
 
-    from briskrl import evaluate
-
     with only_our_output() if args["json"] else nullcontext():
-        agent = stored_agent(args)
+        agent = _stored_agent(args)
         env, options = _environment(args)
-        playing = {"seed": args["seed"], "deterministic": not args["stochastic"]}
+        seed, deterministic = args["seed"], not args["stochastic"]
         if "video" in args:
-            from briskrl.training.video import film
+            from briskrl.runs.video import film
 
             path = Path(args["video"] or Path(args["run_dir"], "episode.mp4")).expanduser()
             film(
-                agent,
+                partial(agent.step, deterministic=deterministic),
                 env,
                 path,
+                seed=seed,
                 env_kwargs=options.get("env_kwargs"),
-                wrappers=options["wrappers"],
-                **playing,
+                wrappers=agent.wrappers(options["wrappers"]),
             )
             print(f"Video: {path}")
-        result = evaluate(agent, env, args["episodes"], **playing, **options)
+        result = briskrl.evaluate(agent, env, args["episodes"], seed, deterministic=deterministic, **options)
     if not args["json"]:
         print(f"After {agent.steps:,} steps: {result}")
         return
@@ -64,29 +63,28 @@ def main(argv: Sequence[str]) -> None:
     print(json.dumps(report | {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}))
 
 
-def stored_agent(args: dict[str, Any]) -> Any:
-    from briskrl import load
-
-    return load(
+def _stored_agent(args: dict[str, Any]) -> Any:
+    return briskrl.load(
         **{name: args[name] for name in args.keys() & {"run_dir", "algo", "network", "best", "allow_pickle"}}
     )
 
 
+def train_and_evaluate(options: dict[str, Any]) -> float:
+    return conclude(briskrl.train(**options), options)
+
+
 def conclude(agent: Any, args: dict[str, Any]) -> float:
     """Prints the evaluation that follows training, and returns its mean."""
-    from briskrl import evaluate
-
     print(f"Saved in {args['run_dir']}", flush=True)
     env, options = _environment(args, prefer_eval_env=True)
-    result = evaluate(agent, env, **options)
+    result = briskrl.evaluate(agent, env, **options)
     print(f"Evaluation: {result}")
     return result.mean
 
 
 def _environment(args: dict[str, Any], prefer_eval_env: bool = False) -> tuple[Any, dict[str, Any]]:
     """The run's environment, or the one that `args` names, and the options of `evaluate` that go with it."""
-    from briskrl.training.names import load_object
-    from briskrl.training.record import Record
+    from briskrl.runs.record import Record
 
     record = Record.read(Path(args["run_dir"]).expanduser())
     eval_env = record.recall(["eval_env"], args).get("eval_env") if prefer_eval_env else None
@@ -94,3 +92,46 @@ def _environment(args: dict[str, Any], prefer_eval_env: bool = False) -> tuple[A
     options = record.recall(names, args | {"workers": None})
     options["wrappers"] = [load_object(wrapper) for wrapper in options.get("wrappers", ())]
     return options.pop("env", eval_env), options
+
+
+def run_export(argv: Sequence[str]) -> None:
+    parser = Parser("export", "Writes a run's policy as ONNX, with its normaliser and action scaling inside.")
+    parser.add_run(best=True)
+    parser.add_argument("out", metavar="OUT.onnx", help="the file to write")
+    parser.add_code("algo", "network")
+    args = parser.read(argv)
+    if not args["out"].lower().endswith(".onnx"):
+        raise ValueError(f"{args['out']} does not end in .onnx. Write: briskrl export DIR OUT.onnx")
+
+    agent = _stored_agent(args)
+    briskrl.export(agent, args["out"])
+    print(f"Wrote {args['out']}: the policy after {agent.steps:,} steps.")
+
+
+def run_plot(argv: Sequence[str]) -> None:
+    parser = Parser(
+        "plot",
+        "Draws a metric of several runs. Those that differ only in their seed share a line, their mean, and a "
+        "band from their lowest to their highest.",
+    )
+    add = parser.add_argument
+    add("folders", metavar="DIR", nargs="+", type=Path, help="runs, or folders with runs inside")
+    add("--metric", metavar="NAME", default="return", help="a column of metrics.csv (default: return)")
+    add("--x", choices=["steps", "seconds"], default="steps", help="the other axis (default: steps)")
+    add(
+        "--out",
+        metavar="FILE",
+        type=Path,
+        default=Path("plot.png"),
+        help=".png, .svg or .pdf (default: plot.png)",
+    )
+    args = parser.read(argv)
+
+    from briskrl.runs.plots import plot
+
+    out = args["out"].expanduser()
+    out = out if out.suffix else out.with_suffix(".png")
+    figure = plot([folder.expanduser() for folder in args["folders"]], args["metric"], args["x"])
+    out.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(out)
+    print(f"Wrote {out}")

@@ -1,31 +1,93 @@
-"""A folder of checkpoints, each of which appears whole or not at all.
+"""A run's folder, held by the one process that may write it, and the checkpoints inside.
 
-One is a folder of `tensors.safetensors`, `state.json`, a zip for each replay buffer, and `manifest.json` with
-the version and the checksums of the first two. A zip has its own.
+A checkpoint appears whole or not at all. It is a folder of `tensors.safetensors`, `state.json`, a zip for each replay
+buffer, and `manifest.json` with the version and the checksums of the first two. A zip has its own.
 """
 
 import json
+import os
 import shutil
+import time
 import warnings
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors.torch
 import torch
 
 from briskrl import jsonable, tree
 from briskrl.replay import ReplayBuffer
-from briskrl.training import disk
+from briskrl.runs import metrics, record
+from briskrl.runs.interruptions import sync_folder, write_synced, writing
+
+LATEST, BEST = "checkpoints", "best"
+AGENT_KEYS = ("algo", "steps", "updates")  # what an agent needs of a checkpoint
+
+_AUTO_APART_S = 30.0
+_AUTO_SHARE = 0.02  # of the time, which spaces out the checkpoints of a large buffer
 
 VERSION = 2  # `nn.Adam` migrates its state from version 1, in which nothing else differs.
 _MANIFEST, _STATE, _TENSORS = "manifest.json", "state.json", "tensors.safetensors"
 
 
+def refuse_existing(path: Path) -> None:
+    if (path / record.FILE).exists():
+        raise FileExistsError(f"{path} holds a run already. Resume it, or choose another folder.")
+    for name in (record.CONFIG, metrics.FILE, LATEST, BEST):
+        if (path / name).exists():
+            raise FileExistsError(
+                f"{path / name} exists, and a run would write over it. Choose another folder."
+            )
+
+
+class Folder:
+    """Locks the folder until `close`. The system lets go of the lock when a process dies."""
+
+    def __init__(self, path: Path, allow_pickle: bool) -> None:
+        path.mkdir(parents=True, exist_ok=True)
+        # Absolute, in case an environment or a callback changes the current folder.
+        self.path = Path(os.path.abspath(path))
+        self._lock = filelock.FileLock(self.path / "lock", thread_local=False)
+        try:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise BlockingIOError(f"{path} is being written by another run. Stop that one first.") from None
+        self.latest = Checkpoints(self.path / LATEST, allow_pickle)
+        self._best = Checkpoints(self.path / BEST, allow_pickle)
+        self._best_return: float | None = None
+        self._next_s = 0.0
+
+    def time_to_save(self) -> bool:
+        return time.monotonic() >= self._next_s
+
+    def save(self, state: dict[str, Any]) -> None:
+        start = time.monotonic()
+        self.latest.write(state)
+        end = time.monotonic()
+        self._next_s = end + max(_AUTO_APART_S, (end - start) / _AUTO_SHARE)
+
+    def save_if_best(self, test_return: float, state_dict: Callable[[], dict[str, Any]]) -> None:
+        # From the disk, where the best may be later than the checkpoint that the run resumed from.
+        if self._best_return is None:
+            self._best_return = float("-inf")
+            with suppress(ValueError), warnings.catch_warnings(action="ignore"):
+                self._best_return = (self._best.read(["test_return"]) or {}).get("test_return", float("-inf"))
+        if test_return > self._best_return:
+            state = state_dict()
+            self._best.write({key: state[key] for key in AGENT_KEYS} | {"test_return": test_return})
+            self._best_return = test_return
+
+    def close(self) -> None:
+        self._lock.release()
+
+
 class Checkpoints:
-    """Keeps the newest, and the sound one before it."""
+    """A folder of checkpoints. It keeps the newest, and the sound one before it."""
 
     def __init__(self, folder: Path, allow_pickle: bool = False) -> None:
         self.folder, self.allow_pickle = folder, allow_pickle
@@ -38,12 +100,12 @@ class Checkpoints:
         partial = self.folder / "partial"
         shutil.rmtree(partial, ignore_errors=True)
         try:
-            with disk.explained(path):
+            with writing(path):
                 partial.mkdir(parents=True)
                 _write(partial, state, self.allow_pickle)
-                disk.sync_folder(partial)
+                sync_folder(partial)
                 partial.rename(path)
-                disk.sync_folder(self.folder)
+                sync_folder(self.folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         for old in older:
@@ -107,7 +169,7 @@ def _write(folder: Path, state: dict[str, Any], allow_pickle: bool) -> None:
     files = {_STATE: json.dumps(encoded).encode(), _TENSORS: safetensors.torch.save(tensors)}
     manifest = {"version": VERSION, "crc32": {name: zlib.crc32(data) for name, data in files.items()}}
     for name, data in (files | {_MANIFEST: json.dumps(manifest).encode()}).items():
-        disk.write(folder / name, data)
+        write_synced(folder / name, data)
 
 
 def _read(folder: Path, keys: Iterable[str] | None, allow_pickle: bool) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """One episode of an agent, as a video file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from fractions import Fraction
 from itertools import chain
@@ -13,18 +13,20 @@ from gymnasium.envs.registration import EnvSpec
 
 from briskrl.envs.sources import Wrapper, factories, resolve
 from briskrl.errors import require
-from briskrl.training.agent import Agent
 
 _MAX_STEPS = 30_000
 
+Step = Callable[
+    [Any, Any], tuple[Any, Any]
+]  # from an observation and a state to an action and the next state
+
 
 def film(
-    agent: Agent,
+    step: Step,
     env: str,
     path: Path,
     *,
     seed: int,
-    deterministic: bool,
     env_kwargs: dict[str, Any] | None,
     wrappers: Sequence[Wrapper],
 ) -> None:
@@ -33,8 +35,8 @@ def film(
         raise ValueError(f"A video is an .mp4 file, and {path} is not. Change its ending.")
     if isinstance(resolve(env), EnvSpec):
         env_kwargs = (env_kwargs or {}) | {"render_mode": "rgb_array"}
-    with closing(factories(env, 1, env_kwargs, agent.wrappers(wrappers))[0]()) as playing:
-        frames = _frames(agent, playing, seed, deterministic)
+    with closing(factories(env, 1, env_kwargs, wrappers)[0]()) as playing:
+        frames = _frames(step, playing, seed)
         first = next(frames)
         path.parent.mkdir(parents=True, exist_ok=True)
         with av.open(str(path), "w") as file:
@@ -47,11 +49,11 @@ def film(
             file.mux(stream.encode())
 
 
-def _frames(agent: Agent, env: gym.Env[Any, Any], seed: int, deterministic: bool) -> Iterator[np.ndarray]:
+def _frames(step: Step, env: gym.Env[Any, Any], seed: int) -> Iterator[np.ndarray]:
     obs, state = env.reset(seed=seed)[0], None
     yield _frame(env)
     for _ in range(_MAX_STEPS):
-        action, state = agent.step(obs, state, deterministic)
+        action, state = step(obs, state)
         obs, _, terminated, truncated, _ = env.step(action)
         yield _frame(env)
         if terminated or truncated:

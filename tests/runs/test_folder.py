@@ -22,9 +22,9 @@ from toys import Counter
 
 import briskrl
 from briskrl import jsonable
+from briskrl.runs.record import decode_space, encode_space
 from briskrl.spaces import OneHot
-from briskrl.training import stored_spaces
-from briskrl.training.run import Run
+from briskrl.training.loop import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:The run goes on without its callback")
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -271,8 +271,8 @@ def test_every_kind_of_space_is_stored_without_pickle():
         pass
 
     def through_json(space):
-        text = json.dumps(jsonable.encode(space, stored_spaces.describe))
-        return jsonable.decode(json.loads(text), {"space": stored_spaces.build})
+        text = json.dumps(jsonable.encode(space, encode_space))
+        return jsonable.decode(json.loads(text), {"space": decode_space})
 
     box = spaces.Box(np.float32([-np.inf, 0]), np.float32([1, np.inf]))
     kinds = [

@@ -1,8 +1,10 @@
 """The training loop, as an object that advances one round at a time."""
 
+import copy
 import time
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -10,27 +12,32 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import nn
 
-from briskrl import algos, devices
+from briskrl import algos, devices, tree
+from briskrl import wrappers as built_in
 from briskrl.algos.parts import Algorithm
-from briskrl.collect.collector import Pauses
-from briskrl.collect.rollout import Rollout
+from briskrl.algos.settings import Settings
+from briskrl.collect.actors.parallel import ParallelCollector
+from briskrl.collect.collector import Collector, Pauses
+from briskrl.collect.rollout import Rollout, join
 from briskrl.compiler import Attempt, run_settings
-from briskrl.envs.sources import is_atari
-from briskrl.nn import Randomness
+from briskrl.envs.sources import Wrapper, is_atari, wrapper_list
+from briskrl.errors import EnvError
+from briskrl.nn import ActorPolicy, Randomness
 from briskrl.nn.placement import is_small
 from briskrl.nn.trunk import Network
+from briskrl.runs.metrics import InfoMeans
+from briskrl.spaces import observes_mask
 from briskrl.training import presets
-from briskrl.training.acting import Acting, collector_options
-from briskrl.training.agent import Agent
-from briskrl.training.environments import can_copy, open_collector
-from briskrl.training.evaluation import Evaluation
+from briskrl.training.agent import Agent, observe_mask
+from briskrl.training.evaluation import Evaluation, can_copy, can_wrap
 from briskrl.training.feeds import FEEDS
-from briskrl.training.finite import check_finite
-from briskrl.training.infos import InfoMeans
 
 COLLECTOR_OPTIONS = ("env_kwargs", "wrappers", "timeout_s", "restarts")
+# Weights go out after each rollout, and that would cost more than a shorter one does.
+_LEAST_ASYNC_STEPS = 16
 
 
 def _update(algo: algos.Algo, data: Any) -> Mapping[str, Any]:
@@ -58,12 +65,12 @@ class Run:
         # Spread out, so that neither the next seed's run nor an evaluation shares an environment's seed.
         env_seed, *torch_seeds = (np.random.SeedSequence(settings.seed).generate_state(3) >> 2).tolist()
         self.feed = FEEDS[settings.learns_from](settings)
-        self.envs = open_collector(
+        self.envs = _open_collector(
             env,
             seed=env_seed,
             copy=False,
             info_keys=settings.info_keys,
-            **collector_options(settings, self.feed.rollout_steps),
+            **_collector_options(settings, self.feed.rollout_steps),
             **collecting,
         )
         try:
@@ -78,13 +85,14 @@ class Run:
             with self._own_torch():
                 self.algo: algos.Algo = algos.algorithm_class(algo)(*spaces, self.settings, network=network)
             self.device = torch.device(getattr(self.algo, "device", "cpu"))
-            self._acting = Acting(self.envs, self.algo.policy, self.device, self.settings)
+            self._acting = _Acting(self.envs, self.algo.policy, self.device, self.settings)
         except BaseException:
             self.close()
             raise
         if self.device.type == "cuda":
             self._random.append(Randomness(torch_seeds[1], self.device))
         self.threads = self._choose_threads()
+        self.can_pause = self._acting.can_pause  # whether `collect_with_pauses` serves
         self.agent = Agent(self.algo.policy, *spaces, atari=is_atari(env), seed=settings.seed)
         self.recent_returns: deque[float] = deque(maxlen=100)
         self.episodes = 0
@@ -133,18 +141,13 @@ class Run:
         """The next rollout, checked and counted. It is valid until the one after."""
         return self._counted(self._acting.collect(self.agent.updates))
 
-    @property
-    def can_pause(self) -> bool:
-        """Whether `collect_with_pauses` serves."""
-        return self._acting.can_pause
-
     def collect_with_pauses(self, steps: int, between: Callable[[int], None]) -> Rollout:
         """`collect` for `steps` steps. `between(t)` runs after `t` of them, and may update."""
         # If the policy or an environment fails on a NaN from an earlier step, the error names that step.
-        return self._counted(self.envs.take(steps, Pauses(between, failed=check_finite)))
+        return self._counted(self.envs.take(steps, Pauses(between, failed=_check_finite)))
 
     def _counted(self, rollout: Rollout) -> Rollout:
-        check_finite(rollout)
+        _check_finite(rollout)
         valid = rollout.valid
         self.agent.steps += int(np.count_nonzero(valid) if isinstance(valid, np.ndarray) else valid.sum())
         if ended := len(rollout.episodes):
@@ -222,3 +225,137 @@ class Run:
             on_gpu[0].as_global() if on_gpu else nullcontext(),
         ):
             yield
+
+
+def _open_collector(
+    env: Any, wrappers: Sequence[Wrapper] = (), info_keys: Sequence[str] = (), **options: Any
+) -> Collector:
+    """A collector with no policy yet, with Atari preprocessing and `action_mask` where they apply."""
+    if is_atari(env):
+        wrappers = [built_in.atari, *wrapper_list(wrappers)]
+    kind: Any = ParallelCollector if "actors" in options else Collector
+    collector = kind(env, None, wrappers=wrappers, info_keys=(*info_keys, "action_mask"), **options)
+    if "action_mask" not in collector.reset_info or observes_mask(collector.observation_space):
+        return collector
+    if can_wrap(env) and isinstance(collector.action_space, spaces.Discrete):
+        collector.wrap(observe_mask)
+    else:
+        warnings.warn(
+            "The action_mask in this environment's info is not used: a policy sees only observations. "
+            'Put briskrl.wrappers.ObserveInfo(["action_mask"]) around each environment.',
+            stacklevel=2,
+        )
+    return collector
+
+
+def _collector_options(settings: Settings, steps: int) -> dict[str, Any]:
+    """What the settings ask of a collector whose rollouts should have `steps` steps."""
+    if not settings.actors:
+        for name, default in {"sync": True, "backend": "process", "address": None}.items():
+            if getattr(settings, name) != default:
+                raise ValueError(
+                    f"{name}={getattr(settings, name)!r} is for actors. Set actors to at least 1."
+                )
+        return {"steps": steps, "workers": settings.workers, "overlap": settings.overlap}
+    if settings.overlap or settings.learns_from == "dataset":
+        what = "overlap, which is for one process" if settings.overlap else "an offline algorithm"
+        raise ValueError(f"actors cannot be used with {what}. Leave them out.")
+    if not settings.sync and settings.learns_from == "replay":
+        steps = max(steps, _LEAST_ASYNC_STEPS)
+    return {
+        **{name: getattr(settings, name) for name in ("actors", "sync", "backend", "address")},
+        "steps": steps,
+        "workers": 0 if settings.workers == "auto" else settings.workers,
+        "device": settings.act_device,
+    }
+
+
+def use_jit(policy: Any, settings: Settings) -> None:
+    """For the policy of a user's algorithm, which also acts outside the loop: in evaluations, agents and actors."""
+    if isinstance(policy, ActorPolicy) and settings.jit != "auto":
+        policy.step.mode = settings.jit
+
+
+class _Acting:
+    """Gives the collector `envs` its policy, and keeps that up to date with the one that learns on `device`."""
+
+    def __init__(self, envs: Any, policy: Any, device: Any, settings: Settings) -> None:
+        self.envs, self.settings, self.updates = envs, settings, -1
+        self.copied: tuple[Any, Any] | None = None
+        use_jit(policy, settings)
+        act_device = devices.resolve(settings.act_device or device)
+        if not settings.actors and isinstance(policy, ActorPolicy):
+            module = policy.module
+            if act_device != device:
+                module = copy.deepcopy(module).to(act_device)
+                self.copied = module, policy.module
+            elif device.type == "cuda" and settings.learns_from == "rollouts":
+                envs.device = envs.store_device = device  # so that each observation crosses once
+            if self.copied or settings.cuda_graphs:
+                policy = ActorPolicy(module, settings.cuda_graphs, settings.jit)
+        elif not settings.actors and act_device != device:
+            raise ValueError(
+                "act_device needs actors, or an algorithm whose policy is a briskrl.nn.ActorPolicy."
+            )
+        envs.policy = policy
+        # Within a rollout, only a policy that shares the learner's weights sees them change.
+        self.can_pause: bool = not (settings.actors or self.copied) and envs.can_pause
+
+    def collect(self, updates: int) -> Rollout:
+        """The next rollout. `updates` is the learner's count, which tells whether there are new weights."""
+        settings = self.settings
+        if updates != self.updates:
+            self.updates = updates
+            if settings.actors:
+                self.envs.update_policy()
+            elif self.copied:
+                self.copied[0].load_state_dict(self.copied[1].state_dict())
+        if settings.sync or settings.learns_from != "rollouts":
+            return next(self.envs)
+        # An update gets as much data as it does in step, and so the actors are about one update behind.
+        return join([next(self.envs) for _ in range(settings.actors)])
+
+
+def _check_finite(rollout: Rollout) -> None:
+    """Stops training at the first NaN or infinity, before it reaches the weights."""
+    everything = (rollout.obs_rows, rollout.final_obs, rollout.action, rollout.reward)
+    if all(map(_finite, everything)):
+        return
+    rollout = rollout.to(None)
+    # The earliest is the cause: a NaN observation makes a NaN action, and the other way round.
+    for t, _, i, name in sorted(_faults(rollout))[:1]:
+        env_id = int(rollout.env_ids[i])
+        step = rollout.start_step[i] + rollout.valid[: t + 1, i].sum()
+        if name.startswith("action"):
+            raise FloatingPointError(
+                f"The policy gave environment {env_id} a NaN {name} at its step {step:,}: training has "
+                "diverged. Try a lower lr, or normalize_obs=True."
+            )
+        raise EnvError(
+            f"Environment {env_id} returned a NaN or infinite {name} at its step {step:,}, so training "
+            "stopped before learning from it. `briskrl check ENV` looks for the cause.",
+            [env_id],
+        )
+
+
+def _finite(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind != "f" or not leaf.size or np.count_nonzero(np.isfinite(leaf)) == leaf.size
+    if isinstance(leaf, dict | tuple):
+        return all(map(_finite, tree.leaves(leaf)))
+    return bool(leaf.isfinite().all())
+
+
+def _faults(rollout: Rollout) -> Iterator[tuple[int, int, int, str]]:
+    """The step, order within it, column and name of each leaf's first value that is not finite."""
+    in_order = [
+        ("obs", rollout.obs),
+        ("action", rollout.action),
+        ("obs", rollout.next_obs),
+        ("reward", rollout.reward),
+    ]
+    for order, (root, data) in enumerate(in_order):
+        for path, leaf in tree.flatten(data).items():
+            if not _finite(leaf):
+                bad = ~np.isfinite(leaf).all(axis=tuple(range(2, leaf.ndim))) & rollout.valid
+                yield from ((t, order, i, tree.name(root, path)) for t, i in np.argwhere(bad)[:1])

@@ -1,27 +1,50 @@
-"""`run.json`: what a run was started with. Of a user's code it holds names, which are never imported."""
+"""`run.json`: what a run was started with. Of a user's code it holds names, which are never imported.
+
+It holds spaces as plain values, so that a stored agent loads with no environment and no pickle.
+"""
 
 import importlib.metadata
 import json
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space, spaces
 
 from briskrl import jsonable
-from briskrl.training import config, disk, stored_spaces
-from briskrl.training.names import name_of
-
-if TYPE_CHECKING:
-    from briskrl.training.agent import Agent
+from briskrl.runs.arguments import CODE, config_text, name_of
+from briskrl.runs.interruptions import replace_file
+from briskrl.spaces import OneHot
 
 FILE, CONFIG = "run.json", "config.toml"
 VERSION = 2
 # The choices that give a checkpoint's weights their meaning, and that no setting holds. Format 1 always has these.
 # A version that changes one gives it a new name, and goes on building stored runs by the rule that they name.
 RULES = {"action_scaling": "stretch-if-bounded", "encoder": "convolutions-from-8x8", "precision": "float32"}
-CODE = ("algo", "env", "eval_env", "network", "wrappers", "callback")  # the arguments that can name code
 _LIBRARIES = ("briskrl", "torch", "numpy", "gymnasium", "numba", "safetensors", "ale-py", "mujoco", "box2d")
+# The constructor's arguments of each kind of space. A subclass is stored as the first that it derives from.
+_SPACE_ARGUMENTS: dict[type, Callable[[Any], dict[str, Any]]] = {
+    spaces.Box: lambda s: {
+        "low": _bound(s.low),
+        "high": _bound(s.high),
+        "shape": s.shape,
+        "dtype": str(s.dtype),
+    },
+    spaces.Discrete: lambda s: {"n": int(s.n), "start": int(s.start), "dtype": str(s.dtype)},
+    spaces.MultiDiscrete: lambda s: {"nvec": s.nvec, "start": s.start, "dtype": str(s.dtype)},
+    OneHot: lambda s: {"n": s.shape[0]},
+    spaces.MultiBinary: lambda s: {"n": s.n},
+    spaces.Text: lambda s: {"max_length": s.max_length, "min_length": s.min_length, "charset": s.characters},
+    # Pairs, because Gymnasium sorts the keys of a dict.
+    spaces.Dict: lambda s: {"spaces": list(s.spaces.items())},
+    spaces.Tuple: lambda s: {"spaces": s.spaces},
+    spaces.OneOf: lambda s: {"spaces": s.spaces},
+    spaces.Sequence: lambda s: {"space": s.feature_space, "stack": s.stack},
+    spaces.Graph: lambda s: {"node_space": s.node_space, "edge_space": s.edge_space},
+}
 
 
 @dataclass
@@ -34,11 +57,10 @@ class Record:
     rules: dict[str, str] = field(default_factory=RULES.copy)
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any], agent: "Agent") -> Self:
+    def of(cls, arguments: Mapping[str, Any], agent_spaces: list[Space[Any]], atari: bool) -> Self:
         plain = {name: value for name, value in arguments.items() if jsonable.can_encode(value)}
         own = {name: name_of(value) for name, value in arguments.items() if name not in plain}
-        spaces = jsonable.encode([agent.observation_space, agent.action_space], stored_spaces.describe)
-        return cls(plain, own, spaces, agent.atari, [_versions()])
+        return cls(plain, own, jsonable.encode(agent_spaces, encode_space), atari, [_versions()])
 
     def __post_init__(self) -> None:
         # Here, so that it holds for a record that is read, whoever wrote it.
@@ -69,8 +91,8 @@ class Record:
     def write(self, folder: Path) -> None:
         arguments = {name: jsonable.encode(value) for name, value in self.arguments.items()}
         stored = {"version": VERSION} | vars(self) | {"arguments": arguments}
-        disk.replace(folder / FILE, json.dumps(stored, indent=1) + "\n")
-        disk.replace(folder / CONFIG, config.text(self.title, self.settings))
+        replace_file(folder / FILE, json.dumps(stored, indent=1) + "\n")
+        replace_file(folder / CONFIG, config_text(self.title, self.settings))
 
     @property
     def title(self) -> str:
@@ -98,3 +120,30 @@ class Record:
 def _versions() -> dict[str, str]:
     installed = {name: found for name in _LIBRARIES for found in importlib.metadata.distributions(name=name)}
     return {"python": platform.python_version()} | {name: found.version for name, found in installed.items()}
+
+
+def encode_space(value: Any) -> tuple[str, Any] | None:
+    """A space's tag and content, for `jsonable.encode`."""
+    if not isinstance(value, Space):
+        return None
+    for kind, arguments in _SPACE_ARGUMENTS.items():
+        if isinstance(value, kind):
+            return "space", [kind.__name__, arguments(value)]
+    return "space", [type(value).__name__, None]
+
+
+def decode_space(content: list[Any]) -> Any:
+    name, arguments = content
+    for kind in _SPACE_ARGUMENTS:
+        if kind.__name__ == name and arguments is not None:
+            return kind(**arguments)
+    raise ValueError(
+        f"This run has a space of a class of your own, {name}, and a run stores no code. "
+        "Pass spaces=(observation_space, action_space)."
+    )
+
+
+def _bound(bound: np.ndarray) -> Any:
+    """One number where that says it all, as for an image."""
+    uniform = bound.size > 1 and bound.dtype != bool and (bound == bound.flat[0]).all()
+    return bound.flat[0].item() if uniform else bound

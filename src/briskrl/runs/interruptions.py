@@ -1,15 +1,21 @@
-"""Holds back SIGINT and SIGTERM until the work in hand is safe."""
+"""Keeps a run whole when it is interrupted.
+
+SIGINT and SIGTERM wait until the work in hand is safe, and neither a kill, a power cut nor a full disk leaves a file
+half written. Workers import this module for `shelter`, so it must not import torch.
+"""
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 
 @contextmanager
-def deferred(notice: str) -> Iterator[list[int]]:
+def deferred_signals(notice: str) -> Iterator[list[int]]:
     """Gives a list that gains the first signal, which is delivered on leaving. A second SIGINT is not held."""
     caught: list[int] = []
     # On a terminal, a new line would throw the live display out of step.
@@ -54,3 +60,44 @@ def shelter(owner: int, env: Any) -> Any:
     if in_worker and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, lambda *_: None)
     return env
+
+
+def write_synced(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def replace_file(path: Path, text: str) -> None:
+    """`path` holds either what it did or all of `text`."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with writing(path):
+            write_synced(partial, text.encode())
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    """Puts the folder's list of names on the disk. Windows has no call for that."""
+    if sys.platform != "win32":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explains a failure to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Could not write {path}: {error.strerror}. What was saved before is intact: "
+            "make room or mend the cause, then resume the run.",
+        ) from error

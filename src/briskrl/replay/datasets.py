@@ -1,0 +1,207 @@
+"""Offline datasets as replay buffers: Minari's, D4RL's flat arrays, and saved buffers."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+from gymnasium import Space
+
+from briskrl import specs, tree
+from briskrl.collect.rollout import Rollout, new_stream_ids
+from briskrl.errors import require
+from briskrl.replay.buffer import ReplayBuffer
+from briskrl.tree import Tree
+
+_CHUNK_STEPS = 2048
+
+
+def load_dataset(dataset: Any, options: dict[str, Any]) -> ReplayBuffer:
+    """A new buffer, so that the run's own discount, n steps and generator apply, and the user's is untouched."""
+    if isinstance(dataset, ReplayBuffer):
+        if not len(dataset):
+            raise ValueError("The dataset is an empty buffer. Add rollouts to it first.")
+        buffer = ReplayBuffer(len(dataset), **options)
+        for episode in dataset.episodes():
+            buffer.add(episode)
+        return buffer
+    if not isinstance(dataset, str):
+        raise ValueError(
+            "An offline algorithm needs dataset=: a Minari id, a ReplayBuffer or the file that it saved, or a "
+            f"D4RL-style .npz or HDF5 file. It got {'nothing' if dataset is None else type(dataset).__name__}."
+        )
+    path = Path(dataset).expanduser()
+    if not path.is_file():
+        if not re.search(r"-v\d+$", dataset):
+            raise FileNotFoundError(
+                f"The dataset {dataset!r} is not a file, nor a Minari id, which ends in -vN."
+            )
+        return from_minari(dataset, **options)[0]
+    if path.suffix.lower() not in (".npz", ".h5", ".hdf5"):
+        return load_dataset(ReplayBuffer.load(path), options)
+    reader: Any = np.lib.npyio.NpzFile if path.suffix.lower() == ".npz" else require("h5py", "offline").File
+    try:
+        with reader(str(path)) as data:
+            return from_d4rl(data, **options)
+    except (BadZipFile, OSError) as error:
+        raise ValueError(f"{path} is cut short, damaged, or not a {path.suffix} file ({error}).") from error
+
+
+def from_d4rl(data: Mapping[str, Any], *, capacity: int | None = None, **options: Any) -> ReplayBuffer:
+    """A buffer of `data`, which may be a dict, an `.npz` file or an HDF5 file. `options` are the buffer's.
+
+    `data` has `observations`, `actions`, `rewards` and `terminals`, and `next_observations`, `timeouts` or
+    both. With `next_observations`, an episode is also truncated wherever the observations jump. Without
+    them, a step that timed out has no known successor and is left out, and a terminal step repeats its
+    `obs` as its `next_obs`.
+    """
+    missing = [key for key in ("observations", "actions", "rewards", "terminals") if key not in data]
+    if "next_observations" not in data and "timeouts" not in data:
+        missing.append("next_observations or timeouts (all false, if no episode was cut short)")
+    if missing:
+        raise ValueError(f"The data lacks {', '.join(missing)}. Its keys are {list(data)}.")
+    n = len(data["rewards"])
+    reward, terminated = _flat(data, "rewards", n), _flat(data, "terminals", n).astype(bool)
+    truncated = _flat(data, "timeouts", n).astype(bool) if "timeouts" in data else np.zeros(n, bool)
+    obs, action = _rows(data, "observations", n), _rows(data, "actions", n)
+    info = {} if options.get("info_keys", ()) == () else _infos(data, n)
+
+    if "next_observations" in data:
+        next_obs, rows, after = _rows(data, "next_observations", n), np.arange(n), np.arange(n)
+        truncated[:-1] |= _jumps(obs, next_obs, n) & ~terminated[:-1]
+    else:
+        lost = truncated.copy()
+        lost[-1:] = True
+        lost &= ~terminated
+        truncated[:-1] |= lost[1:] & ~terminated[:-1]
+        next_obs, rows = obs, np.flatnonzero(~lost)
+        after = rows + ~terminated[rows]
+    if not len(rows):
+        raise ValueError("The data has no step with a known outcome. Give it at least one whole transition.")
+
+    buffer = ReplayBuffer(len(rows) if capacity is None else capacity, **options)
+    steps = {"obs": obs, "action": action, "reward": reward, "terminated": terminated, "truncated": truncated}
+    stream_id = new_stream_ids(1)
+    for start in range(0, len(rows), _CHUNK_STEPS):
+        part = slice(start, start + _CHUNK_STEPS)
+        rollout = Rollout.from_arrays(
+            **_column(steps | {"info": info}, rows[part]), next_obs=_column(next_obs, after[part])
+        )
+        buffer.add(replace(rollout, stream_id=stream_id, start_step=np.array([start])))
+    return buffer
+
+
+def _column(data: Tree, rows: np.ndarray) -> Tree:
+    return tree.map(lambda leaf: leaf[rows, None], data)
+
+
+def _rows(data: Mapping[str, Any], key: str, n: int) -> Tree:
+    arrays = tree.map(np.asarray, data[key])
+    for path, array in tree.flatten(arrays).items():
+        if array.shape[:1] != (n,):
+            raise ValueError(
+                f"{tree.name(key, path)} has shape {array.shape}, but there are {n} rewards. "
+                "Give every array a row for each step."
+            )
+    return arrays
+
+
+def _flat(data: Mapping[str, Any], key: str, n: int) -> np.ndarray:
+    array = _rows(data, key, n)
+    if array.size != n:
+        raise ValueError(f"{key} has shape {array.shape}. Give it one number for each step.")
+    return array.reshape(n)
+
+
+def _infos(data: Mapping[str, Any], n: int) -> dict[str, Tree]:
+    """D4RL's own loader gives keys like "infos/qpos", and its files have a group "infos"."""
+    flat = {key.removeprefix("infos/"): _rows(data, key, n) for key in data if key.startswith("infos/")}
+    return flat | {key: _rows(data["infos"], key, n) for key in data.get("infos", ())}
+
+
+def _jumps(obs: Tree, next_obs: Tree, n: int) -> np.ndarray:
+    """For each step but the last, whether the following one starts from somewhere else."""
+    shapes = [{path: x.shape for path, x in tree.flatten(data).items()} for data in (obs, next_obs)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            "observations and next_observations differ in their keys or shapes. Make them alike."
+        )
+    jumps = np.zeros(max(n - 1, 0), bool)
+    afters = tree.flatten(next_obs)
+    for path, leaf in tree.flatten(obs).items():
+        for start in range(0, n - 1, _CHUNK_STEPS):
+            part = slice(start, start + _CHUNK_STEPS)
+            a, b = leaf[1:][part], afters[path][:-1][part]
+            jumps[part] |= ((a != b) & ((a == a) | (b == b))).reshape(len(a), -1).any(axis=1)
+    return jumps
+
+
+def from_minari(
+    dataset: Any, *, capacity: int | None = None, **options: Any
+) -> tuple[ReplayBuffer, Space[Any], Space[Any]]:
+    """A buffer of a `MinariDataset`, or of the local one with that id, and its observation and action spaces.
+
+    `options` are the buffer's. An episode whose last step has no flag is truncated there.
+    """
+    if isinstance(dataset, str):
+        minari = require("minari", "offline")
+        if not minari.storage.get_dataset_path(dataset).exists():
+            raise FileNotFoundError(
+                f"There is no Minari dataset {dataset!r} on this machine. `minari list local` shows those "
+                f"that are, and `minari download {dataset}` fetches a public one."
+            )
+        dataset = minari.load_dataset(dataset)
+    if not dataset.total_steps:
+        raise ValueError(f"The Minari dataset {dataset.id!r} has no steps. Choose another.")
+    buffer = ReplayBuffer(dataset.total_steps if capacity is None else capacity, **options)
+    spaces = dataset.observation_space, dataset.action_space
+    for episode in dataset.iterate_episodes():
+        try:
+            buffer.add(_minari_rollout(episode, *spaces, with_info=options.get("info_keys", ()) != ()))
+        except specs.SpaceMismatch as error:
+            raise ValueError(
+                f"Episode {episode.id} of {dataset.id!r} has {error}. An episode of T steps needs T actions "
+                "and T + 1 observations, all from the dataset's spaces."
+            ) from None
+    return buffer, *spaces
+
+
+def conform(data: Tree, space: Space[Any], root: str, rows: int) -> Tree:
+    return tree.map(
+        lambda leaf: leaf.conform(leaf.pick(data, root), root, (rows,)).astype(leaf.dtype, copy=False),
+        specs.of(space),
+    )
+
+
+def _minari_rollout(
+    episode: Any, observation_space: Space[Any], action_space: Space[Any], with_info: bool
+) -> Rollout:
+    steps = len(episode.rewards)
+    obs = conform(episode.observations, observation_space, "observations", steps + 1)
+    terminated, truncated = np.array(episode.terminations, bool), np.array(episode.truncations, bool)
+    truncated[-1] |= ~terminated[-1]
+    fields = {
+        "obs": tree.map(lambda rows: rows[:-1], obs),
+        "next_obs": tree.map(lambda rows: rows[1:], obs),
+        "action": conform(episode.actions, action_space, "actions", steps),
+        "reward": np.reshape(episode.rewards, steps),
+        "terminated": terminated,
+        "truncated": truncated,
+        "info": _info_of_steps(episode.infos or {}, steps) if with_info else {},
+    }
+    return Rollout.from_arrays(**tree.map(lambda leaf: leaf[:, None], fields))
+
+
+def _info_of_steps(infos: Mapping[str, Any], steps: int) -> dict[str, Tree]:
+    """Without the row of `reset`, and without entries that are about the episode and not its steps."""
+    info: dict[str, Tree] = {}
+    for key, value in infos.items():
+        if isinstance(value, Mapping):
+            info[key] = _info_of_steps(value, steps)
+        elif (rows := np.asarray(value)).shape[:1] in ((steps,), (steps + 1,)):
+            text = isinstance(rows.flat[0], bytes)  # HDF5 gives strings back as bytes.
+            info[key] = np.char.decode(rows[-steps:].astype(bytes), "utf-8") if text else rows[-steps:]
+    return info

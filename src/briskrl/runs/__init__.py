@@ -1,0 +1,1 @@
+"""A run on the disk: its folder, record, checkpoints and metrics, and the pictures made from it."""

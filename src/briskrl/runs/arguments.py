@@ -1,0 +1,86 @@
+"""A run's arguments as text: settings as a TOML file, and users' code as names.
+
+The command line reads these before it shows its help, so nothing heavy is imported here.
+"""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from briskrl.errors import unknown
+
+CODE = ("algo", "env", "eval_env", "network", "wrappers", "callback")  # the arguments that can name code
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The file's values, under keys spelled as keyword arguments are."""
+    try:
+        written = tomllib.loads(path.read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError("The file is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(
+            f"The file is not valid TOML: {error}. Write each setting once, on a line of its own, as in "
+            'lr = 0.001, hidden = [64, 64], activation = "relu" or normalize_obs = true.'
+        ) from None
+    values = {}
+    for key, value in written.items():
+        name = key.strip().lower().replace("-", "_")
+        if name in values:
+            raise ValueError(f"{name} is set twice, the second time as {key!r}. Keep one.")
+        values[name] = value
+    return values
+
+
+def config_text(title: str, values: Mapping[str, Any]) -> str:
+    lines = [f"# The settings of {title!r}, for `briskrl train --config`. Resuming does not read this file."]
+    for name, value in values.items():
+        try:
+            lines.append(f"{name} = {_literal(value)}")
+        except TypeError:
+            lines.append(f"# {name} cannot be written as TOML.")
+    return "\n".join(lines) + "\n"
+
+
+def _literal(value: Any) -> str:
+    # TOML has no null. So None is the word that settings read, and a dict is JSON text, as in a flag.
+    if isinstance(value, dict):
+        value = json.dumps(value, ensure_ascii=False)
+    return json.dumps("none" if value is None else value, ensure_ascii=False)
+
+
+def load_object(spec: Any) -> Any:
+    """What `module:name` or `path/to/file.py:name` stands for. Anything but text stands for itself."""
+    if not isinstance(spec, str):
+        return spec
+    from briskrl.envs.sources import load_module  # here, since `--help` must not wait for Gymnasium
+
+    place, _, name = spec.rpartition(":")
+    if not place:
+        raise ValueError(f"{spec!r} does not say where to look. Write path/to/file.py:name, or module:name.")
+    module = load_module(place)
+    if not hasattr(module, name):
+        raise unknown(
+            f"name in {place}:", name, [key for key, value in vars(module).items() if callable(value)]
+        )
+    return getattr(module, name)
+
+
+def load_algo(algo: Any) -> str | type:
+    """A built-in algorithm's name, or a user's class."""
+    return load_object(algo) if ":" in str(algo) else algo
+
+
+def name_of(value: Any) -> str:
+    """What tells a person which function, class or object this was."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | tuple):
+        return ", ".join(dict.fromkeys(map(name_of, value)))
+    if isinstance(value, partial):
+        return name_of(value.func)
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}:{named.__qualname__}"
