@@ -14,8 +14,8 @@ from meter import Meter, Plain, start_in_worker, stop_in_worker
 
 import briskrl
 from briskrl.collect.streams import Streams
+from briskrl.envs.info_codec import Encoder
 from briskrl.envs.pool import Pool
-from briskrl.envs.records import Encoder
 
 COSTS = ("calls", "allocated", "pickled", "operators")
 
@@ -120,7 +120,7 @@ def test_an_extra_copy_of_the_observations_is_caught(monkeypatch):
 
 
 def test_extra_calls_at_each_step_are_caught(monkeypatch):
-    before(monkeypatch, Encoder, "write", lambda encoder, sheet, cell, info: copy.deepcopy(info))
+    before(monkeypatch, Encoder, "write", lambda encoder, arrays, cell, info: copy.deepcopy(info))
     assert over_budget("collect, pooled, numbers in the info", collecting("numbers")).keys() == {"calls"}
 
 

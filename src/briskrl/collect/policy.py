@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from briskrl import specs, tree
-from briskrl.envs import columns
+from briskrl.envs import infos
 from briskrl.tree import Tree
 
 
@@ -134,7 +134,7 @@ def snapshot(extras: Tree, num_envs: int) -> Tree:
             plain = type(x) is np.ndarray and x.ndim and len(x) == num_envs and x.dtype in _NUMERIC
             copies[key] = x.copy() if plain else snapshot(x, num_envs)
         return copies if isinstance(extras, dict) else tuple(copies.values())
-    array = columns.batch(as_numpy(extras), num_envs)
+    array = infos.batch(as_numpy(extras), num_envs)
     if len(array) != num_envs:
         raise ValueError(
             f"The policy's extras have a leaf of length {len(array)}, for {num_envs} environments. "
@@ -160,5 +160,5 @@ def _stacked(rows: list[Any]) -> Tree:
     if isinstance(first, tuple):
         return tuple([_stacked(list(members)) for members in zip(*rows, strict=True)])
     alike = len(set(map(_DTYPE, rows))) == 1 == len(set(map(_SHAPE, rows)))
-    dtype = columns.common_dtype(rows[:1] if alike else rows)
+    dtype = infos.common_dtype(rows[:1] if alike else rows)
     return np.array(rows, dtype) if dtype is not None else np.stack([specs.objects(row) for row in rows])

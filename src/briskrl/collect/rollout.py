@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from briskrl import tree
-from briskrl.envs.columns import Column
+from briskrl.envs.infos import InfoBuilder
 from briskrl.tree import Tree
 
 _PER_STEP = ("action", "reward", "terminated", "truncated", "first", "valid", "extras")
@@ -286,7 +286,7 @@ def join(parts: Sequence[Rollout], obs_rows: Tree = None) -> Rollout:
 
 def join_infos(infos: Sequence[dict[Any, Any]], shape: tuple[int, ...], widths: list[int]) -> dict[Any, Any]:
     """Batched infos, which may differ in their keys and dtypes, as one of `shape`."""
-    column = Column()
+    column = InfoBuilder()
     for info, cells in zip(infos, _cells(shape, widths), strict=True):
         _add(column, info, cells)
     return column.build(shape)
@@ -297,7 +297,7 @@ def _cells(shape: tuple[int, ...], widths: list[int]) -> list[np.ndarray]:
     return np.split(np.arange(np.prod(shape)).reshape(shape), np.cumsum(widths[:-1], dtype=int), axis=-1)
 
 
-def _add(column: Column, info: dict[Any, Any], cells: np.ndarray) -> None:
+def _add(column: InfoBuilder, info: dict[Any, Any], cells: np.ndarray) -> None:
     for key, values in info.items():
         if f"_{key}" not in info:
             continue

@@ -10,10 +10,9 @@ import numpy as np
 from briskrl import machine, specs, tree
 from briskrl.collect.policy import RandomActions
 from briskrl.envs import placement, transport
-from briskrl.envs.block import writer
+from briskrl.envs.block import action_reader, writer
 from briskrl.envs.process import Link, Process
 from briskrl.envs.sources import Factory
-from briskrl.envs.view import action_reader
 from briskrl.errors import EnvError
 from briskrl.tree import Tree
 

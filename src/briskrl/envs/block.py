@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from briskrl import specs, tree
-from briskrl.envs.records import RECORD_BYTES
+from briskrl.envs.info_codec import SLOT_BYTES
 from briskrl.specs import Leaf
 from briskrl.tree import Tree
 
@@ -40,11 +41,11 @@ class Plan:
 
     @property
     def nbytes(self) -> int:
-        """The size of the allocation. Most of `final` and `records` is never touched, and so costs nothing."""
+        """The size of the allocation. Most of `final` and `info_slots` is never touched, and so costs nothing."""
         arrays = 2 * len(tree.leaves(self.obs_spec)) + len(tree.leaves(self.action_spec)) + 6
         cells = (self.steps + 1) * self.num_envs
         leaves = 2 * self.obs_bytes + self.leaf_bytes(self.action_spec, self.steps)
-        return leaves + cells * (RECORD_BYTES + 32) + arrays * _ALIGNMENT
+        return leaves + cells * (SLOT_BYTES + 32) + arrays * _ALIGNMENT
 
 
 class Block:
@@ -55,19 +56,19 @@ class Block:
         self.buffer = np.zeros(plan.nbytes, np.uint8).data if buffer is None else buffer
         self._borrower: Callable[[], Any] = lambda: None
         steps, n = plan.steps, plan.num_envs
-        carve = _Carver(self.buffer)
-        self.obs = carve.leaves(plan.obs_spec, steps + 1, n)
+        allocate = _Allocator(self.buffer)
+        self.obs = allocate.leaves(plan.obs_spec, steps + 1, n)
         # Row k holds the last observation of each environment's k-th end, and `ends` counts them.
-        self.final = carve.leaves(plan.obs_spec, steps, n)
-        self.ends = carve((n,), np.int64)
-        self.action = carve.leaves(plan.action_spec, steps, n)
+        self.final = allocate.leaves(plan.obs_spec, steps, n)
+        self.ends = allocate((n,), np.int64)
+        self.action = allocate.leaves(plan.action_spec, steps, n)
         self.object_actions = {leaf: array for leaf, array in enumerate(self.action) if array.dtype.hasobject}
-        self.reward = carve((steps, n), np.float64)
-        self.flags = carve((3, steps, n), np.bool_)
+        self.reward = allocate((steps, n), np.float64)
+        self.flags = allocate((3, steps, n), np.bool_)
         self.terminated, self.truncated, self.filler = self.flags
         # The extra row is for the info of each environment's latest reset.
-        self.layouts = carve((steps + 1, n), np.int64)
-        self.records = carve((steps + 1, n, RECORD_BYTES), np.uint8)
+        self.layouts = allocate((steps + 1, n), np.int64)
+        self.info_slots = allocate((steps + 1, n, SLOT_BYTES), np.uint8)
 
     def began(self, rows: int | slice) -> np.ndarray:
         """Where the observation that follows these rows starts an episode."""
@@ -88,9 +89,9 @@ class Block:
 
     def lend(self) -> list[np.ndarray]:
         """The observations, without a copy. The block is `lent` for as long as any view of them lives."""
-        carve = _Carver(self.buffer)
-        self._borrower = weakref.ref(carve.memory)
-        views = carve.leaves(self.plan.obs_spec, self.plan.steps + 1, self.plan.num_envs)
+        allocate = _Allocator(self.buffer)
+        self._borrower = weakref.ref(allocate.memory)
+        views = allocate.leaves(self.plan.obs_spec, self.plan.steps + 1, self.plan.num_envs)
         return [
             own.copy() if own.dtype.hasobject else view for own, view in zip(self.obs, views, strict=True)
         ]
@@ -100,7 +101,7 @@ class Block:
         return self._borrower() is not None
 
 
-class _Carver:
+class _Allocator:
     """Cuts consecutive arrays out of a buffer. NumPy makes `memory` the base of them all, and of their views."""
 
     def __init__(self, buffer: Any) -> None:
@@ -159,8 +160,32 @@ def _leaf_writer(leaf: Leaf, target: Any, root: str, batch: tuple[int, ...]) -> 
     return write_vector
 
 
+def is_discrete(leaf: Leaf) -> bool:
+    return leaf.numeric and not leaf.shape and not isinstance(leaf.space, gym.spaces.Box)
+
+
+def action_reader(spec: Tree, arrays: list[np.ndarray]) -> Callable[[int], Tree]:
+    """`read(cell)`. The action is a copy: an environment may keep it, or change it."""
+
+    def reader(leaf: Leaf, array: np.ndarray) -> Callable[[int], Any]:
+        if is_discrete(leaf):
+            return lambda cell: array[cell]
+        if not leaf.numeric:
+            return lambda cell: copy.deepcopy(array[cell])
+        if leaf.shape:
+            return lambda cell: array[cell].copy()
+        return lambda cell: np.array(array[cell])
+
+    readers = [reader(leaf, by_cell(array)) for leaf, array in zip(tree.leaves(spec), arrays, strict=True)]
+    if isinstance(spec, Leaf):
+        return readers[0]
+    return lambda cell: tree.unflatten(spec, [read(cell) for read in readers])
+
+
 def by_cell(array: np.ndarray) -> np.ndarray:
-    """A block's `[rows, num_envs, ...]` as `[cells, ...]`."""
+    """`[rows, num_envs, ...]` as `[cells, ...]`."""
+    if len(array) == 1:  # a quarter of the cost of a reshape
+        return array[0]
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
 
 

@@ -13,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from briskrl import specs, tree
 from briskrl.envs import legacy, placement
 from briskrl.envs.block import Block, Plan, writer
-from briskrl.envs.history import InfoHistory
+from briskrl.envs.infos import InfoStack
 from briskrl.errors import EnvError
 
 
@@ -41,17 +41,17 @@ class Foreign:
             envs.unwrapped.call("has_wrapper_attr", "reports_episodes")
         )
         self.attributes: dict[str, dict[int, Any]] = {}
-        self.ports: dict[Block, _Port] = {}
+        self.access: dict[Block, _BlockAccess] = {}
         self.fillers: np.ndarray | None = None  # the environments whose next step only resets them
-        self.history = InfoHistory(self.num_envs, None)
+        self.stack = InfoStack(self.num_envs, None)
 
     def allocate(self, plan: Plan) -> Block:
         block = Block(plan)
-        self.ports[block] = _Port(block)
+        self.access[block] = _BlockAccess(block)
         return block
 
     def release(self, block: Block) -> None:
-        del self.ports[block]
+        del self.access[block]
 
     def reset(self, block: Block, row: int, seeds: dict[int, int | None]) -> None:
         if len(seeds) < self.num_envs:
@@ -62,30 +62,30 @@ class Foreign:
             raise ValueError(f"{self.envs} gives its infos as a list. Leave out the DictInfoToList wrapper.")
         self._put_obs(block, row, obs)
         self.fillers = None
-        self.history = InfoHistory(self.num_envs, None)
-        self.history.add(0, info, self.history.everywhere)
+        self.stack = InfoStack(self.num_envs, None)
+        self.stack.add(0, info, self.stack.everywhere)
 
     def reset_infos(self, block: Block) -> dict[str, Any]:
-        return self.history.build((self.num_envs,))
+        return self.stack.build((self.num_envs,))
 
     def infos(self, block: Block) -> dict[str, Any]:
-        return self.history.build(block.reward.shape)
+        return self.stack.build(block.reward.shape)
 
     def step(self, block: Block, start: int, stop: int, members: Sequence[Any] = ()) -> list[Any]:
         if start == 0:
             block.ends.fill(0)
             block.flags.fill(False)
-            self.history = InfoHistory(self.num_envs, block.plan.info_keys)
-        read_actions = self.ports[block].read_actions
+            self.stack = InfoStack(self.num_envs, block.plan.info_keys)
+        read_actions = self.access[block].read_actions
         for t in range(start, stop):
             obs, reward, terminated, truncated, info = self.envs.step(read_actions(t))
             block.reward[t] = reward
             self._put_obs(block, t + 1, obs)
-            real = self.history.everywhere
+            real = self.stack.everywhere
             if self.fillers is not None:
                 block.filler[t], real, self.fillers = self.fillers, ~self.fillers, None
             if not (np.count_nonzero(terminated) or np.count_nonzero(truncated)):
-                self.history.add(t, info, real)
+                self.stack.add(t, info, real)
                 continue
             block.terminated[t], block.truncated[t] = terminated, truncated
             done = block.terminated[t] | block.truncated[t]
@@ -93,7 +93,7 @@ class Foreign:
                 self._check_unwrapped(obs)
                 self._take_finals(block, t, done, info)
             else:
-                self.history.add(t, info, real)
+                self.stack.add(t, info, real)
                 block.end(np.flatnonzero(done), [rows[t + 1] for rows in block.obs])
                 if self.convention is AutoresetMode.DISABLED:
                     self._reset_by_mask(block, t + 1, done)
@@ -103,7 +103,7 @@ class Foreign:
 
     def _put_obs(self, block: Block, row: int, obs: Any) -> None:
         try:
-            self.ports[block].put_obs(row, obs)
+            self.access[block].put_obs(row, obs)
         except specs.SpaceMismatch as error:
             raise EnvError(f"{self.envs} returned {error}.", range(self.num_envs)) from None
 
@@ -142,16 +142,16 @@ class Foreign:
                     f"Environment {i} returns the same array every time, and {self.envs} overwrote its final "
                     "observation. Return a copy from the environment, or give the collector its factory."
                 )
-            self.ports[block].put_final((block.ends[i], i), final)
+            self.access[block].put_final((block.ends[i], i), final)
             block.ends[i] += 1
         # Where there is a final info, the plain one is the reset's.
         final_info = info.get("final_info")
-        self.history.add(t, info, self.history.everywhere if final_info is None else ~done)
+        self.stack.add(t, info, self.stack.everywhere if final_info is None else ~done)
         if isinstance(final_info, dict):
-            self.history.add(t, final_info, done)
+            self.stack.add(t, final_info, done)
         elif final_info is not None:
             for i in np.flatnonzero(done).tolist():
-                self.history.add_own(t, i, final_info[i])
+                self.stack.add_own(t, i, final_info[i])
 
     def call(self, name: Any, args: Any = (), kwargs: Any = None) -> tuple[Any, ...]:
         if callable(name):
@@ -168,8 +168,8 @@ class Foreign:
         return getattr(self.envs.unwrapped, name)
 
 
-class _Port:
-    """The ways into and out of one block."""
+class _BlockAccess:
+    """The functions that write observations into one block and read actions from it."""
 
     def __init__(self, block: Block) -> None:
         plan = block.plan

@@ -12,9 +12,9 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from briskrl import errors, machine, specs, tree
-from briskrl.envs import placement, records, transport
+from briskrl.envs import info_codec, placement, transport
 from briskrl.envs.block import Block, Plan
-from briskrl.envs.decoding import Reader
+from briskrl.envs.info_codec import Decoder
 from briskrl.envs.placement import LoadMonitor
 from briskrl.envs.process import Memory
 from briskrl.envs.shard import Pace, check_same
@@ -50,7 +50,7 @@ class Pool:
         self.parked: list[Member] = []
         self.members: list[Member] = [Local(ids, self.num_envs, first_id) for ids in self.groups[:local]]
         self.tables = [table for ids in self.groups for table in [dict[int, Any]()] * len(ids)]
-        self.blocks: dict[int, tuple[Block, Any, Reader]] = {}
+        self.blocks: dict[int, tuple[Block, Any, Decoder]] = {}
         self.resets = 0  # tells one user of the pool that another has moved it
         self.attributes: dict[str, dict[int, Any]] = {}
         self._close = weakref.finalize(self, shut_down, self.members, self.parked, os.getpid())
@@ -272,14 +272,14 @@ class Pool:
             raise failure
         return results
 
-    def _deliver(self, mail: records.Mail, member: Member, block: Block) -> None:
+    def _deliver(self, update: info_codec.TableUpdate, member: Member, block: Block) -> None:
         for ids in self.groups if self.parked else [member.ids]:
             table = self.tables[ids.start]
-            if mail.fresh_table:
+            if update.clear_first:
                 table.clear()
-            table.update(mail.entries)
-        for array, leaf, cell, reference in mail.observations:
-            getattr(block, array)[leaf][divmod(cell, self.num_envs)] = records.thaw(table[reference])
+            table.update(update.entries)
+        for array, leaf, cell, reference in update.observations:
+            getattr(block, array)[leaf][divmod(cell, self.num_envs)] = info_codec.value_of(table[reference])
 
     def _ask(
         self,
@@ -323,11 +323,11 @@ class Pool:
             raise
         return worker
 
-    def reader(self, block: Block, rows: int | slice, ids: range) -> Reader:
+    def reader(self, block: Block, rows: int | slice, ids: range) -> Decoder:
         """For one row of some environments, or for several rows of all."""
         cells = rows, slice(ids.start, ids.stop)
-        own = block.records[cells].reshape(-1, records.RECORD_BYTES)
-        return Reader(block.layouts[cells], own, self.tables[ids.start : ids.stop])
+        own = block.info_slots[cells].reshape(-1, info_codec.SLOT_BYTES)
+        return Decoder(block.layouts[cells], own, self.tables[ids.start : ids.stop])
 
     def infos(self, block: Block) -> dict[str, Any]:
         """The infos of a full block, `[steps, num_envs]`."""

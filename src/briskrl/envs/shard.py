@@ -11,10 +11,10 @@ from numpy import ndarray
 
 from briskrl import specs, tree
 from briskrl.envs import moving
-from briskrl.envs.block import Block, Plan
-from briskrl.envs.records import Encoder, Mail
-from briskrl.envs.view import View
+from briskrl.envs.block import Block, Plan, action_reader, by_cell, flat_memory, is_discrete, writer
+from briskrl.envs.info_codec import Encoder, InfoArrays, TableUpdate
 from briskrl.errors import EnvError
+from briskrl.specs import Leaf
 
 IDLE = -1
 Pace = Callable[[int], None]
@@ -43,7 +43,7 @@ class Shard:
         self.first_id = first_id
         self.envs: list[gym.Env[Any, Any]] = []
         self.steppers: list[Callable[[Any], Any]] = []
-        self.views: dict[int, View] = {}
+        self.views: dict[int, _BlockView] = {}
         self.encoder = Encoder(local)
 
     def create(self, factories: Sequence[Callable[[], gym.Env[Any, Any]]]) -> dict[str, Any]:
@@ -88,15 +88,15 @@ class Shard:
             for index, (env, ended) in enumerate(held)
         ]
         self.encoder = Encoder(self.encoder.local)
-        self.encoder.mail.fresh_table = True
+        self.encoder.update.clear_first = True
 
     def attach(self, key: int, plan: Plan, buffer: Any) -> None:
-        self.views[key] = View(Block(plan, buffer), self.ids, self.encoder)
+        self.views[key] = _BlockView(Block(plan, buffer), self.ids, self.encoder)
 
     def detach(self, key: int) -> None:
         del self.views[key]
 
-    def reset(self, key: int, row: int, seeds: dict[int, int | None], options: Any) -> Mail | None:
+    def reset(self, key: int, row: int, seeds: dict[int, int | None], options: Any) -> TableUpdate | None:
         """Resets those of our environments that have an entry in `seeds`, into `obs[row]`."""
         view, n = self.views[key], self.num_envs
         self.encoder.forget()  # the infos of a rollout that was given up
@@ -106,7 +106,7 @@ class Shard:
             obs, info = env.reset(seed=seeds[i], options=options)
             self.steppers[i - self.ids.start] = env.step
             view.put_obs(row * n + i, obs)
-            self.encoder.write(view.sheet, view.plan.steps * n + i, info)
+            self.encoder.write(view.info_arrays, view.plan.steps * n + i, info)
 
         self._each("reset()", [i for i in self.ids if i in seeds], reset)
         return view.flush()
@@ -118,14 +118,14 @@ class Shard:
 
     def step(
         self, key: int, start: int, stop: int, pace: Pace | None = None, only: Container[int] | None = None
-    ) -> Mail | None:
+    ) -> TableUpdate | None:
         """Steps through rows `start` to `stop`, and calls `pace(row)` before each but the first.
 
         A simulator leaves the caches cold for us, so that each call into C here costs a microsecond, while
         plain bytecode, which it also runs, costs little.
         """
         view, n, running = self.views[key], self.num_envs, self.running
-        discrete, action, rewards, vectors, width, sheet = view.hot
+        discrete, action, rewards, vectors, width, info_arrays = view.hot
         steppers: list[Any] = self.steppers
         if only is not None:
             steppers = [step if i in only else None for i, step in zip(self.ids, steppers, strict=True)]
@@ -143,8 +143,8 @@ class Shard:
                         action(cell) if discrete is None else discrete[cell]
                     )
                     rewards[cell] = reward
-                    if info and sheet is not None:
-                        self.encoder.write(sheet, cell, info)
+                    if info and info_arrays is not None:
+                        self.encoder.write(info_arrays, cell, info)
                     if terminated or truncated:
                         view.ended.append(cell)
                         view.terminated[cell], view.truncated[cell] = terminated, truncated
@@ -168,11 +168,11 @@ class Shard:
             if pace:
                 pace(start)
         # Infos are read when the block is full, so they can wait until then, unless we may crash first.
-        if stop == view.plan.steps or self.eager or self.encoder.mail.observations:
+        if stop == view.plan.steps or self.eager or self.encoder.update.observations:
             return view.flush()
         return None
 
-    def _end(self, view: View, i: int, obs: Any) -> Any:
+    def _end(self, view: "_BlockView", i: int, obs: Any) -> Any:
         """Handles the end of an episode, and returns the observation for the next row."""
         plan, index = view.plan, i - self.ids.start
         if plan.mode is AutoresetMode.SAME_STEP:
@@ -182,7 +182,7 @@ class Shard:
             self.running[0] += plan.steps * self.num_envs  # a call of its own, to `timeout_s`
             obs, info = self.envs[index].reset()
             if plan.for_gymnasium:
-                self.encoder.write(view.sheet, plan.steps * self.num_envs + i, info)
+                self.encoder.write(view.info_arrays, plan.steps * self.num_envs + i, info)
         elif plan.mode is AutoresetMode.NEXT_STEP:
             self.steppers[index] = partial(self._reset_instead, index)
         return obs
@@ -240,6 +240,68 @@ class Shard:
         return EnvError(
             f"Environment {i} raised {type(error).__name__} in {activity}: {error}\n\n{trace}", [i]
         )
+
+
+class _BlockView:
+    """One shard's access to a block, by cell. Memoryviews take a scalar three times faster than arrays do."""
+
+    def __init__(self, block: Block, ids: range, encoder: Encoder) -> None:
+        self.block, self.plan, self.encoder = block, block.plan, encoder
+        self.reward, self.terminated, self.truncated, self.ends = (
+            array.reshape(-1).data for array in (block.reward, *block.flags[:2], block.ends)
+        )
+        layouts, slots = by_cell(block.layouts), by_cell(block.info_slots)
+        self.info_arrays = InfoArrays(layouts, slots, self.plan.info_keys, self.plan.for_gymnasium)
+        self.put_obs, self.put_final = self._writer("obs"), self._writer("final")
+        obs, action = self.plan.obs_spec, self.plan.action_spec
+        # What the inner loop needs. It takes a discrete action, and writes a vector, without a call.
+        self.hot: tuple[Any, ...] = (
+            by_cell(block.action[0]) if isinstance(action, Leaf) and is_discrete(action) else None,
+            action_reader(action, block.action),
+            self.reward,
+            flat_memory(by_cell(block.obs[0])) if isinstance(obs, Leaf) else None,
+            block.obs[0].shape[-1] if block.obs else 0,
+            None if self.plan.info_keys == () else self.info_arrays,
+        )
+        self.ended: list[int] = []
+        self.sparse = [array[..., ids.start : ids.stop] for array in (block.flags, block.layouts, block.ends)]
+
+    def clear(self) -> None:
+        """Zeroes what a step writes only when there is something to say."""
+        if self.info_arrays.written:
+            for array in self.sparse:
+                array.fill(0)
+            self.info_arrays.written = False
+        while self.ended:  # cheaper than a fill, in which the processes would fight over every cache line
+            cell = self.ended.pop()
+            self.terminated[cell] = self.truncated[cell] = False
+            self.ends[cell % self.plan.num_envs] = 0
+        self.encoder.trim()
+
+    def flush(self) -> TableUpdate | None:
+        """Completes the infos, and returns what the caller needs to read them."""
+        self.encoder.flush(self.info_arrays)
+        return self.encoder.take_update()
+
+    def _writer(self, name: str) -> Callable[[int, Any], None]:
+        targets = [
+            by_cell(array) if leaf.numeric else _ObjectSender(self.encoder, name, index, leaf)
+            for index, (leaf, array) in enumerate(
+                zip(tree.leaves(self.plan.obs_spec), getattr(self.block, name), strict=True)
+            )
+        ]
+        return writer(self.plan.obs_spec, targets, "obs")
+
+
+class _ObjectSender:
+    """Stands in for an array of objects that lives in the caller, and sends it what is assigned."""
+
+    def __init__(self, encoder: Encoder, array: str, index: int, leaf: Leaf) -> None:
+        self.encoder, self.array, self.index, self.leaf = encoder, array, index, leaf
+
+    def __setitem__(self, cell: int, value: Any) -> None:
+        reference = self.encoder.refer(value, "obs", self.leaf.path)
+        self.encoder.update.observations.append((self.array, self.index, cell, reference))
 
 
 def check_same(name: str, spaces: dict[int, gym.Space[Any]]) -> None:

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 from briskrl import errors, machine, specs, tree
 from briskrl.envs import sources
 from briskrl.envs.block import Plan, writer
-from briskrl.envs.columns import Column
+from briskrl.envs.infos import InfoBuilder
 from briskrl.envs.pool import Pool
 from briskrl.envs.worker import WorkerLost
 from briskrl.tree import Tree
@@ -203,15 +203,15 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def _read_ends(self, part: "_Part", done: np.ndarray) -> dict[str, Any]:
         """Where an episode ended, the step's outcome goes under `final_*`, and the reset's info in its place."""
-        column, cells = Column(), np.flatnonzero(done)
+        builder, cells = InfoBuilder(), np.flatnonzero(done)
         finals = [self._as_obs([_member(array, part.ids[i]) for array in self._block.final]) for i in cells]
-        column.add(("final_obs",), cells, specs.objects(finals))
-        final_info = column.add(("final_info",), cells, None)
+        builder.add(("final_obs",), cells, specs.objects(finals))
+        final_info = builder.add(("final_info",), cells, None)
         if np.count_nonzero(self._block.layouts):
             part.infos.add_to(final_info, done)
-            part.infos.add_to(column, ~done)
-            part.reset_infos.add_to(column, done)
-        return column.build(done.shape)
+            part.infos.add_to(builder, ~done)
+            part.reset_infos.add_to(builder, done)
+        return builder.build(done.shape)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method, or reads an attribute, of each environment."""

@@ -1,7 +1,7 @@
 """A shard behind one interface, in a worker process or in the caller's own.
 
 The caller gives an order (`begin` or `ask`) and later takes its result (`finish`). To a worker, an order to
-step is four words in shared memory and a semaphore; only other orders and `Mail` use the pipe. A *paced* order
+step is four words in shared memory and a semaphore; only other orders and `TableUpdate`s use the pipe. A *paced* order
 pauses after each row, and `go_on`, which is the semaphore alone, orders the next.
 """
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from briskrl.envs import columns
+from briskrl.envs.infos import unbatch
 from briskrl.envs.sources import wrapper_names
 from briskrl.envs.vector import VectorEnv
 
@@ -22,7 +22,7 @@ class Sb3Pool(VecEnv):
                 "briskrl resets all environments with the same options. Use set_attr for their own."
             )
         obs, info = self.envs.reset(seed=self._seeds, options=self._options[0] or None)
-        self.reset_infos = [columns.row(info, i) for i in range(self.num_envs)]
+        self.reset_infos = unbatch(info, range(self.num_envs))
         self._reset_seeds()
         self._reset_options()
         return obs
@@ -32,7 +32,7 @@ class Sb3Pool(VecEnv):
 
     def step_wait(self) -> Any:
         obs, reward, terminated, truncated, info = self.envs.step(self.actions)
-        infos = [columns.row(info, i) for i in range(self.num_envs)]
+        infos = unbatch(info, range(self.num_envs))
         for i, own in enumerate(infos):
             if "final_obs" in own:
                 infos[i] = own.pop("final_info") | {"terminal_observation": own.pop("final_obs")}

@@ -6,7 +6,7 @@ import numpy as np
 from tianshou.env import BaseVectorEnv
 
 from briskrl import specs, tree
-from briskrl.envs import columns
+from briskrl.envs.infos import unbatch
 from briskrl.envs.vector import VectorEnv
 
 
@@ -26,7 +26,7 @@ class TianshouPool(BaseVectorEnv):
             seed=self.seeds if seed is None else seed, options={**(options or {}), "reset_mask": mask}
         )
         self.seeds = [None if i in ids else seed for i, seed in enumerate(self.seeds)]
-        return self._rows(obs, ids), specs.objects([columns.row(info, i) for i in ids])
+        return self._rows(obs, ids), specs.objects(unbatch(info, ids))
 
     def step(self, action: Any, id: Any = None) -> Any:
         ids = self._ids(id)
@@ -36,7 +36,7 @@ class TianshouPool(BaseVectorEnv):
             spread = np.zeros(self.env_num, int)
             spread[ids] = range(len(ids))
             obs, *outcome, info = self.envs.step_some(action[spread], ids)
-        infos = specs.objects([columns.row(info, i) | {"env_id": i} for i in ids])
+        infos = specs.objects([own | {"env_id": i} for i, own in zip(ids, unbatch(info, ids), strict=True)])
         return self._rows(obs, ids), *(array[ids] for array in outcome), infos
 
     def _rows(self, obs: Any, ids: list[int]) -> np.ndarray:
