@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from streams import assert_same, buffer_of, column
 
-from briskrl.replay.sumtree import SumTree
+from briskrl.replay.samplers import SumTree
 
 
 def prioritized(priorities, **options):

@@ -23,8 +23,8 @@ _MANIFEST = "buffer.json"
 
 
 @dataclass
-class Filled:
-    """The first `rows` of a column, to be saved piece by piece. It is read back as a `Saved`."""
+class ColumnToSave:
+    """The first `rows` of a column, to be saved piece by piece. It is read back as a `SavedColumn`."""
 
     column: Column
     rows: int
@@ -75,7 +75,7 @@ class _Writer:
 
     def encode(self, value: Any) -> Any:
         def special(item: Any) -> tuple[str, Any] | None:
-            return ("column", self._store(item.column, item.rows)) if type(item) is Filled else None
+            return ("column", self._store(item.column, item.rows)) if type(item) is ColumnToSave else None
 
         try:
             return jsonable.encode(value, special, self.allow_pickle)
@@ -103,15 +103,17 @@ class _Reader:
     allow_pickle: bool
 
     def decode(self, value: Any) -> Any:
-        def column(content: list[Any]) -> Saved:
+        def column(content: list[Any]) -> SavedColumn:
             name, rows, shape, descr = content
-            return Saved(self, name, rows, shape, descr_to_dtype(descr))
+            return SavedColumn(self, name, rows, shape, descr_to_dtype(descr))
 
         return jsonable.decode(value, {"column": column}, self.allow_pickle)
 
 
 @dataclass
-class Saved:
+class SavedColumn:
+    """A column in an open archive, which has not been read yet."""
+
     reader: _Reader
     name: str
     rows: int

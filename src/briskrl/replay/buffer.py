@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from briskrl.collect.rollout import Rollout
+from briskrl.envs import infos
 from briskrl.errors import count, unknown
 from briskrl.replay import archive
 from briskrl.replay.batch import Batch, Prefetcher, deliver, resolve, stage
@@ -100,7 +101,7 @@ class ReplayBuffer:
         if type(rollout.reward) is not np.ndarray:
             rollout = rollout.to(None)
         info_keys, extras_keys = self._settings["info_keys"], self._settings["extras_keys"]
-        info = {} if info_keys == [] else _chosen_info(rollout.info, info_keys)
+        info = {} if info_keys == [] else infos.select(rollout.info, info_keys)
         extras = {} if extras_keys == [] else _chosen_extras(rollout.extras, extras_keys)
         with self._lock:
             self._prefetcher.wait()
@@ -247,12 +248,6 @@ def _number(name: str, value: Any, most: float) -> float:
 
 def _keys(keys: Sequence[str] | None) -> list[str] | None:
     return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
-
-
-def _chosen_info(info: dict[str, Tree], keys: list[str] | None) -> dict[str, Tree]:
-    if keys is None:
-        return info
-    return {name: info[name] for key in keys for name in (key, f"_{key}") if name in info}
 
 
 def _chosen_extras(extras: dict[str, Tree], keys: list[str] | None) -> dict[str, Tree]:

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import numba
 import numpy as np
 
-from briskrl.replay.archive import Filled
+from briskrl.replay.archive import ColumnToSave
 from briskrl.replay.links import NONE, PREVIOUS, SLOT, SOURCE, SUCCESSOR, Placement
-from briskrl.replay.storage import Storage, chunks, row_bytes
+from briskrl.replay.storage import Storage, copy_rows, row_bytes
 
 _NO_BYTES = np.empty((0, 1, 0), np.uint8)
 
@@ -78,13 +78,13 @@ class Frames:
             frames[in_spare[0, :spills]] = self.spare.take(in_spare[1, :spills], 0)
         return frames.reshape((2, *batch, *self.shape))
 
-    def columns(self, filled: int) -> dict[str, Filled]:
+    def columns(self, filled: int) -> dict[str, ColumnToSave]:
         top = int(self.counts[1])
         in_main = min(top, len(self.main))
         return {
-            "pointers": Filled(self.pointers, filled),
-            "main": Filled(self.main, in_main),
-            "spare": Filled(self.spare, top - in_main),
+            "pointers": ColumnToSave(self.pointers, filled),
+            "main": ColumnToSave(self.main, in_main),
+            "spare": ColumnToSave(self.spare, top - in_main),
         }
 
     def restore(self, saved: dict[str, Any], filled: int) -> None:
@@ -104,8 +104,7 @@ class Frames:
         rows = max(frames - len(self.main), 2 * len(old), len(self.main) // 256)
         self.storage.check_room("Keeping the observations that no two steps share", rows * row_bytes(old))
         spare = self.storage.column((rows, *self.frame), old.dtype)
-        for slots in chunks(old, len(old)):
-            spare[slots] = old.take(slots, 0)
+        copy_rows(old, spare, len(old))
         more = (0, rows - len(old))
         self.spare, self.uses, self.free = spare, np.pad(self.uses, more), np.pad(self.free, more)
 

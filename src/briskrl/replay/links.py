@@ -39,13 +39,6 @@ class Placement:
     tails: np.ndarray  # [streams, 2]: the step that continues each, and its last id.
 
 
-def by_cell(leaf: np.ndarray) -> np.ndarray:
-    """`[steps, num_envs, ...]` with its first two axes flattened."""
-    if len(leaf) == 1:  # A quarter of the cost of a reshape.
-        return leaf[0]
-    return leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:])
-
-
 class Links:
     def __init__(self, rows: np.ndarray) -> None:
         self.rows = rows

@@ -96,3 +96,8 @@ def chunks(column: Column, rows: int) -> Iterator[np.ndarray]:
     step = max(1, _CHUNK_BYTES // max(8, row_bytes(column)))
     for start in range(0, rows, step):
         yield np.arange(start, min(start + step, rows))
+
+
+def copy_rows(source: Column, target: Column, rows: int) -> None:
+    for slots in chunks(source, rows):
+        target[slots] = source.take(slots, 0)

@@ -6,13 +6,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from briskrl import tree
+from briskrl import specs, tree
 from briskrl.collect.rollout import Rollout
-from briskrl.replay.archive import Filled
+from briskrl.envs import infos
+from briskrl.envs.block import by_cell
+from briskrl.replay.archive import ColumnToSave
 from briskrl.replay.frames import Frames, Pending
-from briskrl.replay.infos import Infos
-from briskrl.replay.links import ROW, Links, Placement, by_cell
-from briskrl.replay.storage import Column, Storage, row_bytes
+from briskrl.replay.links import ROW, Links, Placement
+from briskrl.replay.storage import Column, Storage, blank, chunks, copy_rows, row_bytes
 from briskrl.tree import Path, Tree
 
 # What `prepare` hands to `write`: the placement, each pool's new frames, the other columns' new rows, and
@@ -48,7 +49,7 @@ class Transitions:
         self.links = Links(storage.array((capacity,), ROW))
         self.frames = {path: Frames(storage, capacity, obs[path], depths[path]) for path in obs}
         self.plain = tree.map(lambda like: storage.column((capacity, *like.shape[1:]), like.dtype), plain)
-        self.infos = Infos(storage, capacity)
+        self.infos = _InfoColumns(storage, capacity)
         self._pools, self._columns = list(self.frames.values()), tree.leaves(self.plain)
         self._as_obs = tree.builder(layout["obs"])
         self._as_action = tree.builder(layout["action"])
@@ -127,7 +128,7 @@ class Transitions:
             "layout": self.layout,
             "links": self.links.state(),
             "frames": {path: pool.columns(filled) for path, pool in self.frames.items()},
-            **tree.map(lambda column: Filled(column, filled), columns),
+            **tree.map(lambda column: ColumnToSave(column, filled), columns),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -139,6 +140,64 @@ class Transitions:
         )
         columns = {"rows": self.links.rows, "plain": self.plain, "info": self.infos.columns}
         tree.map(lambda column, saved: saved.read_into(column), columns, state)
+
+
+class _InfoColumns:
+    """The columns of `info`, whose keys come and go and whose types change from one rollout to the next."""
+
+    def __init__(self, storage: Storage, capacity: int) -> None:
+        self.storage, self.capacity = storage, capacity
+        self.columns: dict[Any, Tree] = {}
+
+    def prepare(self, info: dict[Any, Tree], rows: int, filled: int) -> dict[Any, Tree]:
+        """Adds and widens columns until they can hold `info`, and returns it with exactly their structure."""
+        self.columns, values = self._fit(self.columns, info, rows, filled)
+        return values
+
+    def _fit(self, column: Tree, value: Tree, rows: int, filled: int) -> tuple[Tree, Tree]:
+        if value is None:
+            return column, tree.map(lambda leaf: blank((rows, *leaf.shape[1:]), leaf.dtype), column)
+        if isinstance(value, dict) and isinstance(column, dict | None):
+            # Users' own arrays come without masks, and nothing else would tell a missing value from a zero.
+            bare = [f"_{key}" for key in infos.value_keys(value) if f"_{key}" not in value]
+            column, value = column or {}, value | {mask: np.ones(rows, bool) for mask in bare}
+            pairs = {key: self._fit(column.get(key), value.get(key), rows, filled) for key in column | value}
+            return {key: pair[0] for key, pair in pairs.items()}, {
+                key: pair[1] for key, pair in pairs.items()
+            }
+        if not isinstance(value, np.ndarray):
+            value = _as_objects(value, rows)
+        if column is None:
+            return self.new_column(value.shape[1:], value.dtype), value
+        if isinstance(column, dict) or column.shape[1:] != value.shape[1:]:
+            if isinstance(column, dict) or column.shape[1:] or not column.dtype.hasobject:
+                slots = np.arange(filled)
+                old = tree.map(lambda leaf: leaf.take(slots, 0), column)
+                column = self.new_column((), np.dtype(object))
+                column[slots] = _as_objects(old, filled)
+            return column, _as_objects(value, rows)
+        if column.dtype != value.dtype:
+            column = self._widen(column, value, filled)
+        return column, value
+
+    def _widen(self, column: Column, value: np.ndarray, filled: int) -> Column:
+        dtype = infos.common_dtype([np.empty_like(value[:0], column.dtype), value])
+        stored = (column.take(slots, 0) for slots in chunks(column, filled))
+        if dtype is None or (dtype != column.dtype and infos.would_round(stored, dtype)):
+            dtype = np.dtype(object)
+        if dtype == column.dtype:
+            return column
+        wider = self.new_column(column.shape[1:], dtype)
+        copy_rows(column, wider, filled)
+        return wider
+
+    def new_column(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Column:
+        self.storage.check_room("A key of info", self.capacity * row_bytes(np.empty((0, *shape), dtype)))
+        return self.storage.column((self.capacity, *shape), dtype)
+
+
+def _as_objects(values: Tree, rows: int) -> np.ndarray:
+    return specs.objects(infos.unbatch(values, range(rows)))
 
 
 class _Expected:
