@@ -1,12 +1,14 @@
 import copy
 import random
 import re
+from dataclasses import asdict, dataclass
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from stored import rows
 from torch import nn
 from toys import Counter, Cue, Match
 
@@ -142,6 +144,68 @@ def test_settings_go_over_the_preset_which_goes_over_the_spaces_defaults():
         assert (run.settings.lam, run.settings.gamma, run.settings.entropy_weight) == (0.5, 0.98, 0)
     with Run("ppo", Match, workers=0) as run:
         assert run.settings.entropy_weight == 0.01
+
+
+def settings_of(algo, env, **options):
+    with Run(algo, env, workers=0, **options) as run:
+        return asdict(run.settings)
+
+
+@pytest.mark.parametrize(("env", "entropy_weight"), [("CartPole-v1", 0), (Match, 0.01)])
+def test_a_class_gets_the_presets_of_the_algorithm_that_it_is_or_derives_from(env, entropy_weight):
+    class Derived(algos.PPO):
+        pass
+
+    by_name = settings_of("ppo", env)
+    assert by_name["entropy_weight"] == entropy_weight and by_name != asdict(algos.PPOSettings(workers=0))
+    assert settings_of(algos.PPO, env) == settings_of(Derived, env) == by_name
+
+
+def test_a_class_gets_the_presets_of_its_nearest_built_in_base():
+    class Derived(algos.Rainbow):
+        pass
+
+    assert presets.for_env(Derived, "CartPole-v1") == presets.PRESETS["rainbow"]["CartPole"]
+
+
+def test_a_field_that_a_users_settings_declare_goes_over_presets_and_under_keywords():
+    class Derived(algos.PPO):
+        @dataclass(frozen=True, kw_only=True)
+        class Settings(algos.PPOSettings):
+            gamma: float = 0.99  # the built-in default, but now asked for
+            entropy_weight: float = 0.5
+            lam: float = 0.1
+
+    settings = settings_of(Derived, "CartPole-v1", lam=0.2)
+    assert [settings[name] for name in ("gamma", "entropy_weight", "lam", "epochs")] == [0.99, 0.5, 0.2, 20]
+
+
+def test_a_preset_is_left_out_where_the_settings_lack_its_field():
+    class Derived(algos.PPO):
+        Settings = algos.OnPolicySettings
+
+    assert presets.PRESETS["ppo"]["Taxi"] == {"epochs": 4, "lr": 2e-3}
+    assert presets.for_env(Derived, "Taxi-v4") == {"lr": 2e-3}
+
+
+def test_a_metric_keeps_its_latest_value_in_callbacks_rows_and_resumes(tmp_path):
+    class Sometimes(algos.PPO):
+        def update(self, rollout):
+            metrics = super().update(rollout)
+            return (
+                metrics | {"rare": torch.tensor(self.progress)} if self.progress in (0.25, 0.5) else metrics
+            )
+
+    seen = []
+    own = {
+        "algo": Sometimes,
+        "env": "CartPole-v1",
+        "callback": lambda run: seen.append(run.metrics.get("rare")),
+    }
+    options = {"steps": 32, "num_envs": 2, "rollout_steps": 4, "epochs": 1, "log_every_steps": 8}
+    briskrl.train(**own, run_dir=tmp_path, **options, **QUICK)
+    briskrl.resume(tmp_path, 40, **own, progress=False)
+    assert seen == [row.get("rare") for row in rows(tmp_path)] == [None, 0.25, 0.5, 0.5, 0.5]
 
 
 def test_every_preset_is_valid():

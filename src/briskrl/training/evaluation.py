@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from briskrl import specs, tree
-from briskrl.algos.settings import Settings
+from briskrl.algos.settings import Settings, builtin_value
 from briskrl.collect.collector import Collector
 from briskrl.compiler import run_settings
 from briskrl.envs.sources import Wrapper, exists
@@ -81,7 +81,7 @@ def evaluate(
     """
     episodes, max_episode_steps = count("episodes", episodes), count("max_episode_steps", max_episode_steps)
     options = {"workers": workers, "env_kwargs": env_kwargs, "wrappers": wrappers, "timeout_s": timeout_s}
-    with _open_collector(agent, env, min(episodes, _NUM_ENVS), seed=seed, **options) as collector:
+    with _evaluation_collector(agent, env, min(episodes, _NUM_ENVS), seed=seed, **options) as collector:
         collector.deterministic = deterministic
         evaluation = _play(collector, episodes, max_episode_steps)
     assert evaluation
@@ -98,7 +98,7 @@ def can_wrap(env: Any) -> bool:
     return not (exists(env) and hasattr(env, "num_envs"))
 
 
-def _open_collector(agent: Any, env: Any, copies: int, **options: Any) -> Collector:
+def _evaluation_collector(agent: Any, env: Any, copies: int, **options: Any) -> Collector:
     """A deterministic collector, of that many `copies` if `env` is an id or a factory."""
     is_agent = isinstance(agent, Agent)
     if is_agent and can_wrap(env):
@@ -174,7 +174,7 @@ class Evaluator:
             asked = eval_env is not None or settings.target_return is not None
             every_steps = max(settings.steps // 10, 1 if asked else _LEAST_APART_STEPS)
         self.every_steps: int = every_steps if every_steps <= settings.steps else 0
-        self.episodes, self._jit = settings.eval_episodes, settings.jit
+        self.episodes, self._jit = settings.eval_episodes, builtin_value(settings, "jit")
         if exists(eval_env) and eval_env is env:
             raise ValueError("eval_env is the very environment that is trained on. Pass a second one.")
         if self.every_steps and eval_env is None and exists(env):
@@ -195,7 +195,7 @@ class Evaluator:
         # No more environments than training has, and as few as end in the same number of turns.
         copies = math.ceil(self.episodes / math.ceil(self.episodes / settings.num_envs))
         self._seed = int(np.random.SeedSequence(settings.seed, spawn_key=(1,)).generate_state(1)[0] >> 2)
-        self._collector = _open_collector(agent, env, copies, seed=self._seed, **options)
+        self._collector = _evaluation_collector(agent, env, copies, seed=self._seed, **options)
 
     def evaluate(self, interrupted: Callable[[], Any]) -> Evaluation | None:
         assert self._collector

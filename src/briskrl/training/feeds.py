@@ -6,7 +6,7 @@ of each environment in one `run.collect()`. Its `advance(run)` is one round, and
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -45,7 +45,7 @@ class Loop(Protocol):
 
     def collect_with_pauses(self, steps: int, between: Callable[[int], None]) -> Rollout: ...
 
-    def update(self, data: Any) -> Mapping[str, Any]: ...
+    def update(self, data: Any) -> None: ...
 
 
 class Rollouts:
@@ -217,7 +217,7 @@ class Dataset:
         self.rng = options["seed"]
         self.buffer = load_dataset(settings.dataset, options)
         for batch in self.buffer.epoch(_CHECK_ROWS):
-            _check_finite(batch)
+            _check_dataset_rows(batch)
         self.example = self.buffer.sample(1)
 
     def advance(self, run: Loop) -> None:
@@ -235,7 +235,7 @@ class Dataset:
         self.rng.bit_generator.state = state["rng"]
 
 
-def _check_finite(batch: Batch) -> None:
+def _check_dataset_rows(batch: Batch) -> None:
     for root in ("obs", "action", "reward", "next_obs"):
         for path, leaf in tree.flatten(getattr(batch, root)).items():
             if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():

@@ -18,7 +18,7 @@ from torch import nn
 from briskrl import algos, devices, tree
 from briskrl import wrappers as built_in
 from briskrl.algos.parts import Algorithm
-from briskrl.algos.settings import Settings
+from briskrl.algos.settings import Settings, builtin_value
 from briskrl.collect.actors.parallel import ParallelCollector
 from briskrl.collect.collector import Collector, Pauses
 from briskrl.collect.rollout import Rollout, join
@@ -65,7 +65,7 @@ class Run:
         # Spread out, so that neither the next seed's run nor an evaluation shares an environment's seed.
         env_seed, *torch_seeds = (np.random.SeedSequence(settings.seed).generate_state(3) >> 2).tolist()
         self.feed = FEEDS[settings.learns_from](settings)
-        self.envs = _open_collector(
+        self.envs = _training_collector(
             env,
             seed=env_seed,
             copy=False,
@@ -101,9 +101,10 @@ class Run:
         self.evaluation: Evaluation | None = None
         self.scores: dict[str, float] = {}  # the latest and the best evaluation
         self._bind_update()
+        self._jit = builtin_value(self.settings, "jit")
         self._stopped = False
         self._seconds = 0.0
-        self._learned: Mapping[str, Any] = {}
+        self._learned: dict[str, Any] = {}  # the latest value of each metric that an update has returned
 
     @property
     def finished(self) -> bool:
@@ -117,7 +118,7 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The counters, the mean return of the last 100 episodes, evaluations, infos, and the last update's."""
+        """The counters, the mean return of the last 100 episodes, evaluations, infos, and the algorithm's."""
         counters = {"steps": self.agent.steps, "updates": self.agent.updates, "episodes": self.episodes}
         recent = {"return": float(np.mean(self.recent_returns))} if self.recent_returns else {}
         own = counters | recent | self.scores | self.infos.means
@@ -133,7 +134,7 @@ class Run:
         """One round of collecting and learning."""
         start = time.perf_counter()
         self.algo.progress = self.agent.steps / self.settings.steps
-        with self._own_torch(), run_settings(self.settings.jit, self.settings.cuda_graphs):
+        with self._own_torch(), run_settings(self._jit, self.settings.cuda_graphs):
             self.feed.advance(self)
         self._seconds += time.perf_counter() - start
 
@@ -156,12 +157,11 @@ class Run:
         self.infos.add(rollout)
         return rollout
 
-    def update(self, data: Any) -> Mapping[str, Any]:
+    def update(self, data: Any) -> None:
         if self._bound is not self.algo:
             self._bind_update()
-        self._learned = self._update(data) or {}
+        self._learned |= self._update(data) or {}
         self.agent.updates += 1
-        return self._learned
 
     def _bind_update(self) -> None:
         self._bound = self.algo
@@ -227,7 +227,7 @@ class Run:
             yield
 
 
-def _open_collector(
+def _training_collector(
     env: Any, wrappers: Sequence[Wrapper] = (), info_keys: Sequence[str] = (), **options: Any
 ) -> Collector:
     """A collector with no policy yet, with Atari preprocessing and `action_mask` where they apply."""
@@ -272,8 +272,8 @@ def _collector_options(settings: Settings, steps: int) -> dict[str, Any]:
 
 def use_jit(policy: Any, settings: Settings) -> None:
     """For the policy of a user's algorithm, which also acts outside the loop: in evaluations, agents and actors."""
-    if isinstance(policy, ActorPolicy) and settings.jit != "auto":
-        policy.step.mode = settings.jit
+    if isinstance(policy, ActorPolicy) and (jit := builtin_value(settings, "jit")) != "auto":
+        policy.step.mode = jit
 
 
 class _Acting:
@@ -292,7 +292,7 @@ class _Acting:
             elif device.type == "cuda" and settings.learns_from == "rollouts":
                 envs.device = envs.store_device = device  # so that each observation crosses once
             if self.copied or settings.cuda_graphs:
-                policy = ActorPolicy(module, settings.cuda_graphs, settings.jit)
+                policy = ActorPolicy(module, settings.cuda_graphs, builtin_value(settings, "jit"))
         elif not settings.actors and act_device != device:
             raise ValueError(
                 "act_device needs actors, or an algorithm whose policy is a briskrl.nn.ActorPolicy."

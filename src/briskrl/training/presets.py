@@ -1,10 +1,12 @@
 """Settings that are known to work, as data: by environment, and failing that by its spaces."""
 
+from dataclasses import fields
 from typing import Any
 
 from gymnasium import spaces
 
-from briskrl import specs, tree
+from briskrl import algos, specs, tree
+from briskrl.algos.settings import own_fields
 from briskrl.envs.sources import is_atari
 from briskrl.spaces import is_image
 
@@ -173,7 +175,7 @@ _FAMILIES = {
 
 def for_env(algo: str | type, env: Any) -> dict[str, Any]:
     """The preset of the environment's family, under its own."""
-    if not isinstance(algo, str) or not isinstance(env, str):
+    if not isinstance(env, str):
         return {}
     name, versioned, _ = env.rpartition(":")[2].partition("-v")
     if ":" in env and not versioned:  # a factory, whatever its name
@@ -181,21 +183,28 @@ def for_env(algo: str | type, env: Any) -> dict[str, Any]:
     family = (
         "atari" if is_atari(env) else next((key for key, names in _FAMILIES.items() if name in names), "")
     )
-    presets = PRESETS.get(algo, {})
-    return presets.get(family, {}) | presets.get(name, {})
+    return _chosen(PRESETS, algo, [family, name])
 
 
 def for_spaces(
     algo: str | type, obs_space: spaces.Space[Any], action_space: spaces.Space[Any]
 ) -> dict[str, Any]:
+    actions = [leaf.space for leaf in tree.leaves(specs.of(action_space))]
+    images = [is_image(leaf.space) for leaf in tree.leaves(specs.of(obs_space))]
     holds = {
-        "discrete actions": not any(isinstance(leaf.space, spaces.Box) for leaf in _leaves(action_space)),
-        "images": any(is_image(leaf.space) for leaf in _leaves(obs_space)),
-        "only images": all(is_image(leaf.space) for leaf in _leaves(obs_space)),
+        "discrete actions": not any(isinstance(space, spaces.Box) for space in actions),
+        "images": any(images),
+        "only images": all(images),
     }
-    defaults = SPACE_DEFAULTS.get(algo, {}) if isinstance(algo, str) else {}
-    return {name: value for kind, values in defaults.items() if holds[kind] for name, value in values.items()}
+    return _chosen(SPACE_DEFAULTS, algo, [kind for kind in holds if holds[kind]])
 
 
-def _leaves(space: spaces.Space[Any]) -> list[specs.Leaf]:
-    return tree.leaves(specs.of(space))
+def _chosen(table: dict[str, dict[str, dict[str, Any]]], algo: str | type, keys: list[str]) -> dict[str, Any]:
+    """The entries `keys`, later over earlier, of the built-in algorithm that `algo` is or derives from.
+
+    A user's class gets no value for a field that its `Settings` lacks, or declares itself.
+    """
+    entries = table.get(algos.builtin_name(algo) or "", {})
+    settings_class: Any = algos.settings_class(algo)
+    names = {field.name for field in fields(settings_class)} - own_fields(settings_class)
+    return {name: value for key in keys for name, value in entries.get(key, {}).items() if name in names}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from briskrl import algos, jsonable
-from briskrl.algos.settings import CHANGEABLE
+from briskrl.algos.settings import CHANGEABLE, own_fields
 from briskrl.errors import EnvError, unknown
 from briskrl.nn.randomness import seeded
 from briskrl.nn.trunk import Network
@@ -140,12 +140,14 @@ def _arguments(record: Record, given: dict[str, Any]) -> dict[str, Any]:
     if "callback" in record.own and "callback" not in given:
         warnings.warn(f"The run goes on without its callback, {record.own['callback']}.", stacklevel=3)
     arguments = record.recall([*record.arguments, *record.own.keys() - {"callback"}], given)
-    settings_class = algos.settings_class(load_algo(arguments["algo"]))
+    settings_class: Any = algos.settings_class(load_algo(arguments["algo"]))
     defaults = {field.name: field for field in fields(settings_class)}
-    for name in given.keys() - {*CODE, *COLLECTOR_OPTIONS, *CHANGEABLE, *record.own}:
+    # A user's own field called `jit` means something else, and may shape learning.
+    changeable = [name for name in CHANGEABLE if name != "jit" or name not in own_fields(settings_class)]
+    for name in given.keys() - {*CODE, *COLLECTOR_OPTIONS, *changeable, *record.own}:
         if name not in defaults:
             raise unknown("setting", name, defaults)
-        raise ValueError(f"{name} cannot change when a run resumes. These can: {', '.join(CHANGEABLE)}.")
+        raise ValueError(f"{name} cannot change when a run resumes. These can: {', '.join(changeable)}.")
     # A setting that is newer than the run gets its plain default, and not today's preset.
     settings = settings_class.of(**{name: x for name, x in arguments.items() if name in defaults})
     return {name: getattr(settings, name) for name in defaults} | arguments | given
