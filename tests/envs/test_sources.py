@@ -4,10 +4,11 @@ import sys
 import textwrap
 import threading
 
+import gymnasium as gym
 import pytest
 from toys import Counter
 
-from briskrl import Collector, make_vec
+from briskrl import Collector, ParallelCollector, make_vec
 
 SCRIPT = """
 import dataclasses, multiprocessing, sys, threading
@@ -91,10 +92,55 @@ def test_a_module_may_lie_in_the_current_folder(tmp_path, monkeypatch):
 
 def test_a_factory_may_make_an_id_that_an_import_in_the_caller_registered():
     import ale_py  # noqa: F401
-    import gymnasium as gym
 
     with make_vec(lambda: gym.make("ALE/Pong-v5"), workers=1) as envs:
         assert envs.single_observation_space.shape == (210, 160, 3)
+
+
+REGISTERING = """
+import gymnasium, toys
+
+seen = "Packaged-v0" in gymnasium.registry
+
+class Packaged(toys.Counter):
+    pass
+
+gymnasium.register("Packaged-v0", Packaged, kwargs={"length": 5}, disable_env_checker=True)
+"""
+
+
+@pytest.fixture
+def packaged(tmp_path, monkeypatch):
+    """The entry of an id that a module registers when it is imported, as it is in this process."""
+    (tmp_path / "registering.py").write_text(REGISTERING)
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("registering")
+    yield gym.spec("Packaged-v0")
+    del gym.registry["Packaged-v0"], sys.modules["registering"]
+
+
+def test_a_worker_imports_nothing_for_an_id_that_it_does_not_make(packaged):
+    with make_vec(lambda: Counter(3 + ("registering" in sys.modules)), workers=1) as envs:
+        assert envs.get_attr("length") == (3,)
+
+
+def test_the_callers_entry_holds_when_a_worker_imports_the_module_that_registers_it(packaged):
+    def make():
+        module = importlib.import_module("registering")
+        env = gym.make("Packaged-v0")
+        env.seen = module.seen
+        return env
+
+    packaged.kwargs["length"] = 9
+    with make_vec(make, 2, workers=1) as envs:
+        assert envs.get_attr("length") == (9, 9)
+        assert envs.get_attr("seen") == (False, False)
+
+
+def test_the_workers_of_an_actor_know_the_callers_ids(packaged):
+    packaged.kwargs["length"] = 2
+    with ParallelCollector(lambda: gym.make("Packaged"), steps=4, actors=1, workers=1) as collector:
+        assert next(collector).episodes.lengths.tolist() == [2, 2]
 
 
 def test_a_file_gives_a_factory_or_an_id_and_may_import_its_neighbours(tmp_path):

@@ -22,6 +22,8 @@ from briskrl.envs import moving
 # there would overwrite the methods of the caller's own class with copies.
 _lent: dict[int, type] = {}
 _borrowed: dict[type, int] = {}
+# In a worker or an actor: the caller's registry entries, packed, by their ids.
+_caller_specs: dict[str, bytes] = {}
 
 
 def _lent_class(key: int) -> type:
@@ -107,14 +109,17 @@ class Surroundings:
             with contextlib.suppress(AttributeError):
                 self.files[name] = object.__getattribute__(module, "__dict__").get("__file__")
         self.specs = {}
-        for name, spec in gym.registry.items():
+        for name in [*gym.registry, *_caller_specs]:
             with contextlib.suppress(Exception):  # an id that cannot travel only matters if it is used
+                spec = unpack(_caller_specs[name]) if name in _caller_specs else gym.registry[name]
                 self.specs[name] = pack(portable(spec))
 
     def install(self) -> None:
         sys.meta_path.append(self)
+        _caller_specs.update(self.specs)
         # Only `make` learns of the ids, each when it is asked for. In the registry they would cost the imports
-        # of all, and upset packages that look there while they register their own, as MyoSuite does.
+        # of all, upset packages that look there while they register their own, as MyoSuite does, and be
+        # overwritten by any package that a factory imports.
         own, specs = registration._find_spec, self.specs
 
         def find(env_id: str) -> EnvSpec:
