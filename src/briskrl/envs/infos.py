@@ -62,7 +62,17 @@ def unbatch(values: Tree, indices: Sequence[Any]) -> list[Any]:
     return own
 
 
-def is_number(value: Any) -> bool:
+def numbers(info: Info, prefix: str = "") -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each `(name, values, mask)`, with the mask true only at numbers. Nested keys are named `outer/inner`."""
+    for key, values, mask in items(info):
+        if isinstance(values, dict):
+            yield from numbers(values, f"{prefix}{key}/")
+        elif mask is not None:
+            numeric = np.vectorize(_is_number)(values) if values.dtype.hasobject else True
+            yield f"{prefix}{key}", values, mask & numeric
+
+
+def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number | np.bool_)
 
 
@@ -71,7 +81,7 @@ def batch(values: Any, n: int) -> np.ndarray:
     if not (isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim)):
         values = [values[()] if isinstance(values, np.ndarray) else values] * n
     if isinstance(values, list):
-        values = np.array(values) if all(map(is_number, values)) else specs.objects(values)
+        values = np.array(values) if all(map(_is_number, values)) else specs.objects(values)
     return values.copy() if values.dtype.kind in "biufc" else copy.deepcopy(values.astype(object))
 
 

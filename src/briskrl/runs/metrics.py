@@ -5,14 +5,13 @@ import importlib.util
 import io
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from briskrl.collect.rollout import Rollout
+from briskrl.envs import infos
 from briskrl.runs.interruptions import replace_file, writing
 
 FILE = "metrics.csv"
@@ -46,7 +45,7 @@ class InfoMeans:
             return
         rollout = rollout.to(None)
         self.unseen -= rollout.info.keys()
-        for name, values, reported in _numbers(rollout.info, self.keys):
+        for name, values, reported in infos.numbers(infos.select(rollout.info, self.keys)):
             for kind, chosen in (("info", values[reported]), ("final", values[reported & rollout.done])):
                 if chosen.size:
                     total, count = self.sums.get(f"{kind}/{name}", (0.0, 0))
@@ -55,20 +54,6 @@ class InfoMeans:
     @property
     def means(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self.sums.items()}
-
-
-def _numbers(info: dict[Any, Any], keys: Iterable[Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """The name, values and mask of each entry under `keys` that is numeric."""
-    for key in keys:
-        values, mask = info.get(key), info.get(f"_{key}")
-        if isinstance(values, dict):
-            yield from _numbers(values, values, f"{prefix}{key}/")
-        elif values is not None and mask is not None:
-            if values.dtype.hasobject:  # numbers among other things, such as None
-                mask = mask & np.vectorize(lambda x: isinstance(x, int | float | np.number | np.bool_))(
-                    values
-                )
-            yield f"{prefix}{key}", values, mask
 
 
 class Writer:
