@@ -91,11 +91,11 @@ def _prepare(envs: list[Any], seed: int) -> tuple[list[tuple[int, Any, Any]], An
     cells = STEPS * len(envs)
     actions = map(action_reader(action_spec, random_actions(action_spec, len(envs), seed)), range(cells))
     arrays = [np.ones((cells, *leaf.shape), leaf.dtype) for leaf in tree.leaves(obs_spec)]
-    rows = arrays[0] if isinstance(obs_spec, specs.Leaf) else _Nested(writer(obs_spec, arrays, "obs"))
+    rows = arrays[0] if isinstance(obs_spec, specs.Leaf) else _NestedRows(writer(obs_spec, arrays, "obs"))
     return list(zip(range(cells), envs * STEPS, actions, strict=True)), rows
 
 
-class _Nested:
+class _NestedRows:
     def __init__(self, write: Any) -> None:
         self.write = write
 

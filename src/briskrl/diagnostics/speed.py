@@ -11,10 +11,11 @@ from typing import Any
 
 import gymnasium as gym
 
-from briskrl import specs, tree
+from briskrl import specs
 from briskrl.collect.collector import Collector
 from briskrl.diagnostics.limit import STEPS, Limit, random_actions
 from briskrl.envs import transport
+from briskrl.envs.block import batch_action_reader
 from briskrl.envs.sources import Factory
 from briskrl.envs.vector import make_vec
 from briskrl.tree import Tree
@@ -58,9 +59,7 @@ def interleave(
 def drawn_actions(space: gym.Space[Any], num_envs: int) -> Iterator[Tree]:
     """Batches of random actions, drawn beforehand, round and round."""
     spec = specs.of(space)
-    leaves = random_actions(spec, num_envs)
-    rows = [[tuple(x[t]) if x.dtype.hasobject else x[t] for x in leaves] for t in range(STEPS)]
-    return itertools.cycle([tree.unflatten(spec, row) for row in rows])
+    return itertools.cycle(list(map(batch_action_reader(spec, random_actions(spec, num_envs)), range(STEPS))))
 
 
 def stepping(envs: Any, action_space: gym.Space[Any] | None = None) -> Work:
@@ -95,7 +94,7 @@ def rollouts(collector: Collector) -> Work:
     return work
 
 
-class _Portable:
+class _PortableFactory:
     """A factory that also works where Gymnasium spawns its processes, and a file's module is unknown to them."""
 
     def __init__(self, factory: Factory, surroundings: bytes) -> None:
@@ -105,10 +104,10 @@ class _Portable:
         return self.factory()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.surroundings, transport.pack(self.factory))
+        return _unpack_factory, (self.surroundings, transport.pack(self.factory))
 
 
-def _arrive(surroundings: bytes, factory: bytes) -> Factory:
+def _unpack_factory(surroundings: bytes, factory: bytes) -> Factory:
     transport.unpack(surroundings).install()
     return transport.unpack(factory)
 
@@ -121,7 +120,7 @@ def compare(factories: Sequence[Factory], seconds: float, repeats: int) -> dict[
         works, failures = {"briskrl Collector": collecting(collector)}, {}
         works["briskrl make_vec"] = stepping(stack.enter_context(make_vec(factories)))
         surroundings = transport.pack(transport.Surroundings())
-        portable = [_Portable(factory, surroundings) for factory in factories]
+        portable = [_PortableFactory(factory, surroundings) for factory in factories]
         for peer in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv):
             name = f"Gymnasium {peer.__name__}"
             try:

@@ -36,7 +36,7 @@ class _Atari(gym.Wrapper[Any, Any, Any, Any]):
             raise ValueError(
                 "This game has Atari preprocessing already, which `train` adds to Atari ids. Use it once."
             )
-        self.shrink = _Shrinker(*game.ale.getScreenDims())
+        self.resize = _Resizer(*game.ale.getScreenDims())
         self.ale, self.training = game.ale, training
         self.fires = game.get_action_meanings()[_FIRE] == "FIRE"
         # A fixed skip of ALE's own moves here, where the last two frames can be seen. A random one stays there.
@@ -53,15 +53,15 @@ class _Atari(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         same_game, self.between_lives = self.between_lives and seed is None and not options, False
         if same_game:
-            info = self._serve()[3]
+            info = self._start_life()[3]
         if not same_game or self.ale.game_over():
             info = self.env.reset(seed=seed, options=options)[1]
             self.emulator = _Emulator(self.unwrapped) if self.bare else self.env
             self.score, self.length = 0.0, 0
             self._play(_NOOP, int(self.np_random.integers(1, _MAX_NOOPS + 1)))
-            info |= self._serve()[3]
+            info |= self._start_life()[3]
         self.lives = self.ale.lives()
-        return self.shrink(self.screens[0]), info
+        return self.resize(self.screens[0]), info
 
     def step(self, action: Any) -> Any:
         reward, terminated, truncated, info = self._play(action, self.skip)
@@ -69,15 +69,15 @@ class _Atari(gym.Wrapper[Any, Any, Any, Any]):
         # Some games show no lives for a few frames before they end.
         life_lost = 0 < self.ale.lives() < self.lives and not (terminated or truncated)
         if life_lost and not self.training:
-            more, terminated, truncated, info = self._serve()
+            more, terminated, truncated, info = self._start_life()
             reward += more
         self.lives, self.between_lives = self.ale.lives(), life_lost and self.training
         # At every step, since a wrapper outside this one may end the game.
         info = {**info, GAME_KEY: {"r": self.score, "l": self.length, "life_lost": self.between_lives}}
         reward = float((reward > 0) - (reward < 0)) if self.training else reward
-        return self.shrink(self.screens[0]), reward, terminated or self.between_lives, truncated, info
+        return self.resize(self.screens[0]), reward, terminated or self.between_lives, truncated, info
 
-    def _serve(self) -> tuple[float, bool, bool, dict[str, Any]]:
+    def _start_life(self) -> tuple[float, bool, bool, dict[str, Any]]:
         return self._play(_FIRE if self.fires else _NOOP, self.skip)
 
     def _play(self, action: Any, frames: int) -> tuple[float, bool, bool, dict[str, Any]]:
@@ -116,7 +116,7 @@ class _Emulator:
         return None, reward, ale.game_over(with_truncation=False), ale.game_truncated(), game._get_info()
 
 
-class _Shrinker:
+class _Resizer:
     """Resizes screens, but only the bands of rows that have changed. In 210 rows, each 5 become 2 on their own."""
 
     def __init__(self, height: int, width: int) -> None:

@@ -182,6 +182,15 @@ def action_reader(spec: Tree, arrays: list[np.ndarray]) -> Callable[[int], Tree]
     return lambda cell: tree.unflatten(spec, [read(cell) for read in readers])
 
 
+def batch_action_reader(spec: Tree, arrays: list[np.ndarray]) -> Callable[[int], Tree]:
+    """`read(t)`: a copy of that row's actions, as a vector environment takes them."""
+    if isinstance(spec, Leaf) and spec.numeric:
+        return lambda t: arrays[0][t].copy()
+    return lambda t: tree.unflatten(
+        spec, [tuple(copy.deepcopy(a[t])) if a.dtype.hasobject else a[t].copy() for a in arrays]
+    )
+
+
 def by_cell(array: np.ndarray) -> np.ndarray:
     """`[rows, num_envs, ...]` as `[cells, ...]`."""
     if len(array) == 1:  # a quarter of the cost of a reshape

@@ -1,6 +1,5 @@
 """Vector environments of other libraries, stepped into the same blocks as the pool's own."""
 
-import copy
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
@@ -12,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from briskrl import specs, tree
 from briskrl.envs import legacy, placement
-from briskrl.envs.block import Block, Plan, writer
+from briskrl.envs.block import Block, Plan, batch_action_reader, writer
 from briskrl.envs.infos import InfoStack
 from briskrl.errors import EnvError
 
@@ -175,7 +174,7 @@ class _BlockAccess:
         plan = block.plan
         self.put_obs = writer(plan.obs_spec, block.obs, "obs", (plan.num_envs,))
         self.put_final = writer(plan.obs_spec, block.final, "final_obs")
-        self.read_actions = _batch_reader(plan.action_spec, block.action)
+        self.read_actions = batch_action_reader(plan.action_spec, block.action)
 
 
 def wrappers_refused(envs: Any) -> ValueError:
@@ -223,15 +222,6 @@ def _convention(envs: Any, envpool: bool) -> AutoresetMode:
     # memory AsyncVectorEnv resets again after it.
     maskable = type(envs) is SyncVectorEnv or (type(envs) is AsyncVectorEnv and envs.shared_memory)
     return AutoresetMode.DISABLED if mode is AutoresetMode.NEXT_STEP and maskable else mode
-
-
-def _batch_reader(spec: Any, arrays: list[np.ndarray]) -> Any:
-    """`read(t)`: a copy of that row's actions, as a vector environment takes them."""
-    if isinstance(spec, specs.Leaf) and spec.numeric:
-        return lambda t: arrays[0][t].copy()
-    return lambda t: tree.unflatten(
-        spec, [tuple(copy.deepcopy(a[t])) if a.dtype.hasobject else a[t].copy() for a in arrays]
-    )
 
 
 def _share_memory(a: Any, b: Any) -> bool:

@@ -18,27 +18,27 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from briskrl.envs import moving
 
-# A class from `__main__` or a function body travels by value. It must come home by reference: unpickling it
+# A class from `__main__` or a function body travels by value. It must come back by reference: unpickling it
 # there would overwrite the methods of the caller's own class with copies.
-_lent: dict[int, type] = {}
-_borrowed: dict[type, int] = {}
+_sent_classes: dict[int, type] = {}
+_received_classes: dict[type, int] = {}
 # In a worker or an actor: the caller's registry entries, packed, by their ids.
 _caller_specs: dict[str, bytes] = {}
 
 
-def _lent_class(key: int) -> type:
-    return _lent[key]
+def _sent_class(key: int) -> type:
+    return _sent_classes[key]
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, homeward: bool, reduce: Any = None) -> None:
+    def __init__(self, file: io.BytesIO, to_caller: bool, reduce: Any = None) -> None:
         super().__init__(file)
-        self.homeward, self.reduce = homeward, reduce
+        self.to_caller, self.reduce = to_caller, reduce
         self.by_value: dict[int, type] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if self.homeward and isinstance(value, type) and value in _borrowed:
-            return _lent_class, (_borrowed[value],)
+        if self.to_caller and isinstance(value, type) and value in _received_classes:
+            return _sent_class, (_received_classes[value],)
         reduced = (
             (self.reduce and self.reduce(value)) or moving.reduce(value) or super().reducer_override(value)
         )
@@ -50,11 +50,11 @@ class _Pickler(cloudpickle.Pickler):
 def pack(value: Any, reduce: Any = None) -> bytes:
     """Pickles in the caller, for `unpack` in a worker. `reduce(part)` may stand in for a part's `__reduce__`."""
     file = io.BytesIO()
-    pickler = _Pickler(file, homeward=False, reduce=reduce)
+    pickler = _Pickler(file, to_caller=False, reduce=reduce)
     with _main_by_value():
         pickler.dump(value)
         pickler.dump(dict(pickler.by_value))
-    _lent.update(pickler.by_value)
+    _sent_classes.update(pickler.by_value)
     return file.getvalue()
 
 
@@ -72,14 +72,14 @@ def _main_by_value() -> Iterator[None]:
 def unpack(data: bytes) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(data))
     value = unpickler.load()
-    _borrowed.update({cls: key for key, cls in unpickler.load().items()})
+    _received_classes.update({cls: key for key, cls in unpickler.load().items()})
     return value
 
 
 def pack_reply(value: Any) -> bytes:
     """Pickles in a worker, for `pickle.loads` in the caller."""
     file = io.BytesIO()
-    _Pickler(file, homeward=True).dump(value)
+    _Pickler(file, to_caller=True).dump(value)
     return file.getvalue()
 
 

@@ -1,4 +1,4 @@
-"""One leaf of the observations, as a pool of frames that transitions point to.
+"""One leaf of the observations, as frames that transitions point to.
 
 An observation is `depth` frames: one, unless it is a stack. Neighbours in an episode share frames, and a
 frame is free again when nothing points to it. The first `capacity` frames are in `main`. An episode needs a
@@ -16,12 +16,12 @@ from briskrl.replay.storage import Storage, copy_rows, row_bytes
 
 _NO_BYTES = np.empty((0, 1, 0), np.uint8)
 
-# The rows of a plan, each with room for `2 * depth` entries a transition.
+# The rows of `indices`, each with room for `2 * depth` entries a transition.
 _POINTERS = 0  # Those of each transition, where `~j` stands for the j-th new frame.
 _NEW = 1  # Where each new frame is in the rollout.
-_HOMES = 2  # Where each goes, once `write` has decided.
+_ADDRESSES = 2  # Where each goes, once `write` has decided.
 
-Pending: TypeAlias = tuple[np.ndarray, np.ndarray]  # A plan, and the new frames.
+Pending: TypeAlias = tuple[np.ndarray, np.ndarray]  # `indices`, and the new frames.
 
 
 class Frames:
@@ -34,7 +34,7 @@ class Frames:
         self.pointers = storage.array((capacity, 2, depth), pointer)  # obs, then next_obs
         self.uses = np.zeros(capacity, np.int32)
         self.free = np.zeros(capacity, np.int64)  # A stack.
-        self.counts = np.zeros(2, np.int64)  # The stack's height, and how many homes have ever been used.
+        self.counts = np.zeros(2, np.int64)  # The stack's height, and how many addresses have ever been used.
 
     @staticmethod
     def bytes_per_step(like: np.ndarray, depth: int) -> int:
@@ -50,30 +50,32 @@ class Frames:
         if self.depth > 1:
             raw = np.ascontiguousarray(stacks).view(np.uint8).reshape(len(stacks), self.depth, -1)
             stacks = stacks.reshape(-1, *self.frame)
-        plan = np.empty((3, 2 * self.depth * len(place.table)), np.int64)
-        found, needed = _share(raw, place.table, place.first_id, self.pointers, self.counts, plan)
+        indices = np.empty((3, 2 * self.depth * len(place.table)), np.int64)
+        found, needed = _share(raw, place.table, place.first_id, self.pointers, self.counts, indices)
         if needed > len(self.uses):
             self._reserve(needed)
-        return plan, stacks.take(plan[_NEW, :found], 0)
+        return indices, stacks.take(indices[_NEW, :found], 0)
 
     def write(self, place: Placement, pending: Pending, filled: int) -> None:
-        plan, frames = pending
+        indices, frames = pending
         found = len(frames)
-        spills = _assign(self.pointers, place.table, filled, plan, found, self.uses, self.free, self.counts)
-        homes = plan[_HOMES, :found]
+        spills = _assign(
+            self.pointers, place.table, filled, indices, found, self.uses, self.free, self.counts
+        )
+        addresses = indices[_ADDRESSES, :found]
         if spills:
-            over = homes >= len(self.main)
-            self.main[homes[~over]] = frames[~over]
-            self.spare[homes[over] - len(self.main)] = frames[over]
+            over = addresses >= len(self.main)
+            self.main[addresses[~over]] = frames[~over]
+            self.spare[addresses[over] - len(self.main)] = frames[over]
         else:
-            self.main[homes] = frames
+            self.main[addresses] = frames
 
     def read(self, first: np.ndarray, last: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
         """`[2, *batch, ...]`: the observations of the slots `first`, and the next observations of `last`."""
-        homes = np.empty(2 * len(first) * self.depth, np.int64)
-        in_spare = np.empty((2, len(homes)), np.int64)
-        spills = _locate(self.pointers, first, last, homes, in_spare)
-        frames = self.main.take(homes, 0)
+        addresses = np.empty(2 * len(first) * self.depth, np.int64)
+        in_spare = np.empty((2, len(addresses)), np.int64)
+        spills = _locate(self.pointers, first, last, addresses, in_spare)
+        frames = self.main.take(addresses, 0)
         if spills:
             frames[in_spare[0, :spills]] = self.spare.take(in_spare[1, :spills], 0)
         return frames.reshape((2, *batch, *self.shape))
@@ -124,14 +126,14 @@ def _share(
     first_id: int,
     stored: np.ndarray,
     counts: np.ndarray,
-    plan: np.ndarray,
+    indices: np.ndarray,
 ) -> tuple[int, int]:
-    """Fills in `plan`. Returns the number of new frames, and of homes that the pool then needs at most.
+    """Fills in `indices`. Returns the number of new frames, and of addresses that are then needed at most.
 
     Frames of a stack are shared only if their bytes are equal, so data that is no stack stays exact.
     """
     depth = stored.shape[2]
-    pointers, new = plan[_POINTERS], plan[_NEW]
+    pointers, new = indices[_POINTERS], indices[_NEW]
     found = 0
     for j in range(len(table)):
         now, after, previous = table[j, SOURCE], table[j, SUCCESSOR], table[j, PREVIOUS]
@@ -152,7 +154,7 @@ def _share(
             else:
                 pointers[at + depth + k], new[found] = ~found, after * depth + k
                 found += 1
-    plan[_HOMES, 0] = NONE
+    indices[_ADDRESSES, 0] = NONE
     return found, counts[1] + found - counts[0]
 
 
@@ -161,15 +163,15 @@ def _assign(
     stored: np.ndarray,
     table: np.ndarray,
     filled: int,
-    plan: np.ndarray,
+    indices: np.ndarray,
     found: int,
     uses: np.ndarray,
     free: np.ndarray,
     counts: np.ndarray,
 ) -> bool:
-    """Frees the frames of the overwritten rows and fills in the homes, once. Returns whether any is spare."""
-    depth, homes = stored.shape[2], plan[_HOMES]
-    if homes[0] == NONE:
+    """Frees the frames of overwritten rows and fills in the addresses, once. Returns whether any is spare."""
+    depth, addresses = stored.shape[2], indices[_ADDRESSES]
+    if addresses[0] == NONE:
         num_free, top = counts[0], counts[1]
         for j in range(len(table)):
             if table[j, SLOT] >= filled:
@@ -182,39 +184,39 @@ def _assign(
         for j in range(found):
             if num_free:
                 num_free -= 1
-                homes[j] = free[num_free]
+                addresses[j] = free[num_free]
             else:
-                homes[j] = top
+                addresses[j] = top
                 top += 1
         counts[0], counts[1] = num_free, top
         for j in range(len(table)):
             for side in range(2):
                 for k in range(depth):
-                    pointer = plan[_POINTERS, (2 * j + side) * depth + k]
-                    home = pointer if pointer >= 0 else homes[~pointer]
-                    stored[table[j, SLOT], side, k] = home
-                    uses[home] += 1
+                    pointer = indices[_POINTERS, (2 * j + side) * depth + k]
+                    address = pointer if pointer >= 0 else addresses[~pointer]
+                    stored[table[j, SLOT], side, k] = address
+                    uses[address] += 1
     highest = 0
     for j in range(found):
-        highest = max(highest, homes[j])
+        highest = max(highest, addresses[j])
     return highest >= len(stored)
 
 
 @numba.njit(cache=True)
 def _locate(
-    stored: np.ndarray, first: np.ndarray, last: np.ndarray, homes: np.ndarray, in_spare: np.ndarray
+    stored: np.ndarray, first: np.ndarray, last: np.ndarray, addresses: np.ndarray, in_spare: np.ndarray
 ) -> int:
-    """Fills in the frames' homes in `main`. Counts those in `spare` instead, and notes which, and where."""
+    """Fills in the frames' addresses in `main`. Counts those in `spare` instead, and notes which, and where."""
     depth, n = stored.shape[2], len(first)
     # The batch is the inner loop, so that its cache misses overlap.
     for k in range(depth):
         for j in range(n):
-            homes[j * depth + k] = stored[first[j], 0, k]
-            homes[(n + j) * depth + k] = stored[last[j], 1, k]
+            addresses[j * depth + k] = stored[first[j], 0, k]
+            addresses[(n + j) * depth + k] = stored[last[j], 1, k]
     spills = 0
-    for j in range(len(homes)):
-        if homes[j] >= len(stored):
-            in_spare[0, spills], in_spare[1, spills] = j, homes[j] - len(stored)
-            homes[j] = 0
+    for j in range(len(addresses)):
+        if addresses[j] >= len(stored):
+            in_spare[0, spills], in_spare[1, spills] = j, addresses[j] - len(stored)
+            addresses[j] = 0
             spills += 1
     return spills

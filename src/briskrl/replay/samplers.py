@@ -8,7 +8,7 @@ import numpy as np
 from briskrl.replay.archive import ColumnToSave
 from briskrl.replay.links import NONE, Links
 
-_PATIENCE = 20_000
+_MAX_MISSES = 20_000
 _ROOT = 7  # of a `SumTree`
 
 
@@ -143,7 +143,7 @@ def draw_windows(sampler: Sampler, n: int, length: int, pad: bool) -> tuple[np.n
         drawn.append(ids[kept])
         windows.append(around.take(kept, 1))
         misses = 0 if len(kept) else misses + n
-        if misses > _PATIENCE:
+        if misses > _MAX_MISSES:
             raise ValueError(
                 f"{misses:,} draws in a row found no episode with {length} steps stored. Add more first, ask "
                 "for a shorter sequence, or pass pad=True to take short episodes too."
@@ -156,7 +156,7 @@ class SumTree:
     """A tree of sums and maxima over non-negative masses.
 
     A node has eight children, a cache line's worth, and is always recomputed from them, so rounding cannot build
-    up. The root is node 7, which starts every family at a multiple of eight.
+    up. The root is node 7, which makes the children of every node start at a multiple of eight.
     """
 
     def __init__(self, size: int) -> None:
@@ -207,13 +207,13 @@ def _set(
                 for j in range(width):
                     nodes[j] = _children(_ROOT + (width - 1) // 7 + j)
             for j in range(len(nodes)):
-                family = nodes[j] & ~7
-                nodes[j] = (family >> 3) + _ROOT - 1
+                siblings = nodes[j] & ~7
+                nodes[j] = (siblings >> 3) + _ROOT - 1
                 if j > 0 and nodes[j] == nodes[j - 1]:
                     continue
                 total = largest = 0.0
                 for k in range(8):
-                    child = np.uint64(family + k)  # Unsigned, which spares the test for a negative index.
+                    child = np.uint64(siblings + k)  # Unsigned, which spares the test for a negative index.
                     total += sums[child]
                     largest = below[child] if below[child] > largest else largest
                 sums[nodes[j]], maxima[nodes[j]] = total, largest
@@ -228,19 +228,19 @@ def _children(node: int) -> int:
 def _find(sums: np.ndarray, first_leaf: int, depth: int, shares: np.ndarray) -> np.ndarray:
     nodes = np.full(len(shares), _ROOT, np.int64)
     rest = shares * sums[_ROOT]
-    eldest = np.empty(len(shares))
+    first_child = np.empty(len(shares))
     for _ in range(depth):
         for j in range(len(nodes)):  # A short loop across the batch, so that the cache misses overlap.
-            eldest[j] = sums[_children(nodes[j])]
+            first_child[j] = sums[_children(nodes[j])]
         for j in range(len(nodes)):
-            family = _children(nodes[j])
-            passed, end, before, total = 0, eldest[j], 0.0, sums[nodes[j]]
+            siblings = _children(nodes[j])
+            passed, end, before, total = 0, first_child[j], 0.0, sums[nodes[j]]
             for k in range(1, 8):  # With no branch, since none could be predicted.
                 # The second test keeps rounding from carrying a draw past the last child with a mass.
                 past = (end <= rest[j]) & (end < total)
                 passed += past
                 before = max(before, end * past)
-                end += sums[np.uint64(family + k)]
-            nodes[j] = family + passed
+                end += sums[np.uint64(siblings + k)]
+            nodes[j] = siblings + passed
             rest[j] -= before
     return nodes - first_leaf

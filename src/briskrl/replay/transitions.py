@@ -16,8 +16,8 @@ from briskrl.replay.links import ROW, Links, Placement
 from briskrl.replay.storage import Column, Storage, blank, chunks, copy_rows, row_bytes
 from briskrl.tree import Path, Tree
 
-# What `prepare` hands to `write`: the placement, each pool's new frames, the other columns' new rows, and
-# the number of rows stored before.
+# What `prepare` hands to `write`: the placement, each observation leaf's new frames, the other columns' new
+# rows, and the number of rows stored before.
 Prepared: TypeAlias = tuple[Placement, list[tuple[Frames, Pending]], list[tuple[Column, np.ndarray]], int]
 
 _BOOL = np.dtype(bool)
@@ -32,7 +32,7 @@ def layout_of(rollout: Rollout, extras: Tree) -> dict[str, Tree]:
 class Transitions:
     def __init__(self, storage: Storage, capacity: int, frame_stack: int, layout: dict[str, Tree]) -> None:
         self.layout = layout
-        self._expected = {root: _Expected(root, data) for root, data in layout.items()}
+        self._field_layouts = {root: _FieldLayout(root, data) for root, data in layout.items()}
         obs = tree.flatten(layout["obs"])
         depths = {path: _depth(like, frame_stack) for path, like in obs.items()}
         if frame_stack > 1 and frame_stack not in depths.values():
@@ -50,25 +50,25 @@ class Transitions:
         self.frames = {path: Frames(storage, capacity, obs[path], depths[path]) for path in obs}
         self.plain = tree.map(lambda like: storage.column((capacity, *like.shape[1:]), like.dtype), plain)
         self.infos = _InfoColumns(storage, capacity)
-        self._pools, self._columns = list(self.frames.values()), tree.leaves(self.plain)
+        self._obs_leaves, self._columns = list(self.frames.values()), tree.leaves(self.plain)
         self._as_obs = tree.builder(layout["obs"])
         self._as_action = tree.builder(layout["action"])
         self._actions = tree.leaves(self.plain["action"])
 
     def prepare(self, rollout: Rollout, info: dict[str, Tree], extras: Tree) -> Prepared:
         """Does all that can refuse the rollout, and changes no stored value."""
-        grid, expected = _check_grid(rollout), self._expected
+        grid, expected = _check_grid(rollout), self._field_layouts
         place = self.links.place(rollout)
         rows = expected["obs"].leaves(rollout.obs_rows, (grid[0] + 1, grid[1]))
         finals = expected["obs"].leaves(rollout.final_obs, (place.ends,))
         plain = expected["action"].leaves(rollout.action, grid)
         if extras or self.layout["extras"]:
             plain += expected["extras"].leaves(extras, grid)
-        filled, frames, values = self.links.added - self.links.oldest, [], []
+        filled, pending, values = self.links.added - self.links.oldest, [], []
         if not len(place.table):  # Skipped steps still break their streams.
             return place, [], [], filled
-        for i, pool in enumerate(self._pools):
-            frames.append((pool, pool.prepare(place, rows[i], finals[i])))
+        for i, frames in enumerate(self._obs_leaves):
+            pending.append((frames, frames.prepare(place, rows[i], finals[i])))
         for i, column in enumerate(self._columns):
             values.append((column, _kept(plain[i], place)))
         if info or self.infos.columns:
@@ -76,13 +76,13 @@ class Transitions:
                 _check_leading("info", path, leaf, grid)
             info = self.infos.prepare(tree.map(partial(_kept, place=place), info), len(place.table), filled)
             values += zip(tree.leaves(self.infos.columns), tree.leaves(info), strict=True)
-        return place, frames, values, filled
+        return place, pending, values, filled
 
     def write(self, rollout: Rollout, prepared: Prepared) -> None:
         """Stores the rollout. After an interruption, it may be called again."""
-        place, frames, values, filled = prepared
-        for pool, pending in frames:
-            pool.write(place, pending, filled)
+        place, pending, values, filled = prepared
+        for frames, new in pending:
+            frames.write(place, new, filled)
         for column, rows in values:
             column[place.slots] = rows
         self.links.write(place, rollout)
@@ -91,8 +91,8 @@ class Transitions:
         """The transitions that begin at `ids`, which may have any shape."""
         first, last, reward, discount, terminated = self.links.follow(ids.ravel(), n_step, gamma)
         obs, next_obs = [], []
-        for pool in self._pools:
-            pair = pool.read(first, last, ids.shape)
+        for frames in self._obs_leaves:
+            pair = frames.read(first, last, ids.shape)
             obs.append(pair[0])
             next_obs.append(pair[1])
         if ids.ndim > 1:
@@ -127,14 +127,14 @@ class Transitions:
         return {
             "layout": self.layout,
             "links": self.links.state(),
-            "frames": {path: pool.columns(filled) for path, pool in self.frames.items()},
+            "frames": {path: frames.columns(filled) for path, frames in self.frames.items()},
             **tree.map(lambda column: ColumnToSave(column, filled), columns),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.links.restore(state["links"])
-        for path, pool in self.frames.items():
-            pool.restore(state["frames"][path], len(self.links))
+        for path, frames in self.frames.items():
+            frames.restore(state["frames"][path], len(self.links))
         self.infos.columns = tree.map(
             lambda saved: self.infos.new_column(saved.shape, saved.dtype), state["info"]
         )
@@ -200,7 +200,7 @@ def _as_objects(values: Tree, rows: int) -> np.ndarray:
     return specs.objects(infos.unbatch(values, range(rows)))
 
 
-class _Expected:
+class _FieldLayout:
     """The keys, shapes and dtypes that one field of every rollout must have."""
 
     def __init__(self, root: str, layout: Tree) -> None:
