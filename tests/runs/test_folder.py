@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from collections import OrderedDict, deque
+from dataclasses import asdict
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from fixtures.make_runs import RUNS, actions, next_moves
+from fixtures.make_runs import ONLY_FORMAT_1, RUNS, SUBCLASSES, actions, next_moves
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,7 +23,7 @@ from toys import Counter
 
 import briskrl
 from briskrl import jsonable
-from briskrl.runs.record import decode_space, encode_space
+from briskrl.runs.record import Record, decode_space, encode_space
 from briskrl.spaces import OneHot
 from briskrl.training.loop import Run
 
@@ -300,25 +301,35 @@ def test_every_kind_of_space_is_stored_without_pickle():
         through_json(Mine())
 
 
-STORED = [(1, name) for name in RUNS] + [(2, name) for name in RUNS if name != "ppo-image"]
+STORED = [(1, name) for name in RUNS] + [(2, name) for name in RUNS if name not in ONLY_FORMAT_1]
 
 
 def stored_run(version, name, tmp_path):
     """A copy of the run, what its own version gave, and what a resume must be given again."""
     folder, env = shutil.copytree(FIXTURES / f"run-v{version}-{name}", tmp_path / "run"), RUNS[name][0]
-    return folder, json.loads((folder / "expected.json").read_text()), {"env": env} if callable(env) else {}
+    own = {"env": env} if callable(env) else {"algo": SUBCLASSES[name]} if name in SUBCLASSES else {}
+    return folder, json.loads((folder / "expected.json").read_text()), own
 
 
 @pytest.mark.parametrize(("version", "name"), STORED)
 def test_runs_of_every_format_load_and_resume(version, name, tmp_path):
     folder, expected, own = stored_run(version, name, tmp_path)
     assert json.loads((folder / "run.json").read_text())["version"] == version
-    agent = briskrl.load(folder)
+    agent = briskrl.load(folder, algo=own.get("algo"))
     np.testing.assert_allclose(actions(agent, expected["obs"]), expected["actions"], atol=1e-5)
     before, resumed = rows(folder), resume(folder, 96, **own)
     assert resumed.steps == 96 and resumed.updates > agent.updates
     assert rows(folder)[: len(before)] == before
-    assert weights(briskrl.load(folder)) == weights(resumed) != weights(agent)
+    assert weights(briskrl.load(folder, algo=own.get("algo"))) == weights(resumed) != weights(agent)
+
+
+@pytest.mark.parametrize("name", SUBCLASSES)
+def test_a_subclass_run_of_the_first_release_keeps_its_settings(name, tmp_path):
+    folder, _, own = stored_run(1, name, tmp_path)
+    stored, seen = Record.read(folder).settings, []
+    assert stored["gamma"] == 0.99  # and the preset has 0.98
+    resume(folder, 96, callback=lambda run: seen.append(asdict(run.settings)), **own)
+    assert (stored | {"steps": 96}).items() <= seen[-1].items()
 
 
 # The two oldest runs were stored without their moves.
