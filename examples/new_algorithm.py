@@ -5,11 +5,9 @@ It also runs as `briskrl train examples/new_algorithm.py:SoftQ CartPole-v1 --tem
 
 from dataclasses import dataclass
 
-import torch
-
 import briskrl
 from briskrl import losses, nn
-from briskrl.algos import OffPolicySettings
+from briskrl.algos import Algorithm, OffPolicySettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,29 +25,30 @@ class SoftQSettings(OffPolicySettings):
 
 def q_values(actor, obs):
     features, _ = actor.trunk(obs)
-    return actor.body(features)
+    return actor.outputs(features, obs)  # An action that a mask forbids gets a very low value.
 
 
-class SoftQ(torch.nn.Module):  # which gives it state_dict and load_state_dict
+class SoftQ(Algorithm):
     """Q-learning whose target takes a soft maximum of the next values."""
 
     Settings = SoftQSettings
 
     def __init__(self, obs_space, action_space, settings, network=None):
-        super().__init__()
-        self.settings, self.progress = settings, 0.0
+        super().__init__(settings)
         with nn.seeded(settings.seed):
-            trunk = nn.Trunk(obs_space, action_space, network)
+            trunk = nn.Trunk(obs_space, action_space, network, normalize=settings.normalize_obs)
             head = nn.EpsilonGreedy(action_space)
-            self.actor = nn.Actor(
-                trunk, trunk.branch("q", head.size, settings.hidden, settings.activation), head
-            )
-        self.optimizer = nn.Adam(self.actor.parameters(), settings.lr)
+            body = trunk.branch("q", head.size, settings.hidden, settings.activation)
+        self.actor = nn.Actor(trunk, body, head, nn.has_mask(obs_space, action_space))
+        self.device = nn.choose_device(settings.device, self.actor)
+        # It follows the settings `optimizer`, `lr`, `lr_schedule` and `max_grad_norm`.
+        self.optimizer = self.make_optimizer(self.actor.parameters)
         self.target = nn.Target(self.actor)
         self.policy = nn.ActorPolicy(self.actor)
 
     def update(self, batch):
         settings = self.settings
+        self.actor.trunk.normalizer.update(batch.obs)
         q = q_values(self.actor, batch.obs).gather(1, batch.action[:, None]).squeeze(1)
         next_q = q_values(self.target.module, batch.next_obs)
         next_value = settings.temperature * (next_q / settings.temperature).logsumexp(1)

@@ -29,13 +29,15 @@ def gae(
     gamma: Array = 0.99,
     lam: Array = 0.95,
 ) -> tuple[Array, Array]:
-    """Generalised advantage estimates (Schulman et al. 2016), and the value targets `value + advantage`."""
+    """Generalised advantage estimates (Schulman et al. 2016), and the value targets `value + advantage`.
+
+    delta[t] = reward[t] + gamma * next_value[t] - value[t], without `next_value` where the step terminated.
+    advantage[t] = delta[t] + gamma * lam * advantage[t + 1], without the last term where the episode ended.
+    """
     if getattr(value, "is_cuda", False) and _plain(
         gamma, lam, value, reward, next_value, terminated, truncated
     ):
-        from briskrl import device_returns
-
-        return device_returns.gae(reward, value, next_value, terminated, truncated, gamma, lam)
+        return _gae_on_device(reward, value, next_value, terminated, truncated, gamma, lam)
     like, (value, next_value, reward, terminated, truncated, gamma, lam) = _align(
         value=value,
         next_value=next_value,
@@ -167,6 +169,29 @@ def _scan(
             later = decays[at] * sums[at + stride]
             sums[at] += later if decays[at] != 0 else zero
     return sums
+
+
+def _gae_on_device(
+    reward: Array,
+    value: Array,
+    next_value: Array,
+    terminated: Array,
+    truncated: Array,
+    gamma: float,
+    lam: float,
+) -> tuple[Array, Array]:
+    """`gae` in log2(steps) passes (Hillis and Steele 1986). A trip to the host would have to wait for the GPU."""
+    torch = sys.modules["torch"]
+    dtype = torch.promote_types(value.dtype, torch.float32)
+    reward, value, next_value = (x.detach().to(dtype) for x in (reward, value, next_value))
+    sums = reward + torch.where(terminated.bool(), 0, gamma * next_value) - value
+    # `reaches[t]` says that no episode ends within the `span` steps that `sums[t]` covers so far.
+    reaches, span = ~(terminated.bool() | truncated.bool()), 1
+    while span < len(sums) and (decay := (gamma * lam) ** span):
+        sums[:-span] += torch.where(reaches[:-span], decay * sums[span:], 0)
+        reaches[:-span] = reaches[:-span] & reaches[span:]
+        span *= 2
+    return sums, value + sums
 
 
 def _plain(gamma: Array, lam: Array, like: Any, *others: Array) -> bool:

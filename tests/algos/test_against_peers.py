@@ -103,7 +103,7 @@ def test_td3_and_ddpg_follow_stable_baselines3(name):
 def test_sac_follows_stable_baselines3(monkeypatch):
     sac, peer, batch = ours_and_theirs("sac", "Pendulum-v1", {"tau": 0.3}, {"tau": 0.3})
     learner, noise = sac.learner, torch.randn(N, 1) / 2
-    learner.noise = lambda *_: (noise, noise)
+    learner.noise = lambda *_: noise
     monkeypatch.setattr(torch.distributions.normal, "_standard_normal", lambda *_, **__: noise)
     last = learner.actor.body[-1]
     pairs = [
@@ -168,9 +168,8 @@ def test_discrete_sacs_losses_are_torchrls():
     }
     peer = objectives.DiscreteSACLoss(actor, critic, action_space="one_hot", **options)
     expected = peer(tensordict(batch, nn.functional.one_hot(batch.action)))
-    loss, _, features, q = sac.critic_loss(batch)
-    torch.testing.assert_close(loss, expected["loss_qvalue"])
-    torch.testing.assert_close(sac.actor_loss(features, batch.obs, q)[0], expected["loss_actor"])
+    torch.testing.assert_close(sac.critic_loss(batch)[0], expected["loss_qvalue"])
+    torch.testing.assert_close(sac.actor_loss(batch)[0], expected["loss_actor"])
 
 
 def test_iqls_losses_are_torchrls():
@@ -186,8 +185,6 @@ def test_iqls_losses_are_torchrls():
     )
     objectives.SoftUpdate(peer, tau=0.5)
     expected = peer(tensordict(batch, batch.action / 2))
-    loss, features = iql.critic_loss(batch)
-    value_loss, advantage = iql.value_loss(batch, features)
-    torch.testing.assert_close(loss, expected["loss_qvalue"])
-    torch.testing.assert_close(value_loss, expected["loss_value"])
-    torch.testing.assert_close(iql.actor_loss(batch, features, advantage), expected["loss_actor"])
+    torch.testing.assert_close(iql.critic_loss(batch)[0], expected["loss_qvalue"])
+    torch.testing.assert_close(iql.value_loss(batch)[0], expected["loss_value"])
+    torch.testing.assert_close(iql.actor_loss(batch)[0], expected["loss_actor"])

@@ -78,8 +78,8 @@ def assert_same(run, plain, atol=1e-5):
 @pytest.mark.parametrize("case", CASES)
 def test_compiled_and_plain_training_agree_to_rounding(case):
     run, plain = (train(case, jit=on) for on in (True, False))
-    assert "native code" in run.algo.step.explain()
-    assert "native code" not in plain.algo.step.explain()
+    assert "native code" in run.algo._compiled_step.explain()
+    assert "native code" not in plain.algo._compiled_step.explain()
     assert_same(run, plain)
 
 
@@ -88,7 +88,7 @@ def test_compiled_and_plain_training_agree_to_rounding(case):
 def test_training_with_cuda_graphs_ends_at_the_same_weights(case, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     plain, run = (train(case, device="cuda", cuda_graphs=on) for on in (False, True))
-    assert "a CUDA graph" in run.algo.step.explain()
+    assert "a CUDA graph" in run.algo._compiled_step.explain()
     assert case in ("cql", "iql") or "a CUDA graph" in run.envs.policy.step.explain()
     weights = [dict(each.algo.named_parameters()) for each in (run, plain)]
     torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-4)
@@ -135,7 +135,7 @@ def test_a_hook_that_comes_late_sees_every_gradient_step(on_weight):
     def watch(run):
         layer = run.algo.learner.model.critic[0]
         if run.agent.steps == 64:
-            assert "native code" in run.algo.step.explain()
+            assert "native code" in run.algo._compiled_step.explain()
             add = layer.weight.register_hook if on_weight else layer.register_full_backward_pre_hook
             add(lambda *_: seen.append(1))
 

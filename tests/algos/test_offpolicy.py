@@ -376,13 +376,16 @@ def test_an_update_runs_the_same_kernels_on_any_data_in_place_and_reads_no_value
 
 @pytest.mark.parametrize("algo", ["dqn", "sac"])
 def test_a_compiled_loss_is_one_graph_with_the_same_result(algo, monkeypatch):
+    """SAC's is several, since torch.compile leaves a draw from a generator to Python."""
     graphs = []
 
     def keep(graph, inputs):
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr("briskrl.algos.parts._compile", partial(torch.compile, backend=keep, fullgraph=True))
+    monkeypatch.setattr(
+        "briskrl.algos.algorithm._compile", partial(torch.compile, backend=keep, fullgraph=algo != "sac")
+    )
     env = Match if algo in DISCRETE else Aim
     eager, compiled = (
         train(algo, env, 4, 8, jit=False, compile=on).policy.module.state_dict() for on in (False, True)

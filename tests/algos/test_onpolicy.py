@@ -66,7 +66,7 @@ def test_targets_use_the_value_of_the_true_next_observation(end, targets):
     settings = PPOSettings(gamma=0.5, lam=1, normalize_obs=False, normalize_returns=False, device="cpu")
     ppo = PPO(Counter.observation_space, Counter.action_space, settings, ValueIsObs)
     with briskrl.Collector(partial(Counter, 2, end), ppo.policy, steps=3, workers=0) as collector:
-        assert ppo.learner.prepare(next(collector).to("cpu"))["target"].tolist() == targets
+        assert ppo.prepare(next(collector).to("cpu"))["target"].flatten().tolist() == targets
 
 
 @pytest.mark.parametrize("stale", [False, True])
@@ -84,14 +84,14 @@ def test_targets_from_images_use_the_present_network_on_the_true_next_observatio
         ppo.update(rollout)
     assert ppo.learner._features_hold(rollout) != stale
     expected = 1 + 0.5 * ppo.learner.model.value(rollout.next_obs.flatten(0, 1))[0]
-    torch.testing.assert_close(ppo.learner.prepare(rollout)["target"], expected.detach())
+    torch.testing.assert_close(ppo.prepare(rollout)["target"].flatten(), expected.detach())
 
 
 def test_recurrent_targets_equal_those_of_a_plain_loop():
     settings = {"gamma": 0.5, "lam": 0, "normalize_obs": False, "normalize_returns": False}
     ppo, collector = ppo_and_collector(partial(Counter, 3, "truncated"), 5, recurrent="lstm", **settings)
     with collector:
-        targets = ppo.learner.prepare(next(collector).to("cpu"))["target"].view(5, 3)[:, 0]
+        targets = ppo.prepare(next(collector).to("cpu"))["target"][:, 0]
     expected = []
     for episode in ([0.0, 1.0, 2.0, 3.0], [100.0, 101.0, 102.0]):
         state = torch.zeros(1, 128)
@@ -128,11 +128,12 @@ def test_before_the_first_update_recomputed_log_probabilities_equal_the_stored_o
         rollout = next(collector).to("cpu")
     assert rollout.first.any()
     seen = []
-    for batch in ppo.learner.minibatches(ppo.learner.prepare(rollout), rollout.valid, epochs=1, size=40):
-        batch = onpolicy._picked(batch)
-        torch.testing.assert_close(ppo._loss(batch)[1], batch["log_prob"])
-        padding = batch.get("weight", torch.ones_like(batch["log_prob"])) == 0
-        seen += batch["log_prob"][~padding].tolist()
+    for batch in map(onpolicy.gathered, ppo.learner.minibatches(rollout, ppo.prepare(rollout), 40, 8)):
+        outputs, _ = ppo.learner.model(*batch["inputs"])
+        torch.testing.assert_close(
+            ppo.policy.module.head.log_prob(outputs, batch["sample"]), batch["log_prob"]
+        )
+        seen += batch["log_prob"][batch["weight"] != 0].tolist()
     assert len(seen) == 37 * 3
     assert np.std(seen) > 0.01
 
@@ -244,7 +245,7 @@ def test_a_compiled_loss_gives_the_same_weights(monkeypatch):
         traced.append(function)
         return real(function, backend="aot_eager", fullgraph=True)
 
-    monkeypatch.setattr("briskrl.algos.parts._compile", trace)
+    monkeypatch.setattr("briskrl.algos.algorithm._compile", trace)
     settings = {
         "steps": 128,
         "rollout_steps": 8,

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toys import Counter, Match
 
 import briskrl
-from briskrl import Collector, EnvError, TorchPendulum, device_returns, returns
+from briskrl import Collector, EnvError, TorchPendulum, returns
 from briskrl.collect import uploads
 from briskrl.training.loop import Run
 
@@ -160,7 +160,7 @@ def test_ppo_on_a_torch_environment_learns_from_data_that_stays_on_its_device(de
 
 @given(st.integers(1, 40), st.sampled_from([0, 0.5, 1]), st.integers(0, 99))
 def test_the_device_scan_equals_the_hosts(steps, lam, seed):
-    check_scan(partial(device_returns.gae, gamma=0.9, lam=lam), steps, lam, seed, "cpu")
+    check_scan(partial(returns._gae_on_device, gamma=0.9, lam=lam), steps, lam, seed, "cpu")
 
 
 @cuda

@@ -27,7 +27,7 @@ RUNS = {
     "sac": ("Pendulum-v1", SMALL | REPLAY),
 }
 CLASSES = {"ppo": algos.PPO, "dqn": algos.DQN, "sac": algos.SAC}
-LOSSES = {"ppo": "_loss", "dqn": "loss", "sac": "critic_loss"}
+LOSSES = {"ppo": "loss", "dqn": "loss", "sac": "critic_loss"}
 each_algorithm = pytest.mark.parametrize("name", RUNS)
 GAIN = 1.0
 
@@ -92,7 +92,7 @@ def both_ways(name, change, *, native=True, before=lambda: None, **options):
     assert_close(copied(compiled.algo), copied(plain.algo), rtol=1e-3, atol=2e-4)
     assert_close(compiled.actions, plain.actions, rtol=1e-3, atol=2e-4)
     if native:
-        assert is_native(compiled.algo.step) and is_native(compiled.algo.policy.step)
+        assert is_native(compiled.algo._compiled_step) and is_native(compiled.algo.policy.step)
     compiled.plain = plain
     return compiled
 
@@ -241,7 +241,7 @@ def test_a_loss_sees_the_progress_of_each_round(name):
     seen, (env, options) = [], RUNS[name]
     for run in briskrl.train_iter(reading_progress(name), env, jit=True, **options):
         seen.append(float(run.algo.seen))
-    assert seen == [0, 0.25, 0.5, 0.75] and is_native(run.algo.step)
+    assert seen == [0, 0.25, 0.5, 0.75] and is_native(run.algo._compiled_step)
 
 
 def with_dropout_and_statistics(*spaces):
@@ -316,8 +316,8 @@ def test_a_last_minibatch_of_another_size():
     def change(algo):
         algo.settings = dataclasses.replace(algo.settings, minibatch_size=7)
 
-    explanation = both_ways("ppo", change).algo.step.explain()
-    assert "[7, 3]" in explanation and "[6, 3]" in explanation
+    explanation = both_ways("ppo", change).algo._compiled_step.explain()
+    assert ", [7]" in explanation and ", [6]" in explanation
 
 
 class OwnOptimizer(nn.Module):

@@ -1,3 +1,6 @@
+import briskrl
+
+
 def test_custom_environment(scores):
     result = scores("custom_environment.py")
     assert result["Random"] < -200
@@ -11,3 +14,14 @@ def test_custom_network(scores):
 
 def test_training_loop(scores):
     assert scores("training_loop.py")["Trained"] > 100
+
+
+def test_change_ppo_learns_the_task_and_the_prediction(scores, monkeypatch):
+    errors, train = [], briskrl.train
+
+    def watch(run):
+        errors.append(run.metrics["prediction_error"])
+
+    monkeypatch.setattr(briskrl, "train", lambda *args, **options: train(*args, **options, callback=watch))
+    assert scores("change_ppo.py")["Trained"] > 200
+    assert errors[-1] < errors[0] / 2

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from briskrl.nn import ActorPolicy, graphed
-from briskrl.nn.device_noise import DeviceNoise
+from briskrl.nn.randomness import DeviceNoise
 from briskrl.training.loop import Run
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

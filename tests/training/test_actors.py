@@ -72,7 +72,7 @@ def test_asynchronous_ppo_weighs_old_rollouts_by_vtrace(recurrent):
     rollout = next(briskrl.Collector(Counter(2), ppo.policy, steps=2)).to("cpu")
     rollout.extras["sample"][0].fill_(1)
     model.actor.body[-1].bias.data[0] = np.log(3)
-    data = ppo.learner.prepare(rollout)
+    data = {name: x.flatten() for name, x in ppo.prepare(rollout).items()}
     # The last step is 1/2 * 1, and the first 1/2 * (1 + 1/2 * that).
     torch.testing.assert_close(data["target"], torch.tensor([0.625, 0.5]))
     torch.testing.assert_close(data["advantage"], torch.tensor([0.625, 0.5]))

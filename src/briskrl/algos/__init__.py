@@ -55,6 +55,7 @@ __all__ = [
     "TD3",
     "A2CSettings",
     "Algo",
+    "Algorithm",
     "CQLSettings",
     "DDPGSettings",
     "DQNSettings",
@@ -130,6 +131,8 @@ def _entry(name: str) -> tuple[str, str, type[Settings]]:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "Algorithm":
+        return importlib.import_module("briskrl.algos.algorithm").Algorithm
     for algo, (_, class_name, _) in ALGORITHMS.items():
         if name == class_name:
             return algorithm_class(algo)

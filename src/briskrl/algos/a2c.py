@@ -2,22 +2,69 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from briskrl import losses
-from briskrl.algos.onpolicy import Batch, OnPolicy
+from briskrl.algos.algorithm import Metrics
+from briskrl.algos.onpolicy import Minibatch, OnPolicy, gathered
 from briskrl.algos.settings import A2CSettings, ReinforceSettings
 from briskrl.collect.rollout import Rollout
+from briskrl.returns import gae, vtrace
 
 
 class PolicyGradient(OnPolicy):
-    """One gradient step on each whole rollout."""
+    """One gradient step on each whole rollout, for the policy and the value function together."""
 
-    def policy_loss(self, log_prob: Tensor, batch: Batch) -> Tensor:
+    def update(self, rollout: Rollout) -> Metrics:
+        if not rollout.valid.any():  # A step is not valid if the environment only reset in it.
+            return {}
+        learner, rollout = self.learner, rollout.to(self.device)
+        with learner.updating_obs_statistics(rollout):
+            data = self.prepare(rollout)
+            (batch,) = learner.minibatches(rollout, data, math.inf, self.settings.sequence_length)
+            return self._run_gradient_step(batch)  # `_gradient_step`, compiled
+
+    @torch.no_grad()
+    def prepare(self, rollout: Rollout) -> dict[str, Tensor]:
+        """What the loss takes as given, each `[steps, num_envs, ...]`. The batch has these keys."""
+        settings, learner = self.settings, self.learner
+        # With `normalize_returns`, rewards are divided by the running standard deviation of the return.
+        reward = learner.scaled_rewards(rollout, settings.gamma)
+        # At the end of an episode, `next_value` is that of its final observation.
+        value, next_value = learner.values(rollout)
+        log_prob = learner.acting_log_prob(rollout)
+        steps = reward, value, next_value, rollout.terminated, rollout.truncated
+        if settings.sync:
+            advantage, target = gae(*steps, gamma=settings.gamma, lam=settings.lam)
+        else:
+            # Actors collected with an older policy. V-trace corrects for that.
+            acting_log_prob, log_prob = log_prob, learner.present_log_prob(rollout)
+            log_ratio = log_prob - acting_log_prob
+            advantage, target = vtrace(*steps, log_ratio=log_ratio, gamma=settings.gamma, lam=settings.lam)
+        if settings.normalize_advantages:  # to mean 0 and standard deviation 1, over the whole rollout
+            advantage = learner.standardized(advantage, rollout.valid)
+        return {"log_prob": log_prob, "value": value, "advantage": advantage, "target": target}
+
+    def loss(self, batch: Minibatch) -> tuple[Tensor, Metrics]:
+        """The policy gradient, the value error and the entropy bonus."""
+        settings, model, weight = self.settings, self.learner.model, batch["weight"]
+        outputs, value = model(*batch["inputs"])
+        log_prob = model.actor.head.log_prob(outputs, batch["sample"])
+        policy_loss = (weight * self.policy_loss(log_prob, batch)).mean()
+        value_loss = (weight * losses.squared_error(value, batch["target"])).mean()
+        entropy = (weight * model.actor.head.entropy(outputs)).mean()
+        kl = (weight * losses.approximate_kl(log_prob - batch["log_prob"])).mean()
+        loss = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy
+        return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
+
+    def policy_loss(self, log_prob: Tensor, batch: Minibatch) -> Tensor:
         return losses.policy_gradient(log_prob, batch["advantage"])
 
-    def update(self, rollout: Rollout) -> dict[str, Tensor]:
-        return self.learn(rollout, epochs=1, minibatch_size=math.inf)
+    def _gradient_step(self, batch: Minibatch) -> Metrics:
+        loss, metrics = self._evaluate(self.loss, gathered(batch))
+        self.learner.optimizer.minimize(loss)
+        return metrics
 
 
 class A2C(PolicyGradient):

@@ -1,4 +1,9 @@
-"""Deep Q-learning: DQN and Rainbow."""
+"""Deep Q-learning: DQN and Rainbow.
+
+A replay batch's `reward` is the discounted sum over up to `n_step` steps, and `next_obs` is the observation after
+them. Its `discount` is gamma to the power of their number, or 0 if the episode terminated. Its `weight` is the
+importance weight of prioritized replay, and otherwise 1.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -9,19 +14,23 @@ from gymnasium import spaces
 from torch import Tensor
 
 from briskrl import losses, tree
-from briskrl.algos.offpolicy import DISCRETE, Choices, Every, check_actions, gaussian
-from briskrl.algos.onpolicy import _rows
-from briskrl.algos.parts import Algorithm, make_trunk
+from briskrl.algos.algorithm import Algorithm, Metrics, make_trunk
+from briskrl.algos.offpolicy import DISCRETE, ActionIndex, Every, check_actions
+from briskrl.algos.onpolicy import flat_rows
 from briskrl.algos.settings import DQNSettings, RainbowSettings, scheduled
-from briskrl.nn import Adam, EpsilonGreedy, Randomness, Target, choose_device, masked
-from briskrl.nn.heads import has_mask
+from briskrl.nn import EpsilonGreedy, Randomness, Target, choose_device, has_mask, masked
 from briskrl.nn.q_network import QActor, QLayers
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
 
 
 class QLearning(Algorithm):
-    """Moves the score of each action taken towards the reward and the target network's score of the next best."""
+    """The update of DQN and of Rainbow.
+
+    `model.scores(obs, noise)` gives a score for each action. For DQN that is its Q-value, and for Rainbow the logits
+    of its distribution of returns. `optimizer` is Adam unless the settings name another, and clips the gradient's
+    norm to `max_grad_norm`.
+    """
 
     def __init__(
         self,
@@ -31,7 +40,7 @@ class QLearning(Algorithm):
         network: Network | None = None,
     ) -> None:
         super().__init__(settings)
-        self.choices = Choices(check_actions(self, action_space, DISCRETE))
+        self._action_index = ActionIndex(check_actions(self, action_space, DISCRETE))
         self.random = Randomness(settings.seed)
         with self.random.as_global():
             head = EpsilonGreedy(action_space, settings.epsilon_start)
@@ -39,15 +48,56 @@ class QLearning(Algorithm):
             options: Any = {"dueling": settings.dueling, "noisy": settings.noisy, "support": self.support()}
             body = QLayers(trunk, head.size, settings.hidden, settings.activation, **options)
         self.model = QActor(trunk, body, head, has_mask(obs_space, action_space))
-        self.act_with(self.model, choose_device(settings.device, self.model))
-        self.to(self.device)
-        self.optimizer = Adam(self.model.parameters, settings.lr, max_grad_norm=settings.max_grad_norm)
+        self._set_up(self.model, choose_device(settings.device, self.model), self.random)
+        self.optimizer = self._optimizer_with_added(self.model.parameters)
         self.target, self.target_is_due = Target(self.model), Every()
-        self.epsilon, self.priority = settings.epsilon_start, torch.empty(0)
+        self.epsilon = settings.epsilon_start
 
-    def support(self) -> Tensor | None:
-        """The returns that scores are logits of, or `None` if a score is the value itself."""
-        return None
+    def update(self, batch: Batch) -> Metrics:
+        settings = self.settings
+        # The probability of a random action falls during the first `epsilon_share` of the run.
+        fallen = self.progress / settings.epsilon_share if settings.epsilon_share else 1.0
+        epsilon = scheduled(settings.epsilon_schedule, fallen, settings.epsilon_start, settings.epsilon_end)
+        if epsilon != self.epsilon:
+            self.epsilon = epsilon
+            self.model.head.epsilon.fill_(epsilon)
+        with_target = self.target_is_due(settings.target_every_updates)  # true at every n-th call
+        metrics = self._run_gradient_step(batch, with_target)  # `_gradient_step`, compiled
+        return metrics | {"epsilon": epsilon}
+
+    def _gradient_step(self, batch: Batch, with_target: bool) -> Metrics:
+        settings = self.settings
+        if settings.normalize_obs:
+            self.model.trunk.normalizer.update(flat_rows(batch.obs) if settings.recurrent else batch.obs)
+        loss, metrics = self._evaluate(self.loss, batch)
+        self.optimizer.minimize(loss)
+        if with_target:
+            # target = (1 - tau) * target + tau * model, which by default is a copy.
+            self.target.update(settings.tau)
+        return metrics
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """The error of the action taken, against the target network's score of the best next action."""
+        settings, model, target = self.settings, self.model, self.target.module
+        if settings.recurrent:
+            rows, scores, next_scores, target_scores = self._unrolled(batch)
+        else:
+            rows, scores = batch, model.scores(batch.obs, self._noise())
+            with torch.no_grad():
+                target_scores = target.scores(batch.next_obs, self._noise())
+                # In double Q-learning the learning network chooses the next action, and otherwise the target does.
+                next_scores = (
+                    model.scores(batch.next_obs, self._noise()) if settings.double else target_scores
+                )
+        allowed = rows.next_obs["action_mask"] if model.has_mask else None
+        next_action = masked(model.body.values(next_scores), allowed).argmax(1)  # by the expected return
+        score, next_score = _pick(scores, self._action_index(rows.action)), _pick(target_scores, next_action)
+        errors = self.errors(score, rows, next_score)
+        loss = (rows.weight * errors).mean()
+        metrics = {"critic_loss": loss}
+        if settings.prioritized:  # The loop gives each transition this priority in the buffer.
+            metrics["priority"] = self.priorities(errors.detach()).view_as(batch.weight)
+        return loss, metrics
 
     def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> Tensor:
         """Each transition's loss, from the scores of its action and of the best next one."""
@@ -56,86 +106,38 @@ class QLearning(Algorithm):
     def priorities(self, errors: Tensor) -> Tensor:
         return errors
 
-    def update(self, batch: Batch) -> dict[str, Any]:
-        settings = self.settings
-        self.follow()
-        noise = (
-            gaussian(self.random, self.device, 3, self.model.body.noise_size)
-            if settings.noisy
-            else (None,) * 3
-        )
-        loss, priority = self.step(batch, noise, self.target_is_due(settings.target_every_updates))
-        if settings.prioritized:
-            self.priority = priority
-        return {"critic_loss": loss, "epsilon": self.epsilon}
+    def support(self) -> Tensor | None:
+        """The returns that scores are logits of, or `None` if a score is the value itself."""
+        return None
 
-    def _step(self, batch: Batch, noise: Any, with_target: bool) -> tuple[Tensor, Any]:
-        settings = self.settings
-        if settings.normalize_obs:
-            self.model.trunk.normalizer.update(_rows(batch.obs) if settings.recurrent else batch.obs)
-        loss, errors = self.compiled(self.loss)(batch, noise)
-        self.optimizer.minimize(loss)
-        if with_target:
-            self.target.update(settings.tau)
-        priority = self.priorities(errors.detach()).view_as(batch.weight) if settings.prioritized else None
-        return loss.detach(), priority
+    def _noise(self) -> Tensor | None:
+        """With `noisy`, a fresh draw of the noise on the weights, for one pass of a network."""
+        return self.random.normal((self.model.body.noise_size,), self.device) if self.settings.noisy else None
 
-    def _take_settings(self) -> None:
-        self.optimizer.max_grad_norm = self.settings.max_grad_norm
+    def _unrolled(self, batch: Batch) -> tuple[Batch, Tensor, Tensor, Tensor]:
+        """For a recurrent network: `[length, n]` single steps as rows of n-step transitions, and their scores.
 
-    def _follow_schedules(self) -> None:
-        settings = self.settings
-        fallen = self.progress / settings.epsilon_share if settings.epsilon_share else 1.0
-        self.epsilon = scheduled(
-            settings.epsilon_schedule, fallen, settings.epsilon_start, settings.epsilon_end
-        )
-        self.model.head.epsilon.fill_(self.epsilon)
-        self.optimizer.lr.fill_(scheduled(settings.lr_schedule, self.progress, settings.lr))
-
-    def loss(self, batch: Batch, noise: Any) -> tuple[Tensor, Tensor]:
-        settings, model = self.settings, self.model
-        rows, scores, choosing, valuing = (self._sequences if settings.recurrent else self._transitions)(
-            batch, noise
-        )
-        if choosing is valuing and valuing.ndim == 2 and not model.has_mask:
-            next_score = valuing.amax(1)
-        else:
-            # The value comes from the unmasked scores, since a final observation may allow no action at all.
-            mask = rows.next_obs["action_mask"] if model.has_mask else None
-            next_score = _pick(valuing, masked(model.body.values(choosing), mask).argmax(1, keepdim=True))
-        errors = self.errors(_pick(scores, self.choices(rows.action)), rows, next_score)
-        return (errors * rows.weight if settings.prioritized or settings.recurrent else errors).mean(), errors
-
-    def _transitions(self, batch: Batch, noise: Any) -> tuple[Batch, Tensor, Tensor, Tensor]:
-        """The batch, the scores of `obs`, and those of `next_obs` that choose its action and that value it."""
-        model, target = self.model, self.target.module
-        choosing = valuing = target.scores(batch.next_obs, noise[1])
-        if self.settings.double:
-            with torch.no_grad():
-                choosing = model.scores(batch.next_obs, noise[2])
-        return batch, model.scores(batch.obs, noise[0]), choosing, valuing
-
-    def _sequences(self, batch: Batch, noise: Any) -> tuple[Batch, Tensor, Tensor, Tensor]:
-        """The same for `[length, n]` single steps, as rows, from the state that the actor had at their start."""
+        Both networks start each sequence from the memory that the policy had there. Padding has a `weight` of 0.
+        """
         if batch.reward.ndim != 2 or "state" not in batch.extras:
             raise ValueError(
                 'A recurrent network learns from sequences. Make the buffer with n_step=1, extras_keys=["state"], '
                 "and draw with buffer.sample(n, device, sequence=length, pad=True)."
             )
         length, n = batch.reward.shape
-        obs = _rows(tree.map(_first_then, batch.obs, batch.next_obs))
+        obs = flat_rows(tree.map(_first_then, batch.obs, batch.next_obs))
         memory = batch.extras["state"][0], torch.zeros(length + 1, n, dtype=torch.bool, device=self.device)
-        model, target = self.model, self.target.module
-        scores = model.scores(obs, noise[0], *memory)
+        scores = self.model.scores(obs, self._noise(), *memory)
         reward, discount, last = _n_step(batch, self.settings.n_step)
+        # The row of each step's `next_obs`.
         ahead = ((last + 1) * n + torch.arange(n, device=self.device)).flatten()
-        valuing = target.scores(obs, noise[1], *memory)[ahead]
-        choosing = scores.detach()[ahead] if self.settings.double else valuing
-        fields = _rows(
+        target_scores = self.target.module.scores(obs, self._noise(), *memory)[ahead]
+        next_scores = scores.detach()[ahead] if self.settings.double else target_scores
+        fields = flat_rows(
             {"action": batch.action, "reward": reward, "discount": discount, "weight": batch.weight}
         )
-        next_obs = {"action_mask": obs["action_mask"][ahead]} if model.has_mask else None
-        return replace(batch, next_obs=next_obs, **fields), scores[:-n], choosing, valuing
+        next_obs = {"action_mask": obs["action_mask"][ahead]} if self.model.has_mask else None
+        return replace(batch, next_obs=next_obs, **fields), scores[:-n], next_scores, target_scores
 
 
 class DQN(QLearning):
@@ -147,7 +149,7 @@ class DQN(QLearning):
         return losses.huber_error(score, losses.td_target(batch.reward, batch.discount, next_score))
 
     def priorities(self, errors: Tensor) -> Tensor:
-        """The absolute errors that have these Huber losses."""
+        """The absolute TD errors, worked out from their Huber losses."""
         return torch.where(errors < 0.5, (2 * errors).sqrt(), errors + 0.5)
 
 
@@ -174,7 +176,8 @@ def _first_then(obs: Any, next_obs: Any) -> Any:
 
 
 def _pick(scores: Tensor, action: Tensor) -> Tensor:
-    index = action if scores.ndim == 2 else action[:, :, None].expand(-1, 1, scores.shape[2])
+    """Each row's score of its action, from `[batch, actions]` or `[batch, actions, atoms]`."""
+    index = action[:, None] if scores.ndim == 2 else action[:, None, None].expand(-1, 1, scores.shape[2])
     return scores.gather(1, index).squeeze(1)
 
 

@@ -11,6 +11,8 @@ from typing import Any, Literal
 from briskrl.errors import count, unknown
 
 _BOOLEANS = {"true": True, "false": False}
+# A user's class may have had a field of such a name first, with another meaning.
+_ADDED_LATER = ("jit", "optimizer")
 
 
 def setting(default: Any, help: str, *, least: float | None = None, most: float = math.inf) -> Any:
@@ -18,12 +20,12 @@ def setting(default: Any, help: str, *, least: float | None = None, most: float 
     return dataclasses.field(default=default, metadata={"help": help, "least": least, "most": most})
 
 
-def describe(cls: type, name: str) -> typing.Mapping[str, Any]:
+def describe(cls: Any, name: str) -> typing.Mapping[str, Any]:
     """A field's help and range. A subclass that only changes the default keeps its parent's."""
-    fields = (getattr(parent, "__dataclass_fields__", {}).get(name) for parent in cls.__mro__)
-    return next(
-        (field.metadata for field in fields if field and field.metadata), {"help": "", "least": -math.inf}
-    )
+    parents = [cls] if name in _ADDED_LATER else cls.__mro__
+    fields = (getattr(parent, "__dataclass_fields__", {}).get(name) for parent in parents)
+    found: Any = next((field.metadata for field in fields if field and field.metadata), {})
+    return {"help": "", "least": -math.inf, **found}
 
 
 def convert(name: str, value: Any, kind: Any, about: typing.Mapping[str, Any]) -> Any:

@@ -1,7 +1,6 @@
 """Learning from a fixed dataset: CQL and IQL."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +8,10 @@ from gymnasium import spaces
 from torch import Tensor
 
 from briskrl import losses
-from briskrl.algos.offpolicy import CONTINUOUS, ActorCriticAlgorithm, Temperature, check_actions, critic_loss
-from briskrl.algos.settings import CQLSettings, IQLSettings, OfflineSettings
-from briskrl.nn import ActionHead, Adam, SquashedGaussian, mlp
+from briskrl.algos.algorithm import Metrics
+from briskrl.algos.offpolicy import CONTINUOUS, ActorCriticAlgorithm, Temperature, check_actions
+from briskrl.algos.settings import CQLSettings, IQLSettings
+from briskrl.nn import ActionHead, SquashedGaussian, mlp
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
 
@@ -30,48 +30,60 @@ class CQL(ActorCriticAlgorithm):
     ) -> None:
         head = SquashedGaussian(check_actions(self, action_space, CONTINUOUS))
         super().__init__(obs_space, action_space, settings, network, head)
-        self.temperature = Temperature(settings, self.device)
+        self.temperature = Temperature(settings)
 
-    def update(self, batch: Batch) -> dict[str, Tensor]:
-        settings, learner, n = self.settings, self.learner, len(batch.reward)
-        self.follow()
-        return self.step(
-            _scaled(batch, settings), learner.noise(3, settings.penalty_actions, n), learner.noise(n)
-        )
+    def update(self, batch: Batch) -> Metrics:
+        return self._run_gradient_step(batch)  # `_gradient_step`, compiled
 
-    def _step(self, batch: Batch, critic_noise: Tensor, actor_noise: Tensor) -> dict[str, Tensor]:
-        settings, learner = self.settings, self.learner
-        learner.observe(batch)
-        loss, penalty, features = self.compiled(self.critic_loss)(batch, critic_noise)
-        learner.critic_optimizer.minimize(loss + settings.penalty_weight * penalty)
+    def _gradient_step(self, batch: Batch) -> Metrics:
+        settings, learner, temperature = self.settings, self.learner, self.temperature
+        stepped: list[Tensor] = []  # so that a parameter that a subclass adds gets only one optimiser's step
+        learner.update_obs_statistics(batch)
+
+        loss, metrics = self._evaluate(self.critic_loss, batch)
+        learner.critic_optimizer.minimize(loss, stepped)
         learner.target.update(settings.tau)
-        actor_loss, entropy = self.compiled(self.actor_loss)(
-            features, actor_noise, self.temperature.alpha, torch.amin
-        )
-        learner.actor_optimizer.minimize(actor_loss)
-        self.temperature.learn(entropy, settings.target_entropy * learner.actions)
-        return {"critic_loss": loss.detach(), "penalty": penalty.detach(), "entropy": entropy}
 
-    def critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        learner, actor = self.learner, self.learner.actor
-        features = learner.features(batch.obs)
+        loss, actor_metrics = self._evaluate(self.actor_loss, batch)
+        learner.actor_optimizer.minimize(loss, stepped)
+
+        entropy = actor_metrics["entropy"] if "entropy" in actor_metrics else learner.entropy(batch.obs)
+        target_entropy = settings.target_entropy * learner.actions
+        temperature.minimize(losses.temperature_loss(temperature.log_alpha, entropy, target_entropy))
+        return metrics | actor_metrics
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """The Bellman error, and the penalty of CQL(H) by importance sampling (eq. 4 and appendix F)."""
+        settings, learner = self.settings, self.learner
+        features, draws = learner.features(batch.obs), settings.penalty_actions
         with torch.no_grad():
-            own, own_density = actor.head.sample(actor.body(features), noise[0])
-            later, later_density = actor.head.sample(actor.body(learner.features(batch.next_obs)), noise[1])
-            uniform = torch.erf(noise[2] / math.sqrt(2))
-            uniform_density = torch.full_like(own_density, -learner.actions * math.log(2))
-            log_density = torch.cat([own_density, later_density, uniform_density])
+            # Each is `[draws, batch, ...]`: from the policy now, from the policy at the next step, and uniform.
+            own, own_log_density = learner.sample_action(features, draws)
+            later, later_log_density = learner.sample_action(learner.features(batch.next_obs), draws)
+            uniform = torch.erf(learner.noise(draws, len(features)) / math.sqrt(2))
+            uniform_log_density = torch.full_like(own_log_density, -learner.actions * math.log(2))
+            log_density = torch.cat([own_log_density, later_log_density, uniform_log_density])
             # The target has no entropy bonus, as in the paper's experiments.
-            next_value = learner.target_q(batch.next_obs, later[0]).squeeze(1)
-        actions = torch.cat([learner.unit(batch.action)[None], own, later, uniform])
+            next_value = learner.target_q(batch.next_obs, later[0]).amin(0)
+            target = losses.td_target(settings.reward_scale * batch.reward, batch.discount, next_value)
+        actions = torch.cat([learner.unit_action(batch.action)[None], own, later, uniform])
         q = learner.q(features.repeat(len(actions), 1), actions.flatten(0, 1)).unflatten(1, actions.shape[:2])
-        penalties = [losses.conservative_penalty(each[0], each[1:], log_density) for each in q]
-        return critic_loss(q[:, 0], batch, next_value)[0], torch.stack(penalties).mean(), features.detach()
+        dataset_q, sampled_q = q[:, 0], q[:, 1:]  # Both have the critics first.
+        error = (batch.weight * losses.squared_error(dataset_q, target.expand_as(dataset_q))).mean()
+        penalties = [
+            losses.conservative_penalty(*pair, log_density) for pair in zip(dataset_q, sampled_q, strict=True)
+        ]
+        penalty = torch.stack(penalties).mean()
+        return error + settings.penalty_weight * penalty, {"critic_loss": error, "penalty": penalty}
 
-    def actor_loss(
-        self, features: Tensor, noise: Tensor, alpha: Tensor, combine: Any
-    ) -> tuple[Tensor, Tensor]:
-        return self.learner.soft_actor_loss(features, noise, alpha, combine)
+    def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """That of SAC."""
+        learner = self.learner
+        features = learner.fixed_features(batch.obs)  # with no gradient
+        action, log_prob = learner.sample_action(features)
+        q = learner.q(features, action).amin(0)
+        loss = losses.soft_policy_loss(q, log_prob, self.temperature.alpha).mean()
+        return loss, {"entropy": -log_prob.mean()}
 
 
 class IQL(ActorCriticAlgorithm):
@@ -88,57 +100,58 @@ class IQL(ActorCriticAlgorithm):
     ) -> None:
         head = ActionHead(check_actions(self, action_space, CONTINUOUS))
         super().__init__(obs_space, action_space, settings, network, head)
+        with self.learner.random.as_global():
+            self.value = mlp(self.learner.actor.trunk.size, settings.hidden, 1, settings.activation)
+        self.value_optimizer = self._optimizer_with_added(self._value_parameters)
+
+    def update(self, batch: Batch) -> Metrics:
+        return self._run_gradient_step(batch)
+
+    def _gradient_step(self, batch: Batch) -> Metrics:
         learner = self.learner
-        with learner.random.as_global():
-            self.value = mlp(learner.actor.trunk.size, settings.hidden, 1, settings.activation).to(
-                self.device
-            )
-        self.value_optimizer = learner.optimizer(self._value_weights)
+        stepped: list[Tensor] = []
+        learner.update_obs_statistics(batch)
 
-    def _value_weights(self) -> list[Tensor]:
-        return list(self.value.parameters())
-
-    def _optimizers(self) -> list[Adam]:
-        return [*super()._optimizers(), self.value_optimizer]
-
-    def update(self, batch: Batch) -> dict[str, Tensor]:
-        self.follow()
-        return self.step(_scaled(batch, self.settings))
-
-    def _step(self, batch: Batch) -> dict[str, Tensor]:
-        learner = self.learner
-        learner.observe(batch)
-        loss, features = self.compiled(self.critic_loss)(batch)
-        learner.critic_optimizer.minimize(loss)
+        loss, critic_metrics = self._evaluate(self.critic_loss, batch)
+        learner.critic_optimizer.minimize(loss, stepped)
         learner.target.update(self.settings.tau)
-        value_loss, advantage = self.compiled(self.value_loss)(batch, features)
-        self.value_optimizer.minimize(value_loss)
-        policy_loss = self.compiled(self.actor_loss)(batch, features, advantage)
-        learner.actor_optimizer.minimize(policy_loss)
-        return {
-            "critic_loss": loss.detach(),
-            "value_loss": value_loss.detach(),
-            "policy_loss": policy_loss.detach(),
-        }
 
-    def critic_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        loss, value_metrics = self._evaluate(self.value_loss, batch)
+        self.value_optimizer.minimize(loss, stepped)
+
+        loss, actor_metrics = self._evaluate(self.actor_loss, batch)
+        learner.actor_optimizer.minimize(loss, stepped)
+        return critic_metrics | value_metrics | actor_metrics
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """The Bellman error against the value network (eq. 6)."""
         learner = self.learner
         with torch.no_grad():
             next_value = self.value(learner.features(batch.next_obs)).squeeze(1)
-        features = learner.features(batch.obs)
-        q = learner.q(features, learner.unit(batch.action))
-        return critic_loss(q, batch, next_value)[0], features.detach()
+            target = losses.td_target(self.settings.reward_scale * batch.reward, batch.discount, next_value)
+        q = learner.q(learner.features(batch.obs), learner.unit_action(batch.action))  # [critics, batch]
+        loss = (batch.weight * losses.squared_error(q, target.expand_as(q))).mean()
+        return loss, {"critic_loss": loss}
 
-    def value_loss(self, batch: Batch, features: Tensor) -> tuple[Tensor, Tensor]:
-        q = self.learner.target_q(batch.obs, self.learner.unit(batch.action)).squeeze(1)
-        value = self.value(features).squeeze(1)
-        return losses.expectile_error(value, q, self.settings.expectile).mean(), q - value.detach()
+    def value_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """Expectile regression on the lowest target critic (eq. 5)."""
+        features, q = self._features_and_target_q(batch)
+        loss = losses.expectile_error(self.value(features).squeeze(1), q, self.settings.expectile).mean()
+        return loss, {"value_loss": loss}
 
-    def actor_loss(self, batch: Batch, features: Tensor, advantage: Tensor) -> Tensor:
-        actor = self.learner.actor
-        log_prob = actor.head.log_prob(actor.body(features), (self.learner.unit(batch.action),))
-        return losses.advantage_weighted(log_prob, advantage, self.settings.beta).mean()
+    def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """Advantage-weighted regression (eq. 7)."""
+        actor, (features, q) = self.learner.actor, self._features_and_target_q(batch)
+        advantage = q - self.value(features).squeeze(1).detach()
+        log_prob = actor.head.log_prob(actor.body(features), (self.learner.unit_action(batch.action),))
+        loss = losses.advantage_weighted(log_prob, advantage, self.settings.beta).mean()
+        return loss, {"policy_loss": loss}
 
+    @torch.no_grad()
+    def _features_and_target_q(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        learner = self.learner
+        q = learner.target_q(batch.obs, learner.unit_action(batch.action))
+        return learner.fixed_features(batch.obs), q.amin(0)
 
-def _scaled(batch: Batch, settings: OfflineSettings) -> Batch:
-    return replace(batch, reward=batch.reward * settings.reward_scale)
+    def _value_parameters(self) -> list[Tensor]:
+        return list(self.value.parameters())

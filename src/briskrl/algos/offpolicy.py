@@ -1,22 +1,18 @@
-"""What the off-policy and offline algorithms share.
-
-An update first does Python's part: schedules, counters and drawing noise on the CPU. The rest is one compiled step,
-which changes its state in place and never waits for the device.
-"""
+"""The parts that the off-policy and offline algorithms are built from."""
 
 import math
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from briskrl import losses
-from briskrl.algos.parts import Algorithm, make_trunk, submodule
-from briskrl.algos.settings import SoftSettings, scheduled
-from briskrl.nn import Actor, Adam, Ensemble, Randomness, Target, choose_device, mlp
-from briskrl.nn.heads import ToBox, has_mask
+from briskrl.algos.algorithm import Algorithm, Metrics, make_trunk
+from briskrl.algos.settings import SoftSettings
+from briskrl.nn import Actor, Adam, Ensemble, Randomness, Target, choose_device, has_mask, mlp
+from briskrl.nn.heads import ToBox
+from briskrl.nn.layers import EvalMode
+from briskrl.nn.optim import Optimizer
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
 from briskrl.spaces import OneHot
@@ -26,7 +22,6 @@ _TAKERS = {
     "a Box with finite bounds": "ddpg, td3, sac, redq, cql, iql, ",
 }
 DISCRETE, CONTINUOUS = _TAKERS
-_CPU = torch.device("cpu")
 
 
 def check_actions(algo: object, space: spaces.Space[Any], kind: str) -> Any:
@@ -43,22 +38,14 @@ def check_actions(algo: object, space: spaces.Space[Any], kind: str) -> Any:
     return space
 
 
-class Choices:
-    """Reads a batch's Discrete or OneHot actions as numbers from 0, `[batch, 1]`."""
+class ActionIndex:
+    """Reads a batch's Discrete or OneHot actions as numbers from 0."""
 
     def __init__(self, space: Any) -> None:
         self.start = None if isinstance(space, OneHot) else int(space.start)
 
     def __call__(self, action: Tensor) -> Tensor:
-        if self.start is None:
-            return action.argmax(1, keepdim=True)
-        return (action - self.start if self.start else action).long().unsqueeze(1)
-
-
-def gaussian(random: Randomness, device: torch.device, *shape: int) -> Tensor:
-    """Drawn on the CPU, so that a checkpoint of the generator loads on any machine."""
-    noise = torch.randn(shape, generator=random.generator)
-    return noise if device == _CPU else noise.to(device, non_blocking=True)
+        return action.argmax(1) if self.start is None else action.long() - self.start
 
 
 class Every(nn.Module):
@@ -83,30 +70,31 @@ class Every(nn.Module):
 
 
 class Temperature(nn.Module):
-    """`alpha`, the weight of a policy's entropy."""
+    """`alpha`, the weight of a policy's entropy. If it is learned, it has an Adam of its own at a constant `lr`."""
 
     alpha: Tensor
 
-    def __init__(self, settings: SoftSettings, device: torch.device) -> None:
+    def __init__(self, settings: SoftSettings) -> None:
         super().__init__()
-        self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.alpha), device=device))
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.alpha)), settings.learn_alpha)
         self.register_buffer("alpha", self.log_alpha.detach().exp())
         self.optimizer = Adam(self.parameters, settings.lr) if settings.learn_alpha else None
 
-    def learn(self, entropy: Tensor, target_entropy: float | Tensor) -> None:
+    def minimize(self, loss: Tensor) -> None:
+        """One step of `log_alpha` down `loss`, if it is learned."""
         if self.optimizer is not None:
-            self.optimizer.minimize(losses.temperature_loss(self.log_alpha, entropy, target_entropy))
+            self.optimizer.minimize(loss)
             self.alpha.copy_(self.log_alpha.detach().exp())
 
 
-class Learner(nn.Module):
-    """An actor and an ensemble of critics on one trunk, with their optimisers and the critics' target.
+class ActorCriticLearner(nn.Module):
+    """An actor and an ensemble of critics on one trunk, with the critics' target.
 
-    Only the critics train the trunk (Yarats et al. 2021). They take a Box's action beside the features, or
-    give a value for each discrete action.
+    The critics take a Box's action beside the features, or give a value for each discrete action.
     """
 
-    random = submodule("random")
+    actor_optimizer: Optimizer
+    critic_optimizer: Optimizer
 
     def __init__(
         self,
@@ -119,7 +107,7 @@ class Learner(nn.Module):
         super().__init__()
         if settings.recurrent:
             raise ValueError("This algorithm has no recurrent form. Use dqn, rainbow, ppo, a2c or reinforce.")
-        self.settings, self.random = settings, Randomness(settings.seed)
+        self.random = Randomness(settings.seed)
         self.box = ToBox(action_space) if isinstance(action_space, spaces.Box) else None
         self.actions = 0 if self.box is None else len(self.box.centre)
         with self.random.as_global():
@@ -136,19 +124,14 @@ class Learner(nn.Module):
                 settings.critics, trunk.size + self.actions, settings.hidden, outputs, settings.activation
             )
         self.device = choose_device(settings.device, self)
-        self.to(self.device)
-        self.actor_optimizer = self.optimizer(self._actor_weights)
-        self.critic_optimizer = self.optimizer(self._critic_weights)
         self._critic_parts = (nn.ModuleDict(),)  # In a tuple it is not a part of this module.
         self.target = Target(self._critic)
 
-    def optimizer(self, weights: Callable[[], Iterable[Tensor]]) -> Adam:
-        return Adam(weights, self.settings.lr, max_grad_norm=self.settings.max_grad_norm)
-
-    def _actor_weights(self) -> list[Tensor]:
+    def actor_parameters(self) -> list[Tensor]:
         return [*self.actor.body.parameters(), *self.actor.head.parameters()]
 
-    def _critic_weights(self) -> list[Tensor]:
+    def critic_parameters(self) -> list[Tensor]:
+        """With the trunk, which only the critics train (Yarats et al. 2021)."""
         return [*self.actor.trunk.parameters(), *self.critics.parameters()]
 
     def _critic(self) -> nn.Module:
@@ -156,16 +139,15 @@ class Learner(nn.Module):
         parts["trunk"], parts["critics"] = self.actor.trunk, self.critics
         return parts
 
-    def observe(self, batch: Batch) -> None:
-        """Adds the batch to the observations' statistics."""
-        if self.settings.normalize_obs:
-            self.actor.trunk.normalizer.update(batch.obs)
+    def update_obs_statistics(self, batch: Batch) -> None:
+        """Adds the batch to the statistics of `normalize_obs`, if that is on."""
+        self.actor.trunk.normalizer.update(batch.obs)
 
     def noise(self, *shape: int) -> Tensor:
         """Standard normal, `[*shape, actions]`."""
-        return gaussian(self.random, self.device, *shape, self.actions)
+        return self.random.normal((*shape, self.actions), self.device)
 
-    def unit(self, action: Tensor) -> Tensor:
+    def unit_action(self, action: Tensor) -> Tensor:
         """A batch's actions as the networks have them: `[batch, actions]`, from -1 to 1."""
         assert self.box is not None
         return (action.float().reshape(-1, self.actions) - self.box.centre) / self.box.radius.clamp(min=1e-30)
@@ -173,28 +155,35 @@ class Learner(nn.Module):
     def features(self, obs: Any) -> Tensor:
         return self.actor.trunk(obs)[0]
 
-    def q(self, features: Tensor, action: Tensor) -> Tensor:
-        """Each critic's value of an action from -1 to 1, `[critics, batch]`."""
-        return self.critics(features, action).squeeze(2)
+    @torch.no_grad()
+    def fixed_features(self, obs: Any) -> Tensor:
+        """`features` as the policy has them when it acts: with no gradient, and with the encoder in eval mode."""
+        with EvalMode(self.actor.trunk):
+            return self.features(obs)
+
+    def sample_action(self, features: Tensor, *draws: int) -> tuple[Tensor, Tensor]:
+        """A reparameterised action of a `SquashedGaussian` actor, and its log-probability, `[*draws, batch, ...]`."""
+        return self.actor.head.sample(self.actor.body(features), self.noise(*draws, len(features)))
+
+    @torch.no_grad()
+    def entropy(self, obs: Any) -> Tensor:
+        """A `SquashedGaussian` actor's, for a subclass whose `actor_loss` does not report it."""
+        return -self.sample_action(self.fixed_features(obs))[1].mean()
+
+    def q(self, features: Tensor, *action: Tensor) -> Tensor:
+        """Each critic's value of an action, `[critics, batch]`, or of all discrete ones, `[critics, batch, n]`."""
+        q = self.critics(features, *action)
+        return q.squeeze(2) if action else q
 
     def target_q(self, obs: Any, *action: Tensor, members: Tensor | None = None) -> Tensor:
-        """The lowest of the target critics, or of `members` of them: `[batch, 1]` given an action."""
+        """`q` of the target critics, or of these `members` of them."""
         target = self.target.module
-        return target.critics(target.trunk(obs)[0], *action, members=members).amin(0)
-
-    def soft_actor_loss(
-        self, features: Tensor, noise: Tensor, alpha: Tensor, combine: Callable[[Tensor, int], Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """The loss of a `SquashedGaussian` actor against `combine` of the critics, and its entropy."""
-        action, log_prob = self.actor.head.sample(self.actor.body(features), noise)
-        q = combine(self.q(features, action), 0)
-        return losses.soft_policy_loss(q, log_prob, alpha).mean(), -log_prob.detach().mean()
+        q = target.critics(target.trunk(obs)[0], *action, members=members)
+        return q.squeeze(2) if action else q
 
 
 class ActorCriticAlgorithm(Algorithm):
-    """An algorithm that trains a `Learner` whose actor has this `head`."""
-
-    learner, actor_is_due = submodule("learner"), submodule("actor_is_due")
+    """Builds an `ActorCriticLearner` whose actor has this `head`, and its two optimisers."""
 
     def __init__(
         self,
@@ -205,25 +194,12 @@ class ActorCriticAlgorithm(Algorithm):
         head: Any,
     ) -> None:
         super().__init__(settings)
-        self.learner = Learner(obs_space, action_space, settings, network, head)
-        self.act_with(self.learner.actor, self.learner.device)
-        self.priority = torch.empty(0)
-
-    def _optimizers(self) -> list[Adam]:
-        return [self.learner.actor_optimizer, self.learner.critic_optimizer]
-
-    def _take_settings(self) -> None:
-        self.learner.settings = self.settings
-        for optimizer in self._optimizers():
-            optimizer.max_grad_norm = self.settings.max_grad_norm
-
-    def _follow_schedules(self) -> None:
-        for optimizer in self._optimizers():
-            optimizer.lr.fill_(scheduled(self.settings.lr_schedule, self.progress, self.settings.lr))
+        self.learner = learner = ActorCriticLearner(obs_space, action_space, settings, network, head)
+        self._set_up(learner.actor, learner.device, learner.random)
+        learner.actor_optimizer = self._optimizer_with_added(learner.actor_parameters)
+        learner.critic_optimizer = self._optimizer_with_added(learner.critic_parameters)
 
 
-def critic_loss(q: Tensor, batch: Batch, next_value: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean squared TD error of `q`, `[critics, batch]`, and each transition's error as its priority."""
-    target = losses.td_target(batch.reward, batch.discount, next_value)
-    errors = losses.squared_error(q, target.expand_as(q))
-    return (errors * batch.weight).mean(), errors.detach().mean(0).sqrt()
+def priority_metric(settings: Any, squared_errors: Tensor) -> Metrics:
+    """With `prioritized`, each transition's root mean square error over the critics, as "priority"."""
+    return {"priority": squared_errors.detach().mean(0).sqrt()} if settings.prioritized else {}

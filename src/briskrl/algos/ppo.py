@@ -1,4 +1,4 @@
-"""Proximal policy optimisation (Schulman et al. 2017)."""
+"""Proximal policy optimisation (Schulman et al. 2017, algorithm 1)."""
 
 from typing import Any
 
@@ -7,14 +7,20 @@ from gymnasium import spaces
 from torch import Tensor
 
 from briskrl import losses
-from briskrl.algos.onpolicy import Batch, OnPolicy
+from briskrl.algos.algorithm import Metrics
+from briskrl.algos.onpolicy import Minibatch, OnPolicy, gathered
 from briskrl.algos.settings import PPOSettings, scheduled
 from briskrl.collect.rollout import Rollout
 from briskrl.nn.trunk import Network
+from briskrl.returns import gae, vtrace
 
 
 class PPO(OnPolicy):
-    """Several passes over each rollout, with a loss that gains nothing from moving the policy far."""
+    """Several passes over each rollout, with a loss that gains nothing from moving the policy far.
+
+    `learner.model` is the policy and the value function, which share an encoder. `learner.optimizer` trains all of
+    it: Adam unless the settings name another, with the gradient's norm clipped to `max_grad_norm`.
+    """
 
     Settings = PPOSettings
 
@@ -26,15 +32,66 @@ class PPO(OnPolicy):
         network: Network | None = None,
     ) -> None:
         super().__init__(obs_space, action_space, settings, network)
-        # A tensor, so that a compiled step follows its schedule.
+        # A tensor, so that the compiled step follows its schedule at no cost.
         self.clip = torch.tensor(settings.clip, device=self.device)
 
-    def policy_loss(self, log_prob: Tensor, batch: Batch) -> Tensor:
+    def update(self, rollout: Rollout) -> Metrics:
+        """Learns from one rollout of the present policy. The metrics are those of the last minibatch."""
+        settings, learner = self.settings, self.learner
+        if not rollout.valid.any():  # A step is not valid if the environment only reset in it.
+            return {}
+        self.clip.fill_(scheduled(settings.clip_schedule, self.progress, settings.clip))
+        rollout = rollout.to(self.device)
+        size, length = settings.minibatch_size, settings.sequence_length  # `length` is for recurrent networks
+        with learner.updating_obs_statistics(rollout):
+            data = self.prepare(rollout)
+            for _ in range(settings.epochs):
+                # Each valid step once, in a new random order.
+                for batch in learner.minibatches(rollout, data, size, length):
+                    metrics = self._run_gradient_step(batch)  # `_gradient_step`, compiled
+        return metrics
+
+    @torch.no_grad()
+    def prepare(self, rollout: Rollout) -> dict[str, Tensor]:
+        """What stays fixed during the epochs, each `[steps, num_envs, ...]`. A minibatch has these keys."""
+        settings, learner = self.settings, self.learner
+        # With `normalize_returns`, rewards are divided by the running standard deviation of the return.
+        reward = learner.scaled_rewards(rollout, settings.gamma)
+        # At the end of an episode, `next_value` is that of its final observation.
+        value, next_value = learner.values(rollout)
+        log_prob = learner.acting_log_prob(rollout)
+        steps = reward, value, next_value, rollout.terminated, rollout.truncated
+        if settings.sync:
+            advantage, target = gae(*steps, gamma=settings.gamma, lam=settings.lam)
+        else:
+            # Actors collected with an older policy. V-trace corrects for that, so the ratio starts from this one.
+            acting_log_prob, log_prob = log_prob, learner.present_log_prob(rollout)
+            log_ratio = log_prob - acting_log_prob
+            advantage, target = vtrace(*steps, log_ratio=log_ratio, gamma=settings.gamma, lam=settings.lam)
+        if settings.normalize_advantages:  # to mean 0 and standard deviation 1, over the whole rollout
+            advantage = learner.standardized(advantage, rollout.valid)
+        return {"log_prob": log_prob, "value": value, "advantage": advantage, "target": target}
+
+    def loss(self, batch: Minibatch) -> tuple[Tensor, Metrics]:
+        """The clipped surrogate, the value error and the entropy bonus (eq. 9). The value is not clipped."""
+        settings, model = self.settings, self.learner.model
+        weight = batch["weight"]  # 1, but 0 for rows that only pad the batch to a fixed size
+        # The parameters of the action distribution, and the value.
+        outputs, value = model(*batch["inputs"])
+        # "sample" is the action as it was drawn, before it was scaled and clipped for the environment.
+        log_prob = model.actor.head.log_prob(outputs, batch["sample"])
+        policy_loss = (weight * self.policy_loss(log_prob, batch)).mean()
+        value_loss = (weight * losses.squared_error(value, batch["target"])).mean()
+        entropy = (weight * model.actor.head.entropy(outputs)).mean()
+        kl = (weight * losses.approximate_kl(log_prob - batch["log_prob"])).mean()
+        loss = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy
+        return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
+
+    def policy_loss(self, log_prob: Tensor, batch: Minibatch) -> Tensor:
+        """Per sample. `batch["log_prob"]` is the old policy's, and `self.clip` is the paper's epsilon."""
         return losses.clipped_surrogate(log_prob - batch["log_prob"], batch["advantage"], self.clip)
 
-    def update(self, rollout: Rollout) -> dict[str, Tensor]:
-        return self.learn(rollout, self.settings.epochs, self.settings.minibatch_size)
-
-    def _follow_schedules(self) -> None:
-        super()._follow_schedules()
-        self.clip.fill_(scheduled(self.settings.clip_schedule, self.progress, self.settings.clip))
+    def _gradient_step(self, batch: Minibatch) -> Metrics:
+        loss, metrics = self._evaluate(self.loss, gathered(batch))  # `loss` of the minibatch's rows
+        self.learner.optimizer.minimize(loss)
+        return metrics

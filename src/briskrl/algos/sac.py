@@ -1,4 +1,9 @@
-"""Actor-critics that also maximise entropy: SAC, REDQ and discrete SAC."""
+"""Actor-critics that also maximise entropy: SAC, REDQ and discrete SAC. Equations are those of SAC's second paper.
+
+A replay batch's `reward` is the discounted sum over up to `n_step` steps, and `next_obs` is the observation after
+them. Its `discount` is gamma to the power of their number, or 0 if the episode terminated. Its `weight` is the
+importance weight of prioritized replay, and otherwise 1.
+"""
 
 import math
 from typing import Any
@@ -8,15 +13,16 @@ from gymnasium import spaces
 from torch import Tensor
 
 from briskrl import losses
+from briskrl.algos.algorithm import Metrics
 from briskrl.algos.offpolicy import (
     CONTINUOUS,
     DISCRETE,
+    ActionIndex,
     ActorCriticAlgorithm,
-    Choices,
     Every,
     Temperature,
     check_actions,
-    critic_loss,
+    priority_metric,
 )
 from briskrl.algos.settings import DiscreteSACSettings, REDQSettings, SACSettings
 from briskrl.nn import ActionHead, SquashedGaussian
@@ -25,9 +31,14 @@ from briskrl.replay import Batch
 
 
 class SoftActorCritic(ActorCriticAlgorithm):
-    """The critics learn the policy's value with its entropy bonus, and the policy climbs `combine` of them."""
+    """The update of SAC (algorithm 1) and of REDQ.
 
-    combine: Any
+    `learner` holds a Gaussian actor whose actions tanh squashes into [-1, 1], `settings.critics` critics with a
+    target copy, and an optimiser for the critics and one for the actor. All networks take the `features` of one
+    encoder, which only the critics train. For vector observations, the default encoder has no weights.
+    """
+
+    combine: Any  # how the actor's loss makes one value of those of the critics
 
     def __init__(
         self,
@@ -38,58 +49,62 @@ class SoftActorCritic(ActorCriticAlgorithm):
     ) -> None:
         head = SquashedGaussian(check_actions(self, action_space, CONTINUOUS))
         super().__init__(obs_space, action_space, settings, network, head)
-        self.temperature = Temperature(settings, self.device)
+        self.temperature = Temperature(settings)
         self.actor_is_due = Every()
-        self._noise = 0, torch.empty(0)  # Filling a tensor takes half as long as drawing a new one.
 
-    def update(self, batch: Batch) -> dict[str, Tensor]:
-        settings, learner = self.settings, self.learner
-        self.follow()
-        if (rows := batch.reward.shape[0]) != self._noise[0]:
-            self._noise = rows, torch.empty(2, rows, learner.actions)
-        noise, members = self._noise[1].normal_(generator=learner.random.generator), None
-        if not batch.reward.is_cpu:
-            noise = noise.to(self.device, non_blocking=True)
-        if settings.target_critics < settings.critics:
-            order = torch.randperm(settings.critics, generator=learner.random.generator)
-            members = order[: settings.target_critics].to(self.device, non_blocking=True)
-        self.priority, metrics = self.step(
-            batch, noise, members, self.actor_is_due(settings.actor_every_updates)
-        )
-        return metrics
+    def update(self, batch: Batch) -> Metrics:
+        with_actor = self.actor_is_due(self.settings.actor_every_updates)  # true at every n-th call
+        return self._run_gradient_step(batch, with_actor)  # `_gradient_step`, compiled
 
-    def _step(self, batch: Batch, noise: Tensor, members: Any, with_actor: bool) -> tuple[Tensor, Any]:
-        settings, learner = self.settings, self.learner
-        learner.observe(batch)
-        loss, priority, features, q = self.compiled(self.critic_loss)(batch, noise[0], members)
-        learner.critic_optimizer.minimize(loss)
-        learner.target.update(settings.tau)
+    def _gradient_step(self, batch: Batch, with_actor: bool) -> Metrics:
+        settings, learner, temperature = self.settings, self.learner, self.temperature
+        stepped: list[Tensor] = []  # so that a parameter that a subclass adds gets only one optimiser's step
+        learner.update_obs_statistics(batch)  # if `normalize_obs` is on
+
+        loss, metrics = self._evaluate(self.critic_loss, batch)
+        learner.critic_optimizer.minimize(loss, stepped)
+        learner.target.update(settings.tau)  # target = (1 - tau) * target + tau * critic
+
         if with_actor:
-            actor_loss, entropy = self.compiled(self.actor_loss)(
-                features, noise[1], self.temperature.alpha, self.combine
-            )
-            learner.actor_optimizer.minimize(actor_loss)
-            self.temperature.learn(entropy, settings.target_entropy * learner.actions)
-        return priority, {"critic_loss": loss.detach(), "q": q, "alpha": self.temperature.alpha.clone()}
+            loss, actor_metrics = self._evaluate(self.actor_loss, batch)
+            learner.actor_optimizer.minimize(loss, stepped)
+            metrics |= actor_metrics
+            # The temperature (eq. 18), if `learn_alpha` is on. By default the target is -1 for each action dimension.
+            entropy = actor_metrics["entropy"] if "entropy" in actor_metrics else learner.entropy(batch.obs)
+            target_entropy = settings.target_entropy * learner.actions
+            temperature.minimize(losses.temperature_loss(temperature.log_alpha, entropy, target_entropy))
+        return metrics | {"alpha": temperature.alpha.clone()}
 
-    def critic_loss(self, batch: Batch, noise: Tensor, members: Tensor | None) -> tuple[Tensor, ...]:
-        learner, actor = self.learner, self.learner.actor
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """The soft Bellman residual (eq. 5), averaged over the critics."""
+        settings, learner = self.settings, self.learner
         with torch.no_grad():
-            next_action, log_prob = actor.head.sample(actor.body(learner.features(batch.next_obs)), noise)
-            next_q = learner.target_q(batch.next_obs, next_action, members=members).squeeze(1)
-            next_value = losses.soft_value(next_q, log_prob, self.temperature.alpha)
-        features = learner.features(batch.obs)
-        q = learner.q(features, learner.unit(batch.action))
-        return *critic_loss(q, batch, next_value), features.detach(), q.detach().mean()
+            next_action, next_log_prob = learner.sample_action(learner.features(batch.next_obs))
+            members = None  # all critics, as in SAC. REDQ takes a few at random.
+            if settings.target_critics < settings.critics:
+                shuffled = learner.random.normal((settings.critics,), self.device).argsort()
+                members = shuffled[: settings.target_critics]
+            next_q = learner.target_q(batch.next_obs, next_action, members=members).amin(0)
+            next_value = losses.soft_value(next_q, next_log_prob, self.temperature.alpha)
+            target = losses.td_target(batch.reward, batch.discount, next_value)
+        # `[critics, batch]`, for the stored action scaled from the environment's bounds to [-1, 1].
+        q = learner.q(learner.features(batch.obs), learner.unit_action(batch.action))
+        errors = losses.squared_error(q, target.expand_as(q))
+        loss = (batch.weight * errors).mean()
+        return loss, {"critic_loss": loss, "q": q.mean()} | priority_metric(settings, errors)
 
-    def actor_loss(
-        self, features: Tensor, noise: Tensor, alpha: Tensor, combine: Any
-    ) -> tuple[Tensor, Tensor]:
-        return self.learner.soft_actor_loss(features, noise, alpha, combine)
+    def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """The policy's loss (eq. 7), through a reparameterised action and the critics as they now are."""
+        learner = self.learner
+        features = learner.fixed_features(batch.obs)  # with no gradient
+        action, log_prob = learner.sample_action(features)
+        q = self.combine(learner.q(features, action), 0)
+        loss = losses.soft_policy_loss(q, log_prob, self.temperature.alpha).mean()
+        return loss, {"entropy": -log_prob.mean()}
 
 
 class SAC(SoftActorCritic):
-    """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
+    """Soft actor-critic with a learned temperature (Haarnoja et al. 2018, "Algorithms and Applications")."""
 
     Settings = SACSettings
     combine = staticmethod(torch.amin)
@@ -116,43 +131,65 @@ class DiscreteSAC(ActorCriticAlgorithm):
     ) -> None:
         check_actions(self, action_space, DISCRETE)
         super().__init__(obs_space, action_space, settings, network, ActionHead(action_space))
-        self.choices = Choices(action_space)
-        self.temperature = Temperature(settings, self.device)
+        self._action_index = ActionIndex(action_space)
+        self.temperature = Temperature(settings)
 
-    def update(self, batch: Batch) -> dict[str, Tensor]:
-        self.follow()
-        self.priority, metrics = self.step(batch)
-        return metrics
+    def update(self, batch: Batch) -> Metrics:
+        return self._run_gradient_step(batch)
 
-    def _step(self, batch: Batch) -> tuple[Tensor, Any]:
-        learner = self.learner
-        learner.observe(batch)
-        loss, priority, features, q = self.compiled(self.critic_loss)(batch)
-        learner.critic_optimizer.minimize(loss)
-        learner.target.update(self.settings.tau)
-        actor_loss, entropy = self.compiled(self.actor_loss)(features, batch.obs, q)
-        learner.actor_optimizer.minimize(actor_loss)
-        self.temperature.learn(entropy, self.settings.target_entropy * self._most_entropy(batch.obs))
-        alpha = self.temperature.alpha.clone()
-        return priority, {"critic_loss": loss.detach(), "entropy": entropy, "alpha": alpha}
+    def _gradient_step(self, batch: Batch) -> Metrics:
+        settings, learner, temperature = self.settings, self.learner, self.temperature
+        stepped: list[Tensor] = []
+        learner.update_obs_statistics(batch)
 
-    def critic_loss(self, batch: Batch) -> tuple[Tensor, ...]:
+        loss, metrics = self._evaluate(self.critic_loss, batch)
+        learner.critic_optimizer.minimize(loss, stepped)
+        learner.target.update(settings.tau)
+
+        loss, actor_metrics = self._evaluate(self.actor_loss, batch)
+        learner.actor_optimizer.minimize(loss, stepped)
+
+        entropy = actor_metrics["entropy"] if "entropy" in actor_metrics else self._entropy(batch)
+        target_entropy = settings.target_entropy * self._uniform_entropy(batch.obs)
+        temperature.minimize(losses.temperature_loss(temperature.log_alpha, entropy, target_entropy))
+        return metrics | actor_metrics | {"alpha": temperature.alpha.clone()}
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         learner = self.learner
         with torch.no_grad():
-            log_probs = learner.actor.outputs(learner.features(batch.next_obs), batch.next_obs).log_softmax(1)
-            next_q = learner.target_q(batch.next_obs)
-            next_value = losses.discrete_soft_value(next_q, log_probs, self.temperature.alpha)
-        features = learner.features(batch.obs)
-        q = learner.critics(features)
-        taken = q.gather(2, self.choices(batch.action).expand(len(q), -1, 1)).squeeze(2)
-        return *critic_loss(taken, batch, next_value), features.detach(), q.detach().amin(0)
+            next_log_probs = self._log_probs(learner.features(batch.next_obs), batch.next_obs)
+            next_q = learner.target_q(batch.next_obs).amin(0)
+            next_value = losses.discrete_soft_value(next_q, next_log_probs, self.temperature.alpha)
+            target = losses.td_target(batch.reward, batch.discount, next_value)
+        q = learner.q(learner.features(batch.obs))  # [critics, batch, actions]
+        q = q.gather(2, self._action_index(batch.action)[:, None].expand(len(q), -1, 1)).squeeze(2)
+        errors = losses.squared_error(q, target.expand_as(q))
+        loss = (batch.weight * errors).mean()
+        return loss, {"critic_loss": loss} | priority_metric(self.settings, errors)
 
-    def actor_loss(self, features: Tensor, obs: Any, q: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = self.learner.actor.outputs(features, obs).log_softmax(1)
+    def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        features = self.learner.fixed_features(batch.obs)
+        with torch.no_grad():
+            q = self.learner.q(features).amin(0)
+        log_probs = self._log_probs(features, batch.obs)
         loss = losses.discrete_soft_policy_loss(q, log_probs, self.temperature.alpha).mean()
-        return loss, torch.special.entr(log_probs.detach().exp()).sum(1).mean()
+        return loss, {"entropy": _mean_entropy(log_probs)}
 
-    def _most_entropy(self, obs: Any) -> float | Tensor:
+    def _log_probs(self, features: Tensor, obs: Any) -> Tensor:
+        """`[batch, actions]`. An action that the observation's mask forbids has probability 0."""
+        return self.learner.actor.outputs(features, obs).log_softmax(1)
+
+    @torch.no_grad()
+    def _entropy(self, batch: Batch) -> Tensor:
+        """For a subclass whose `actor_loss` does not report it."""
+        return _mean_entropy(self._log_probs(self.learner.fixed_features(batch.obs), batch.obs))
+
+    def _uniform_entropy(self, obs: Any) -> float | Tensor:
+        """That of a uniform choice among the allowed actions, of which the target is a share."""
         if not self.learner.actor.has_mask:
             return math.log(self.learner.actor.head.size)
         return (obs["action_mask"] != 0).sum(1).clamp(min=1).log().mean()
+
+
+def _mean_entropy(log_probs: Tensor) -> Tensor:
+    return -(log_probs.exp() * log_probs).sum(1).mean()

@@ -48,7 +48,8 @@ def own_fields(cls: type[Any]) -> set[str]:
 
 def builtin_value(settings: "Settings", name: str) -> Any:
     """A setting that was added after the first release. Where a user's class has its name, it is the default."""
-    return getattr(Settings if name in own_fields(type(settings)) else settings, name)
+    cls: Any = type(settings)
+    return getattr(Settings if name in own_fields(cls) else settings, name)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import losses
-from briskrl.algos.offpolicy import CONTINUOUS, ActorCriticAlgorithm, Every, check_actions, critic_loss
+from briskrl.algos.algorithm import Metrics
+from briskrl.algos.offpolicy import CONTINUOUS, ActorCriticAlgorithm, Every, check_actions, priority_metric
 from briskrl.algos.settings import DDPGSettings, TD3Settings, scheduled
 from briskrl.nn import Deterministic, Target
 from briskrl.nn.trunk import Network
@@ -26,50 +27,56 @@ class DeterministicActorCritic(ActorCriticAlgorithm):
     ) -> None:
         head = Deterministic(check_actions(self, action_space, CONTINUOUS), settings.noise)
         super().__init__(obs_space, action_space, settings, network, head)
-        self.target_body = Target(self._body)
+        self.target_body = Target(self._actor_body)
         self.actor_is_due = Every()
 
-    def update(self, batch: Batch) -> dict[str, Tensor]:
-        settings, learner = self.settings, self.learner
-        self.follow()
-        self.priority, metrics = self.step(
-            batch, learner.noise(len(batch.reward)), self.actor_is_due(settings.actor_every_updates)
-        )
-        return metrics
-
-    def _body(self) -> nn.Module:
-        return self.learner.actor.body
-
-    def _follow_schedules(self) -> None:
-        super()._follow_schedules()
-        noise = scheduled(self.settings.noise_schedule, self.progress, self.settings.noise)
+    def update(self, batch: Batch) -> Metrics:
+        settings = self.settings
+        noise = scheduled(settings.noise_schedule, self.progress, settings.noise)  # of exploration
         self.learner.actor.head.deviation.fill_(noise)
+        with_actor = self.actor_is_due(settings.actor_every_updates)  # true at every n-th call
+        return self._run_gradient_step(batch, with_actor)  # `_gradient_step`, compiled
 
-    def _step(self, batch: Batch, noise: Tensor, with_actor: bool) -> tuple[Tensor, Any]:
+    def _gradient_step(self, batch: Batch, with_actor: bool) -> Metrics:
         settings, learner = self.settings, self.learner
-        learner.observe(batch)
-        loss, priority, features, q = self.compiled(self.critic_loss)(batch, noise)
-        learner.critic_optimizer.minimize(loss)
+        stepped: list[Tensor] = []  # so that a parameter that a subclass adds gets only one optimiser's step
+        learner.update_obs_statistics(batch)
+
+        loss, metrics = self._evaluate(self.critic_loss, batch)
+        learner.critic_optimizer.minimize(loss, stepped)
+
         if with_actor:
-            learner.actor_optimizer.minimize(self.compiled(self.actor_loss)(features))
+            loss, actor_metrics = self._evaluate(self.actor_loss, batch)
+            learner.actor_optimizer.minimize(loss, stepped)
+            metrics |= actor_metrics
             learner.target.update(settings.tau)
             self.target_body.update(settings.tau)
-        return priority, {"critic_loss": loss.detach(), "q": q}
+        return metrics
 
-    def critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, ...]:
-        learner, target, limit = self.learner, self.learner.target.module, self.settings.target_noise_clip
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """Clipped double Q-learning with target policy smoothing. Actions are from -1 to 1."""
+        settings, learner, targets = self.settings, self.learner, self.learner.target.module
         with torch.no_grad():
-            next_features, _ = target.trunk(batch.next_obs)
-            noise = (self.settings.target_noise * noise).clamp(-limit, limit)
+            next_features, _ = targets.trunk(batch.next_obs)
+            noise = settings.target_noise * learner.noise(len(next_features))
+            noise = noise.clamp(-settings.target_noise_clip, settings.target_noise_clip)
             next_action = (self.target_body(next_features).tanh() + noise).clamp(-1, 1)
-            next_value = target.critics(next_features, next_action).amin(0).squeeze(1)
-        features = learner.features(batch.obs)
-        q = learner.q(features, learner.unit(batch.action))
-        return *critic_loss(q, batch, next_value), features.detach(), q.detach().mean()
+            next_value = targets.critics(next_features, next_action).squeeze(2).amin(0)
+            target = losses.td_target(batch.reward, batch.discount, next_value)
+        q = learner.q(learner.features(batch.obs), learner.unit_action(batch.action))  # [critics, batch]
+        errors = losses.squared_error(q, target.expand_as(q))
+        loss = (batch.weight * errors).mean()
+        return loss, {"critic_loss": loss, "q": q.mean()} | priority_metric(settings, errors)
 
-    def actor_loss(self, features: Tensor) -> Tensor:
-        q = self.learner.critics(features, self.learner.actor.body(features).tanh(), members=slice(1))
-        return losses.deterministic_policy_gradient(q.flatten()).mean()
+    def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """The deterministic policy gradient, through the first critic."""
+        learner = self.learner
+        features = learner.fixed_features(batch.obs)  # with no gradient
+        q = learner.critics(features, learner.actor.body(features).tanh(), members=slice(1)).flatten()
+        return losses.deterministic_policy_gradient(q).mean(), {}
+
+    def _actor_body(self) -> nn.Module:
+        return self.learner.actor.body
 
 
 class DDPG(DeterministicActorCritic):

@@ -102,15 +102,13 @@ class Program:
             for block in (block for block in used if block in sizes and block not in starts):
                 if not free[size := sizes[block]]:
                     free[size].append(end)
-                    end += (
-                        size + -size % _ALIGNMENT + _ALIGNMENT
-                    )  # A gap, so that blocks differ in their cache sets.
+                    # With a gap, so that blocks differ in their cache sets.
+                    end += size + -size % _ALIGNMENT + _ALIGNMENT
                 starts[block] = free[size].pop()
             for block in (block for block in used if block in sizes and last_use[block] == i):
                 free[sizes[block]].append(starts[block])
-        (memory := torch.empty(end, dtype=torch.uint8)).numpy().fill(
-            0
-        )  # Torch would start its threads for that.
+        memory = torch.empty(end, dtype=torch.uint8)
+        memory.numpy().fill(0)  # Torch would start its threads for that.
         storage = memory.untyped_storage()
         self._places.update({block: (storage, start) for block, start in starts.items()})
         self.nbytes = end

@@ -1,19 +1,15 @@
 """The parts that the algorithms' networks are built from."""
 
 from briskrl.compiler import graphed
-from briskrl.nn.actor import Actor, ActorPolicy
-from briskrl.nn.actor_critic import ActorCritic
-from briskrl.nn.adam import Adam
+from briskrl.nn.actor import Actor, ActorCritic, ActorPolicy
 from briskrl.nn.critics import Ensemble, Target
 from briskrl.nn.encoders import encoder
-from briskrl.nn.exploration import Deterministic, EpsilonGreedy, SquashedGaussian
-from briskrl.nn.heads import ActionHead, masked
-from briskrl.nn.layers import mlp
+from briskrl.nn.heads import ActionHead, Deterministic, EpsilonGreedy, SquashedGaussian, has_mask, masked
+from briskrl.nn.layers import RecurrentCore, mlp
 from briskrl.nn.normalizers import ObsNormalizer, ReturnNormalizer
-from briskrl.nn.placement import choose_device
+from briskrl.nn.optim import Adam
 from briskrl.nn.randomness import Randomness, seeded
-from briskrl.nn.recurrent import RecurrentCore
-from briskrl.nn.trunk import Trunk
+from briskrl.nn.trunk import Trunk, choose_device
 
 __all__ = [
     "ActionHead",
@@ -34,6 +30,7 @@ __all__ = [
     "choose_device",
     "encoder",
     "graphed",
+    "has_mask",
     "masked",
     "mlp",
     "seeded",

@@ -1,5 +1,6 @@
-"""The network that acts, and the `Policy` through which collectors and agents run it."""
+"""The network that acts, with or without a critic, and the `Policy` through which collectors and agents run it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,10 @@ from torch import Tensor, nn
 
 from briskrl import devices
 from briskrl.compiler import Mode, Step
-from briskrl.nn.device_noise import DeviceNoise
-from briskrl.nn.heads import masked
-from briskrl.nn.modes import EvalMode
-from briskrl.nn.trunk import Trunk
+from briskrl.nn.heads import ActionHead, masked
+from briskrl.nn.layers import EvalMode
+from briskrl.nn.randomness import DeviceNoise
+from briskrl.nn.trunk import Trunk, has_convolution
 from briskrl.tree import Tree
 
 
@@ -34,6 +35,7 @@ class Actor(nn.Module):
         return action, state
 
     def outputs(self, features: Any, obs: Tree) -> Tensor:
+        """The head's inputs. Those of actions that the observation's mask forbids are very low."""
         return masked(self.body(features), obs["action_mask"] if self.has_mask else None)
 
     def act(
@@ -92,3 +94,30 @@ class ActorPolicy:
     def _act(self, obs: Tree, state: Any, first: Any, rng: Any) -> Any:
         with EvalMode(self.module), torch.no_grad():
             return self.module.act(obs, state, first, rng)
+
+
+class ActorCritic(nn.Module):
+    """Separate `hidden` layers for policy and value on one trunk, which for vectors has no weights."""
+
+    def __init__(
+        self, trunk: Trunk, head: ActionHead, hidden: Sequence[int], activation: str, has_mask: bool = False
+    ) -> None:
+        super().__init__()
+        # A small last layer starts the policy near uniform.
+        self.actor = Actor(trunk, trunk.branch("policy", head.size, hidden, activation, 0.01), head, has_mask)
+        self.critic = trunk.branch("value", 1, hidden, activation, 1.0)
+        # Features that are dear to compute and cheap to keep spare the values a second pass over the images.
+        self.actor.keeps_features = has_convolution(trunk) and trunk.core is None and 0 < trunk.size <= 4096
+
+    def forward(
+        self, obs: Tree, state: Any = None, first: Any = None, rows: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The head's inputs, `[batch, head.size]`, and the values, `[batch]`, or only these `rows` of them."""
+        features, _ = self.actor.trunk(obs, state, first)
+        outputs, value = self.actor.outputs(features, obs), self.critic(features).squeeze(1)
+        return (outputs, value) if rows is None else (outputs[rows], value[rows])
+
+    def value(self, obs: Tree, state: Any = None, first: Any = None) -> tuple[Tensor, Any]:
+        """The values, `[batch]`, and the next state."""
+        features, state = self.actor.trunk(obs, state, first)
+        return self.critic(features).squeeze(1), state

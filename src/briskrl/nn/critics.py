@@ -18,7 +18,7 @@ class Ensemble(nn.Module):
     def __init__(self, count: int, inputs: int, hidden: Sequence[int], outputs: int, activation: str) -> None:
         super().__init__()
         self.layers = nn.ModuleList(_Linears(count, *shape) for shape in pairwise([inputs, *hidden, outputs]))
-        self.activation = torch.relu_ if activation == "relu" else ACTIVATIONS[activation]()
+        self.activation = ACTIVATIONS[activation]()
 
     def forward(self, *inputs: Tensor, members: Tensor | slice | None = None) -> Tensor:
         """`[count, batch, outputs]` from `[batch, n]` inputs side by side, or only the rows `members` of that."""

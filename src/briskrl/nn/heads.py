@@ -1,7 +1,7 @@
-"""From a network's outputs to actions: a distribution over any nested numeric space.
+"""From a network's outputs to actions. A head is called as `head(outputs, rng)`, and explores only if given `rng`.
 
-Each part draws by adding noise to its outputs, so acting needs no `torch.distributions`, and takes its randomness
-from the collector's generator.
+`ActionHead` is a distribution over any nested numeric space, and the others serve the off-policy algorithms. Each
+draws by adding noise to its outputs, so it needs no `torch.distributions` and can use the collector's generator.
 """
 
 import math
@@ -103,8 +103,6 @@ class Categorical(nn.Module):
         return action.to(self.dtype).reshape(self.shape)
 
     def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
-        if self.grid[1] == 1:
-            return outputs.log_softmax(1).gather(1, sample).squeeze(1)
         return self.logits(outputs).log_softmax(-1).gather(-1, sample[..., None]).sum((1, 2))
 
     def entropy(self, outputs: Tensor) -> Tensor:
@@ -218,3 +216,70 @@ def _distribution(leaf: specs.Leaf, log_std: float) -> nn.Module:
             "there, with a wrapper such as gymnasium.wrappers.TransformAction."
         )
     return Gaussian(leaf.space, log_std) if isinstance(leaf.space, spaces.Box) else Categorical(leaf)
+
+
+class EpsilonGreedy(nn.Module):
+    """The action of the highest value, or with probability `epsilon` any that is not `masked` out."""
+
+    epsilon: Tensor
+
+    def __init__(self, space: spaces.Space[Any], epsilon: float = 1.0) -> None:
+        super().__init__()
+        self.to_action = Categorical(specs.of(space))
+        self.size = self.to_action.size
+        self.register_buffer("epsilon", torch.tensor(epsilon))
+
+    def forward(self, q: Tensor, rng: np.random.Generator | None = None) -> tuple[Tensor, dict[str, Any]]:
+        if rng is not None:
+            draws = drawn(q, rng, "random", (len(q), 1 + self.size), np.float32)
+            explores = draws[:, :1] < self.epsilon
+            q = torch.where(explores & (q > _FORBIDDEN / 2), draws[:, 1:], q)
+        return self.to_action(q.argmax(1)[:, None]), {}
+
+
+class Deterministic(nn.Module):
+    """`tanh` of the outputs, stretched to a Box. It explores by Gaussian noise, in units of half the Box's width."""
+
+    deviation: Tensor
+
+    def __init__(self, space: spaces.Box, deviation: float = 0.1) -> None:
+        super().__init__()
+        self.size, self.to_box = math.prod(space.shape), ToBox(space)
+        self.register_buffer("deviation", torch.tensor(deviation))
+
+    def forward(
+        self, outputs: Tensor, rng: np.random.Generator | None = None
+    ) -> tuple[Tensor, dict[str, Any]]:
+        action = outputs.tanh()
+        if rng is not None:
+            action = action + self.deviation * normal(rng, action.shape, action)
+        return self.to_box(action), {}
+
+
+class SquashedGaussian(nn.Module):
+    """`tanh` of a Gaussian, stretched to a Box. The outputs are the means, then the log deviations."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        self.actions, self.to_box = math.prod(space.shape), ToBox(space)
+        self.size = 2 * self.actions
+
+    def forward(
+        self, outputs: Tensor, rng: np.random.Generator | None = None
+    ) -> tuple[Tensor, dict[str, Any]]:
+        x, log_std = self._split(outputs)
+        if rng is not None:
+            x = x + log_std.exp() * normal(rng, x.shape, x)
+        return self.to_box(x.tanh()), {}
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The action in [-1, 1] for standard normal `noise`, `[..., batch, actions]`, and its log-probability."""
+        mean, log_std = self._split(outputs)
+        x = mean + log_std.exp() * noise
+        log_density = -0.5 * noise.square() - log_std - _LOG_SQRT_2PI
+        # This is log(1 - tanh(x) ** 2), in a form that stays finite where tanh rounds to 1.
+        log_slope = 2 * (math.log(2) - torch.logaddexp(x, -x))
+        return x.tanh(), (log_density - log_slope).sum(-1)
+
+    def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs[:, : self.actions], outputs[:, self.actions :].clip(-20, 2)

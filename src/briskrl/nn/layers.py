@@ -1,11 +1,12 @@
-"""Fully connected layers, initialised as on-policy learning needs them."""
+"""Layers that every network may have: fully connected ones, and memory. Also eval mode for a moment."""
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 
@@ -29,3 +30,47 @@ def mlp(
         layers += [layer if gain is None else orthogonal(layer), ACTIVATIONS[activation]()]
     last = nn.Linear([inputs, *hidden][-1], outputs)
     return nn.Sequential(*layers, last if gain is None else orthogonal(last, gain))
+
+
+class RecurrentCore(nn.Module):
+    """An LSTM or GRU cell. Its state is one tensor, `[batch, state_size]`: an LSTM's is h, then c."""
+
+    def __init__(self, kind: str, inputs: int, size: int) -> None:
+        super().__init__()
+        self.cell = {"lstm": nn.LSTMCell, "gru": nn.GRUCell}[kind](inputs, size)
+        self.size = size
+        self.state_size = 2 * size if kind == "lstm" else size
+
+    def forward(self, x: Tensor, state: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """One step, or with `first` of shape `[steps, batch]` that many, for `x` of `steps * batch` rows.
+
+        Returns an output for each row of `x`, and the last state.
+        """
+        if first is not None and first.ndim == 2:
+            outputs = []
+            for step, starts in zip(x.unflatten(0, first.shape), first, strict=True):
+                output, state = self.forward(step, state, starts)
+                outputs.append(output)
+            return torch.cat(outputs), state
+        if first is not None:
+            state = torch.where(first[:, None], 0, state)
+        if self.state_size == self.size:
+            state = self.cell(x, state)
+            return state, state
+        output, memory = self.cell(x, (state[:, : self.size], state[:, self.size :]))
+        return output, torch.cat([output, memory], 1)
+
+
+class EvalMode:
+    """A `with` block in which dropout and BatchNorm are in eval mode. Each part gets its own mode back."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.training = [part for part in module.modules() if part.training]
+
+    def __enter__(self) -> None:
+        for part in self.training:
+            part.__dict__["training"] = False  # A module's own assignment takes twenty times as long.
+
+    def __exit__(self, *_: object) -> None:
+        for part in self.training:
+            part.__dict__["training"] = True

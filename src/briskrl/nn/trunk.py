@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from briskrl import devices, specs, tree
 from briskrl.nn.encoders import encoder
-from briskrl.nn.layers import mlp
-from briskrl.nn.modes import EvalMode
+from briskrl.nn.layers import EvalMode, RecurrentCore, mlp
 from briskrl.nn.normalizers import ObsNormalizer
-from briskrl.nn.recurrent import RecurrentCore
 from briskrl.tree import Tree
 
 Network: TypeAlias = Callable[[Any, Any], nn.Module]
@@ -114,3 +112,18 @@ def _build(network: Network, obs_space: spaces.Space[Any], action_space: spaces.
             "`lambda obs_space, action_space: MyNet()`."
         )
     return module
+
+
+def has_convolution(module: nn.Module) -> bool:
+    return any(isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d) for part in module.modules())
+
+
+def is_small(module: nn.Module, limit: int) -> bool:
+    """Whether `module` has no convolution and fewer than `limit` trained weights."""
+    trained = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+    return trained < limit and not has_convolution(module)
+
+
+def choose_device(device: str, module: nn.Module) -> torch.device:
+    """`device`, where "auto" is the CPU for a network so small that launching kernels is all the work."""
+    return devices.resolve("cpu" if device == "auto" and is_small(module, 500_000) else device)

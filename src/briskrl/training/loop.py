@@ -17,7 +17,6 @@ from torch import nn
 
 from briskrl import algos, devices, tree
 from briskrl import wrappers as built_in
-from briskrl.algos.parts import Algorithm
 from briskrl.algos.settings import Settings, builtin_value
 from briskrl.collect.actors.parallel import ParallelCollector
 from briskrl.collect.collector import Collector, Pauses
@@ -26,8 +25,7 @@ from briskrl.compiler import Attempt, run_settings
 from briskrl.envs.sources import Wrapper, is_atari, wrapper_list
 from briskrl.errors import EnvError
 from briskrl.nn import ActorPolicy, Randomness
-from briskrl.nn.placement import is_small
-from briskrl.nn.trunk import Network
+from briskrl.nn.trunk import Network, is_small
 from briskrl.runs.metrics import InfoMeans
 from briskrl.spaces import observes_mask
 from briskrl.training import presets
@@ -167,7 +165,7 @@ class Run:
         self._bound = self.algo
         self._update: Callable[[Any], Any] = partial(_update, self.algo)
         # A rollout holds arrays, which no step takes, and a built-in algorithm has marked its own.
-        if self.settings.learns_from != "rollouts" and not isinstance(self.algo, Algorithm):
+        if self.settings.learns_from != "rollouts" and not algos.builtin_name(type(self.algo)):
             self._update = Attempt(self._update, name=f"{type(self.algo).__name__}.update")
 
     def state_dict(self) -> dict[str, Any]:
