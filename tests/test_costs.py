@@ -127,8 +127,8 @@ def test_extra_calls_at_each_step_are_caught(monkeypatch):
 def test_a_pickled_message_at_each_step_is_caught(monkeypatch):
     fill = Pool.fill
 
-    def chatty(pool, block, decide):
-        fill(pool, block, lambda t: (pool.set_attr("row", t), decide(t)))
+    def chatty(pool, block, deciders, recover):
+        fill(pool, block, [lambda t: (pool.set_attr("row", t), deciders[0](t))], recover)
 
     monkeypatch.setattr(Pool, "fill", chatty)
     assert "pickled" in over_budget("collect, pooled", collecting(repeats=1))

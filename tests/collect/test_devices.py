@@ -16,7 +16,7 @@ from toys import Counter, Match
 
 import briskrl
 from briskrl import Collector, EnvError, TorchPendulum, returns
-from briskrl.collect import uploads
+from briskrl.collect.blocks import Uploads
 from briskrl.training.loop import Run
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -121,6 +121,13 @@ def test_a_collector_goes_on_from_its_state_in_a_torch_environment_that_was_put_
     assert rollout.first[0].tolist() == [True, False] and rollout.episodes.lengths.tolist() == [2, 3]
 
 
+def test_a_subclass_of_the_collector_gives_tensors_too():
+    class Own(Collector):
+        pass
+
+    assert torch.equal(next(Own(Counters(), steps=2)).obs["n"], torch.tensor([[0.0, 0], [1, 1]]))
+
+
 def test_a_run_on_a_torch_environment_is_evaluated_saved_and_resumed(tmp_path):
     settings = {"rollout_steps": 4, "epochs": 1, "info_keys": ["won"], "eval_episodes": 2, "progress": False}
     briskrl.train("ppo", Counters(), steps=16, run_dir=tmp_path, eval_env=Counters(), **settings)
@@ -196,7 +203,7 @@ class Scribbler(torch.nn.Module):
 def test_images_stored_where_the_policy_acts_cross_once_as_bytes(device, monkeypatch):
     if device == "cpu":  # so that it takes the way of a GPU
         monkeypatch.setattr(
-            uploads, "uploads_for", lambda block, *_: uploads.Uploads(block, torch.device("cpu"))
+            "briskrl.collect.collector.uploads_for", lambda block, *_: Uploads(block, torch.device("cpu"))
         )
     options = {"steps": 5, "num_envs": 6, "workers": 0, "seed": 0, "device": device, "store_device": device}
     with Collector(Noise, Scribbler(), **options) as collector, Crossings() as crossings:
@@ -236,6 +243,27 @@ def test_overlap_gives_the_same_rollouts_from_half_batches():
             assert_same(
                 ours.extras, {"count": expected.extras["count"], "rows": np.tile([2, 2, 3, 3, 3], (4, 1))}
             )
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_overlap_outlasts_an_error_of_the_policy_while_one_group_steps_but_not_ctrl_c(error):
+    calls = []
+
+    def policy(obs):
+        calls.append(obs)
+        if len(calls) == 2:
+            raise error
+        return [0]
+
+    with Collector(partial(Counter, 9), policy, steps=2, num_envs=2, workers=2, overlap=True) as collector:
+        with pytest.raises(error):
+            next(collector)
+        if error is KeyboardInterrupt:
+            with pytest.raises(RuntimeError, match="closed"):
+                next(collector)
+        else:
+            assert collector.get_attr("t") == (1, 0)
+            assert next(collector).obs.T.tolist() == [[100, 101]] * 2
 
 
 def test_overlap_goes_on_after_an_error_in_one_group():

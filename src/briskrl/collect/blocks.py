@@ -1,4 +1,4 @@
-"""Which block a collector fills next, and how its observations leave it."""
+"""Which block a collector fills next, and how its observations reach the policy and the rollout."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from briskrl import machine, specs, tree
+from briskrl.collect.rollout import Rollout
 from briskrl.envs.block import Block, Plan, writer
 from briskrl.tree import Tree
 
@@ -59,7 +60,7 @@ class Blocks:
 class Access:
     """A policy's way into some columns of a block: `observe(t)` and `put_action(t, action)`."""
 
-    def __init__(self, block: Block, columns: slice = slice(None), uploads: Any = None) -> None:
+    def __init__(self, block: Block, columns: slice = slice(None), uploads: "Uploads | None" = None) -> None:
         self.block, self.uploads = block, uploads
         plan, actions = block.plan, [array[:, columns] for array in block.action]
         self.put_action = writer(plan.action_spec, actions, "action", block.reward[0, columns].shape)
@@ -81,3 +82,47 @@ def _row_reader(rows: np.ndarray) -> Callable[[int], np.ndarray]:
     view = rows.view()
     view.flags.writeable = False
     return view.__getitem__
+
+
+class Uploads:
+    """A block's observations on `device`, in their own dtypes, filled in as the policy asks for them."""
+
+    def __init__(self, block: Block, device: Any) -> None:
+        import torch
+
+        from briskrl import devices
+
+        self.block, self.device, self.to_torch = block, device, devices.to_torch
+        self.rows: list[Any] = [
+            None
+            if rows.dtype.hasobject
+            else torch.empty(rows.shape, dtype=devices.torch_dtype(rows.dtype), device=device)
+            for rows in block.obs
+        ]
+
+    def observe(self, columns: slice, t: int) -> Tree:
+        leaves = []
+        for host, rows in zip(self.block.obs, self.rows, strict=True):
+            if rows is None:
+                leaves.append(host[t, columns].copy())
+            else:
+                leaves.append(self.to_torch(host[t, columns], self.device))
+                rows[t, columns] = leaves[-1]
+        return tree.unflatten(self.block.plan.obs_spec, leaves)
+
+    def complete(self, rollout: Rollout) -> Rollout:
+        """The rollout of the full block, on the device."""
+        self.observe(slice(None), rollout.steps)
+        pairs = zip(tree.leaves(rollout.obs_rows), self.rows, strict=True)
+        obs_rows = tree.unflatten(rollout.obs_rows, [host if rows is None else rows for host, rows in pairs])
+        return replace(rollout, obs_rows=obs_rows).to(self.device)
+
+
+def uploads_for(block: Block, device: Any, store_device: Any) -> Uploads | None:
+    """Where a policy acts on the GPU that rollouts are stored on."""
+    from briskrl import devices
+
+    device = devices.resolve(device)
+    return (
+        Uploads(block, device) if device.type == "cuda" and device == devices.resolve(store_device) else None
+    )

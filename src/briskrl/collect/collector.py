@@ -1,27 +1,29 @@
 """Runs a policy in environments and gives the transitions, a rollout at a time."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
-import gymnasium as gym
 import numpy as np
 
-from briskrl import errors, specs
-from briskrl.collect import overlap as two_groups
-from briskrl.collect import recovery
-from briskrl.collect.blocks import Access, Blocks
+from briskrl import specs, tree
+from briskrl.collect.base import BaseCollector
+from briskrl.collect.blocks import Access, Blocks, uploads_for
 from briskrl.collect.policy import PolicyRunner, RandomActions, stack
 from briskrl.collect.rollout import Rollout, reported_games
 from briskrl.collect.streams import Streams
 from briskrl.envs.atari import GAME_KEY
-from briskrl.envs.block import Plan
+from briskrl.envs.block import Block, Plan
 from briskrl.envs.foreign import is_vector, wrappers_refused
 from briskrl.envs.opening import open_envs
-from briskrl.envs.pool import Pool
+from briskrl.envs.pool import Recover
 from briskrl.envs.sources import Wrapper
+
+if TYPE_CHECKING:
+    from briskrl.collect.tensors import TensorLoop
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Pauses:
     failed: Callable[[Rollout], None]
 
 
-class Collector:
+class Collector(BaseCollector):
     """An endless iterator of rollouts. The same seed gives the same rollouts for any `workers`.
 
     Args:
@@ -63,13 +65,6 @@ class Collector:
         seconds: The time spent so far in "env" and in "policy".
     """
 
-    def __new__(cls, env: Any = None, *args: Any, **options: Any) -> Any:
-        if cls is Collector and is_vector(env) and getattr(env, "metadata", {}).get("torch"):
-            from briskrl.collect.tensors import TensorCollector
-
-            return super().__new__(TensorCollector)
-        return super().__new__(cls)
-
     def __init__(
         self,
         env: Any,
@@ -89,25 +84,18 @@ class Collector:
         restarts: int = 0,
         overlap: bool = False,
     ) -> None:
-        self.steps = errors.count("steps", steps)
-        self._seed = None if seed is None else errors.count("seed", seed, least=0)
-        self._info_keys = (
-            None if info_keys is None else (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
-        )
-        self._copy, self.device, self.store_device, self._overlap = copy, device, store_device, overlap
-        if overlap:
-            workers = two_groups.choose_workers(env, num_envs, workers, restarts)
+        super().__init__(steps, seed, info_keys, store_device)
+        self._copy, self.device, self._overlap = copy, device, overlap
         # A key of its own: environment 0 has a generator from the bare seed.
         self._rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(1,)))
-        self.deterministic = False
-        self.restarts = self.broken_episodes = 0
-        self.seconds = {"env": 0.0, "policy": 0.0}
         self._blocks: Blocks | None = None
         self._source, self._owned = open_envs(
-            env, num_envs, workers, env_kwargs, wrappers, timeout_s, restarts
+            env, num_envs, workers, env_kwargs, wrappers, timeout_s, restarts, overlap
         )
-        self.num_envs: int = self._source.num_envs
-        self._actor: PolicyRunner | None = None
+        self.num_envs = self._source.num_envs
+        self._runner: PolicyRunner | None = None
+        self._is_torch = bool(is_vector(env) and getattr(env, "metadata", {}).get("torch"))
+        self._tensors: TensorLoop | None = None
         try:
             self.policy = policy
             self._set_up()
@@ -116,25 +104,15 @@ class Collector:
             raise
 
     @property
-    def observation_space(self) -> gym.Space[Any]:
-        """That of one environment."""
-        return self._source.observation_space
-
-    @property
-    def action_space(self) -> gym.Space[Any]:
-        """That of one environment."""
-        return self._source.action_space
-
-    @property
     def policy(self) -> Any:
         """Can be assigned between rollouts. Episodes go on, and a new policy starts from its initial state."""
-        return self._actor and self._actor.policy
+        return self._runner and self._runner.policy
 
     @policy.setter
     def policy(self, policy: Any) -> None:
         if policy is not self.policy:
             workers = not getattr(self._source, "in_caller", False)
-            self._actor = (
+            self._runner = (
                 None if policy is None else PolicyRunner(policy, self.device, self.num_envs, workers)
             )
 
@@ -143,20 +121,26 @@ class Collector:
         if keys is not None and source.reports_episodes:
             keys = (*keys, GAME_KEY)
         plan = Plan(source.obs_spec, source.action_spec, self.steps, self.num_envs, source.mode, keys)
+        if self._is_torch:  # Its observations and actions stay out of the blocks.
+            plan = Plan({}, {}, self.steps, self.num_envs)
         self._blocks = Blocks(source, plan, self._copy)
         self._streams = Streams(plan)
-        self._paced: dict[int, bool] = {}  # These two are by the length of the rollout.
-        self._random: dict[int, RandomActions] = {}
+        self._random: dict[int, RandomActions] = {}  # by the length of the rollout
+        if self._is_torch:
+            from briskrl.collect.tensors import TensorLoop
+
+            self._tensors = TensorLoop(source, self._streams, self._info_keys)
         self.reset(self._seed)
 
     def reset(self, seed: int | None = None, mask: Any = None) -> None:
         """Starts new episodes and streams, in all environments or where `mask` is true. The old ones stay cut."""
         block = self._open_blocks().free(self.steps).block
-        columns = (
-            np.arange(self.num_envs) if mask is None else np.arange(self.num_envs)[np.asarray(mask, bool)]
-        )
-        self._source.reset(block, 0, {i: None if seed is None else seed + i for i in columns.tolist()})
-        self.reset_info = self._source.reset_infos(block)
+        columns = self._columns(mask)
+        if self._tensors:
+            self.reset_info, self.env_device = self._tensors.reset(seed, columns), self._tensors.env_device
+        else:
+            self._source.reset(block, 0, {i: None if seed is None else seed + i for i in columns.tolist()})
+            self.reset_info = self._source.reset_infos(block)
         self._streams.start(block, columns)
         self._resets = self._source.resets
         if mask is None:
@@ -169,38 +153,32 @@ class Collector:
 
     @property
     def can_pause(self) -> bool:
-        """Whether `take` serves: all environments finish a step together, and every step is valid."""
-        return not (self._overlap or self._streams.has_fillers)
+        """Whether `take` accepts pauses: all environments finish a step together, and every step is valid."""
+        return not (self._overlap or self._is_torch or self._streams.has_fillers)
 
     def __next__(self) -> Rollout:
         return self.take(self.steps)
 
     def take(self, steps: int, pauses: Pauses | None = None) -> Rollout:
         """The next rollout, of any length. One with pauses costs much less than as many short ones."""
-        started, source, actor = perf_counter(), self._source, self._actor
+        started, source, runner = perf_counter(), self._source, self._runner
         # No stream can go on after a rollout that raised, or after someone else has used the pool.
         if self._interrupted or self._resets != source.resets:
             self.reset()
         blocks = self._open_blocks()
         access = blocks.free(steps) if self.store_device is None else self._to_device(blocks.free(steps))
-        block = access.block
         self._interrupted = True
-        self._streams.enter(block)
         self._policy_s = self._paused_s = 0.0
         try:
-            if pauses:
-                self._fill_with_pauses(access, pauses)
-            elif actor and actor.threads:
-                with actor.threads():
-                    self._fill(access, self._decider(access))
+            if self._tensors:
+                rollout, self._policy_s = self._tensors.collect(steps, runner, self.deterministic, self._rng)
+            elif runner and runner.threads and not pauses:
+                with runner.threads():
+                    rollout = self._fill(blocks, access, None)
             else:
-                self._fill(access, self._decider(access))
+                rollout = self._fill(blocks, access, pauses)
         except specs.SpaceMismatch as error:
             raise ValueError(f"The policy returned {error}.") from None
-        extras = stack(actor.extras) if actor and any(actor.extras) else {}
-        rollout = self._streams.leave(block, blocks.take_obs(block), source.infos(block), extras)
-        if source.reports_episodes and GAME_KEY in rollout.info:
-            self._report_games(rollout)
         self._interrupted, self._resets = False, source.resets
         self.seconds["policy"] += self._policy_s
         self.seconds["env"] += perf_counter() - started - self._policy_s - self._paused_s
@@ -214,47 +192,42 @@ class Collector:
             del rollout.info[GAME_KEY], rollout.info[f"_{GAME_KEY}"]
 
     def _to_device(self, access: Access) -> Access:
-        if self.device is None or not (self._actor and self._actor.takes_tensors):
+        if self.device is None or self._is_torch or not (self._runner and self._runner.takes_tensors):
             return access
-        from briskrl.collect.uploads import uploads_for
-
         return Access(access.block, uploads=uploads_for(access.block, self.device, self.store_device))
 
-    def _fill(self, access: Access, decide: Callable[[int], None], pausing: bool = False) -> None:
-        """Takes every step of a rollout."""
-        block, actor, plan = access.block, self._actor, access.block.plan
-        source: Any = self._source
-        steps = plan.steps
-        if actor:
-            actor.extras = []
+    def _fill(self, blocks: Blocks, access: Access, pauses: Pauses | None) -> Rollout:
+        """Has the environments step through a block, and makes its rollout."""
+        block, source, runner, streams = access.block, self._source, self._runner, self._streams
+        streams.enter(block)
+        if runner:
+            runner.extras = []
         else:
-            if steps not in self._random:
-                self._random[steps] = RandomActions(plan.action_spec, steps, self.num_envs)
-            self._random[steps].fill(block.action, self._rng)
-            if not (pausing or source.restarts_left):  # nothing to wait for: each process runs through
-                source.step(block, 0, steps)
-                return
-        if actor and self._overlap:
-            options: Any = {"deterministic": self.deterministic, "rng": self._rng}
-            self._policy_s = two_groups.fill(source, access, actor, self._streams.first_at, **options)
-            return
-        if steps not in self._paced:
-            self._paced[steps] = isinstance(source, Pool) and source.can_fill(plan)
-        if self._paced[steps]:
-            source.fill(block, decide)
-            return
-        for t in range(steps):
-            decide(t)
-            replaced = source.step(block, t, t + 1)
-            while replaced:
-                self.restarts += len(replaced)
-                self._recover(access, t, np.concatenate([member.ids for member in replaced]))
-                replaced = source.step(block, t, t + 1, replaced)
+            self._draw_actions(block)
+        recover = partial(self._recover, access)
+        if pauses:
+            self._fill_with_pauses(access, pauses, recover)
+        elif runner and self._overlap:
+            self._fill_in_halves(access, runner)
+        else:
+            source.fill(block, [self._decider(access, runner, streams.first_at)] if runner else (), recover)
+        extras = stack(runner.extras) if runner and any(runner.extras) else {}
+        rollout = streams.leave(block, blocks.take_obs(block), source.infos(block), extras)
+        if source.reports_episodes and GAME_KEY in rollout.info:
+            self._report_games(rollout)
+        return rollout
 
-    def _fill_with_pauses(self, access: Access, pauses: Pauses) -> None:
-        decide, between, taken = self._decider(access), pauses.between, 0
-        if self._actor and self._actor.threads:  # The policy's thread count must not reach `between`.
-            decide = self._actor.threads()(decide)
+    def _draw_actions(self, block: Block) -> None:
+        steps = block.plan.steps
+        if steps not in self._random:
+            self._random[steps] = RandomActions(block.plan.action_spec, steps, self.num_envs)
+        self._random[steps].fill(block.action, self._rng)
+
+    def _fill_with_pauses(self, access: Access, pauses: Pauses, recover: Recover) -> None:
+        runner, between, taken = self._runner, pauses.between, 0
+        decide = self._decider(access, runner, self._streams.first_at)
+        if runner and runner.threads:  # The policy's thread count must not reach `between`.
+            decide = runner.threads()(decide)
 
         def pause_and_decide(t: int) -> None:
             nonlocal taken
@@ -265,93 +238,99 @@ class Collector:
             decide(t)
 
         try:
-            self._fill(access, pause_and_decide, pausing=True)
+            self._source.fill(access.block, [pause_and_decide], recover)
         except Exception:
             pauses.failed(self._streams.unfinished(access.block, taken))
             raise
 
-    def _decider(self, access: Access) -> Callable[[int], None]:
+    def _fill_in_halves(self, access: Access, runner: PolicyRunner) -> None:
+        def first_at(columns: slice, block: Block, t: int) -> np.ndarray:
+            return self._streams.first_at(block, t)[columns]
+
+        parts, deciders = [], []
+        for members in self._source.halves():
+            columns = slice(members[0].ids.start, members[-1].ids.stop)
+            parts.append(runner.part(columns))
+            own = Access(access.block, columns, access.uploads)
+            deciders.append(self._decider(own, parts[-1], partial(first_at, columns)))
+        self._source.fill(access.block, deciders)
+        runner.join(parts)
+
+    def _decider(
+        self, access: Access, runner: PolicyRunner | None, first_at: Callable[[Block, int], np.ndarray]
+    ) -> Callable[[int], None]:
         """`decide(t)`, which shows the policy row `t` and writes its actions."""
-        actor, observe, put_action = self._actor, access.observe, access.put_action
-        function, first_at, block = actor and actor.function, self._streams.first_at, access.block
+        block, observe, put_action = access.block, access.observe, access.put_action
+        function = runner and runner.function
 
         def decide(t: int) -> None:
             started = perf_counter()
             if function:
                 put_action(t, function(observe(t)))
-            elif actor:
-                put_action(t, actor.act(observe(t), first_at(block, t), self.deterministic, self._rng))
+            elif runner:
+                put_action(t, runner.act(observe(t), first_at(block, t), self.deterministic, self._rng))
             self._policy_s += perf_counter() - started
 
         return decide
 
-    def _recover(self, access: Access, t: int, columns: np.ndarray) -> None:
+    def _recover(self, access: Access, t: int, ids: list[int]) -> None:
         """Gets the environments of a replaced worker ready to take row `t`."""
-        self.broken_episodes += recovery.break_episodes(access.block, self._streams, t, columns)
-        seeds = self._rng.integers(2**31, size=len(columns))
-        self._source.reset(access.block, t, dict(zip(columns.tolist(), seeds.tolist(), strict=True)))
+        columns = np.array(ids)
+        self.broken_episodes += self._streams.break_episodes(access.block, t, columns)
+        seeds = self._rng.integers(2**31, size=len(ids))
+        self._source.reset(access.block, t, dict(zip(ids, seeds.tolist(), strict=True)))
         if t == 0:
             self._streams.start(access.block, columns)
-        if self._actor:
-            recovery.act_again(
-                self._actor, access, t, columns, deterministic=self.deterministic, rng=self._rng
-            )
+        if self._runner:
+            self._decide_again(access, self._runner, t, columns)
+
+    def _decide_again(self, access: Access, runner: PolicyRunner, t: int, columns: np.ndarray) -> None:
+        """Decides anew for the restarted columns of row `t`. The others have taken their step, and keep it."""
+
+        def splice(kept: Any, new: Any) -> None:
+            if kept is not None:
+                kept[columns] = new[columns]
+
+        taken, state = [array[t].copy() for array in access.block.action], runner.state
+        runner.clear_state()
+        self._decider(access, runner, lambda *_: np.ones(self.num_envs, bool))(t)
+        if not runner.function:
+            tree.map(splice, (runner.extras[t], state), (runner.extras.pop(), runner.state))
+            runner.state = state
+        for array, row in zip(access.block.action, taken, strict=True):
+            splice(row, array[t])
+            array[t] = row
 
     def state_dict(self) -> dict[str, Any]:
         """The collector's own state between two rollouts. What is inside the environments is not in it."""
-        attributes = self._source.attributes
-        return {
+        own = {
             "streams": self._streams.state_dict(),
             "rng": self._rng.bit_generator.state,
-            "policy_state": deepcopy(self._actor.state) if self._actor else None,
-            "attributes": {
-                name: [by_id[i] for i in range(self.num_envs)] for name, by_id in attributes.items()
-            },
-            "restarts": self.restarts,
-            "broken_episodes": self.broken_episodes,
+            "policy_state": deepcopy(self._runner.state) if self._runner else None,
         }
+        return own | super().state_dict() | (self._tensors.state_dict() if self._tensors else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Goes on from a `state_dict`, in environments that were put back as they were, or are `reset` next."""
         self._streams.load_state_dict(state["streams"])
         self._rng.bit_generator.state = state["rng"]
-        if self._actor:
-            self._actor.state = deepcopy(state["policy_state"])
-        for name, values in state["attributes"].items():
-            self.set_attr(name, values)
-        self.restarts, self.broken_episodes = state["restarts"], state["broken_episodes"]
-
-    def call(self, name: str | Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method, or reads an attribute, of each environment. A function is called with each."""
-        return self._source.call(name, args, kwargs)
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.call(name)
-
-    def set_attr(self, name: str, values: Sequence[Any] | Any) -> None:
-        """Sets an attribute of each environment, again after a restart. A list or tuple has a value for each."""
-        self._source.set_attr(name, values)
+        if self._tensors:
+            self._tensors.load_state_dict(state)
+        if self._runner:
+            self._runner.state = deepcopy(state["policy_state"])
+        super().load_state_dict(state)
 
     def wrap(self, wrapper: Wrapper) -> None:
         """Puts one more wrapper around each environment, and starts them all again from the seed."""
         if not self._owned or self._blocks is None:
             raise wrappers_refused("what this collector was given")
-        self._source.wrap(wrapper)  # type: ignore[union-attr]
+        self._source.wrap(wrapper)
         self._blocks.release()
         self._set_up()
 
     def close(self) -> None:
         blocks, self._blocks = self._blocks, None
         if self._owned:
-            self._source.close()  # type: ignore[union-attr]
+            super().close()
         elif blocks:
             blocks.release()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

@@ -2,10 +2,10 @@
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter, itemgetter
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 from gymnasium.vector.utils import batch_space
@@ -77,6 +77,28 @@ class PolicyRunner:
             self.state = copy.deepcopy(self.state)
         self.extras.append(snapshot(extras, self.num_envs) if extras else {})
         return action if type(action) is np.ndarray else as_numpy(action)
+
+    def part(self, columns: slice) -> Self:
+        """A runner of the same policy for some of the environments, with their share of the state."""
+        part = copy.copy(self)
+        part.num_envs, part.extras = columns.stop - columns.start, []
+        part.state = tree.map(lambda leaf: None if leaf is None else leaf[columns], self.state)
+        return part
+
+    def join(self, parts: Sequence[Self]) -> None:
+        """Takes over the state and the extras of `parts`, which together cover all environments in order."""
+        self.state = tree.map(_concatenate, *(part.state for part in parts))
+        self.extras = list(map(partial(tree.map, _concatenate), *(part.extras for part in parts)))
+
+
+def _concatenate(*leaves: Any) -> Any:
+    if leaves[0] is None or isinstance(leaves[0], list):
+        return leaves[0] and [row for rows in leaves for row in rows]
+    if isinstance(leaves[0], np.ndarray):
+        return np.concatenate(leaves)
+    import torch
+
+    return torch.cat(leaves)
 
 
 def check_policy(policy: Any) -> None:

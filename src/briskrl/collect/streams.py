@@ -82,6 +82,19 @@ class Streams:
             episodes=episodes,
         )
 
+    def break_episodes(self, block: Block, t: int, columns: np.ndarray) -> int:
+        """Forgets row `t` of a lost worker's columns, and truncates their episodes before it. Returns their number.
+
+        At row 0 the last good step is in a rollout that has left. It stays a cut, and new streams must `start`.
+        """
+        broken = columns[~self.first_at(block, t)[columns]]
+        block.flags[:, t, columns] = block.layouts[t, columns] = 0
+        block.ends[columns] = block.began(slice(t))[:, columns].sum(axis=0)
+        if t:
+            block.truncated[t - 1, broken] = True
+            block.end(broken, [rows[t] for rows in block.obs])
+        return len(broken)
+
     def unfinished(self, block: Block, steps: int) -> Rollout:
         """The rollout of a block that an error stopped after `steps` rows. The streams cannot go on from it."""
         block.flags[:, steps:] = False  # The row that failed may have an end with no final observation.

@@ -1,5 +1,6 @@
 """Collects from a vector environment written in torch, whose data never leaves its device."""
 
+from operator import itemgetter
 from time import perf_counter
 from typing import Any
 
@@ -9,12 +10,9 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from briskrl import devices, specs, tree
-from briskrl.collect.blocks import Blocks
-from briskrl.collect.collector import Collector
-from briskrl.collect.policy import RandomActions
-from briskrl.collect.rollout import Rollout, new_stream_ids
+from briskrl.collect.policy import PolicyRunner, RandomActions
+from briskrl.collect.rollout import Rollout
 from briskrl.collect.streams import Streams
-from briskrl.envs.block import Plan
 from briskrl.errors import EnvError
 from briskrl.tree import Tree
 
@@ -24,86 +22,76 @@ _CONTRACT = (
 )
 
 
-class TensorCollector(Collector):
-    """What `Collector` gives for a vector environment with `metadata["torch"]`. No step waits for the device."""
+class TensorLoop:
+    """Makes a collector's rollouts from a vector environment with `metadata["torch"]`, without a block.
 
-    _source: Any
-    can_pause = False
+    No step waits for the device.
+    """
 
-    def _set_up(self) -> None:
-        source = self._source
+    def __init__(self, source: Any, streams: Streams, info_keys: tuple[Any, ...] | None) -> None:
         if source.convention is not AutoresetMode.SAME_STEP:
             raise ValueError(f"{source.envs} has the autoreset mode {source.convention.value}. {_CONTRACT}")
         if not all(leaf.numeric for leaf in tree.leaves((source.obs_spec, source.action_spec))):
             raise ValueError(f"{source.envs} is a torch environment, so its spaces must be numeric.")
-        self._blocks = Blocks(source, Plan({}, {}, self.steps, self.num_envs), copy=False)
-        self.reset(self._seed)
+        self._source, self._streams, self._info_keys = source, streams, info_keys
+        self.num_envs: int = source.num_envs
 
-    def reset(self, seed: int | None = None, mask: Any = None) -> None:
-        if mask is not None and not np.all(mask):
+    def reset(self, seed: int | None, columns: np.ndarray) -> dict[str, Any]:
+        """Resets the environments, and returns their info."""
+        if len(columns) < self.num_envs:
             raise ValueError(
                 f"A collector can reset the environments of {self._source.envs} only all at once."
             )
-        self._streams = Streams(self._open_blocks().plan)
-        self._streams.stream_id = new_stream_ids(self.num_envs)
-        obs, self.reset_info = self._source.envs.reset(seed=seed)
+        obs, info = self._source.envs.reset(seed=seed)
         self.env_device = torch.as_tensor(tree.leaves(obs)[0]).device
         self._obs = self._observation(obs, "obs")
-        self._interrupted = False
+        return info
 
     @torch.no_grad()
-    def __next__(self) -> Rollout:
-        started, policy_s = perf_counter(), 0.0
-        self._open_blocks()
-        if self._interrupted:
-            self.reset()
-        self._interrupted = True
-        streams, steps, finals = self._streams, [], {}
-        first = torch.tensor(streams.first, device=self.env_device)
-        drawn = None if self._actor else self._random_actions()
-        for t in range(self.steps):
+    def collect(
+        self, length: int, runner: PolicyRunner | None, deterministic: bool, rng: np.random.Generator
+    ) -> tuple[Rollout, float]:
+        """The next rollout, and the seconds that the policy took for it."""
+        policy_s, steps, finals = 0.0, [], {}
+        first = torch.tensor(self._streams.first, device=self.env_device)
+        drawn = None if runner else self._random_actions(length, rng)
+        for t in range(length):
             policy_s -= perf_counter()
-            action, extras = (
-                self._decide(first) if self._actor else (tree.map(lambda x, t=t: x[t], drawn), {})
-            )
+            if runner:
+                action, extras = self._decide(runner, first, deterministic, rng)
+            else:
+                action, extras = tree.map(itemgetter(t), drawn), {}
             policy_s += perf_counter()
             step, final = self._step(action)
             steps.append(step | {"first": first, "extras": extras})
             first = step["terminated"] | step["truncated"]
             if final is not None:
                 finals[t] = final
-        rollout = self._rollout(steps, finals)
-        self._interrupted = False
-        self.seconds["policy"] += policy_s
-        self.seconds["env"] += perf_counter() - started - policy_s
-        return rollout if self.store_device is None else rollout.to(self.store_device)
+        return self._rollout(steps, finals), policy_s
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"obs": tree.map(torch.clone, self._obs)}
+        return {"obs": tree.map(torch.clone, self._obs)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         self._obs = self._observation(state["obs"], "obs")
 
-    def _random_actions(self) -> Tree:
+    def _random_actions(self, steps: int, rng: np.random.Generator) -> Tree:
         spec = self._source.action_spec
-        arrays = tree.map(lambda leaf: np.empty((self.steps, self.num_envs, *leaf.shape), leaf.dtype), spec)
-        RandomActions(spec, self.steps, self.num_envs).fill(tree.leaves(arrays), self._rng)
+        arrays = tree.map(lambda leaf: np.empty((steps, self.num_envs, *leaf.shape), leaf.dtype), spec)
+        RandomActions(spec, steps, self.num_envs).fill(tree.leaves(arrays), rng)
         return devices.to_torch(arrays, self.env_device)
 
-    def _decide(self, first: Tensor) -> tuple[Tree, Tree]:
-        actor: Any = self._actor
+    def _decide(
+        self, runner: PolicyRunner, first: Tensor, deterministic: bool, rng: np.random.Generator
+    ) -> tuple[Tree, Tree]:
         obs, extras = tree.map(torch.clone, self._obs), {}
-        if actor.function:
-            action = actor.call(obs)
+        if runner.function:
+            action = runner.call(obs)
         else:
-            action, extras, actor.state = actor.call(
-                obs, actor.state, first=first.clone(), deterministic=self.deterministic, rng=self._rng
+            action, extras, runner.state = runner.call(
+                obs, runner.state, first=first.clone(), deterministic=deterministic, rng=rng
             )
-        try:
-            return self._conform(self._source.action_spec, action, "action"), self._snapshot(extras, "extras")
-        except specs.SpaceMismatch as error:
-            raise ValueError(f"The policy returned {error}.") from None
+        return self._conform(self._source.action_spec, action, "action"), self._snapshot(extras, "extras")
 
     def _step(self, action: Tree) -> tuple[dict[str, Tree], Tree]:
         """What the step adds to a rollout, and its final observations if it gave any."""
@@ -122,7 +110,7 @@ class TensorCollector(Collector):
         streams, infos = self._streams, [step.pop("info") for step in steps]
         obs_rows = tree.map(_stack, *(step.pop("obs") for step in steps), self._obs)
         data = tree.map(_stack, *steps)
-        valid = torch.ones(self.steps, self.num_envs, dtype=torch.bool, device=self.env_device)
+        valid = torch.ones(len(steps), self.num_envs, dtype=torch.bool, device=self.env_device)
         for name in ("reward", "terminated", "truncated"):
             if data[name].shape != valid.shape:
                 raise self._blame(f"{name} with shape {tuple(data[name].shape[1:])}, not ({self.num_envs},)")
@@ -146,7 +134,7 @@ class TensorCollector(Collector):
             episodes=streams.episodes.update(reward, done)[0],
             **data,
         )
-        streams.first, streams.start_step = done[-1], streams.start_step + self.steps
+        streams.first, streams.start_step = done[-1], streams.start_step + len(steps)
         return rollout
 
     def _observation(self, obs: Tree, root: str) -> Tree:

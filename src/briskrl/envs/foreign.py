@@ -1,6 +1,6 @@
 """Vector environments of other libraries, stepped into the same blocks as the pool's own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -23,7 +23,7 @@ def is_vector(env: Any) -> bool:
 class Foreign:
     """Offers a collector what `Pool` does. The environment stays its owner's to close."""
 
-    restarts_left = resets = 0
+    resets = restarts = broken_episodes = 0
 
     def __init__(self, envs: Any) -> None:
         self.envs, self.num_envs = envs, envs.num_envs
@@ -70,13 +70,15 @@ class Foreign:
     def infos(self, block: Block) -> dict[str, Any]:
         return self.stack.build(block.reward.shape)
 
-    def step(self, block: Block, start: int, stop: int, members: Sequence[Any] = ()) -> list[Any]:
-        if start == 0:
-            block.ends.fill(0)
-            block.flags.fill(False)
-            self.stack = InfoStack(self.num_envs, block.plan.info_keys)
+    def fill(self, block: Block, deciders: Sequence[Callable[[int], None]], recover: Any) -> None:
+        """As `Pool.fill`. There is no worker to lose, so `recover` is never called."""
+        block.ends.fill(0)
+        block.flags.fill(False)
+        self.stack = InfoStack(self.num_envs, block.plan.info_keys)
         read_actions = self.access[block].read_actions
-        for t in range(start, stop):
+        for t in range(block.plan.steps):
+            for decide in deciders:
+                decide(t)
             obs, reward, terminated, truncated, info = self.envs.step(read_actions(t))
             block.reward[t] = reward
             self._put_obs(block, t + 1, obs)
@@ -98,7 +100,6 @@ class Foreign:
                     self._reset_by_mask(block, t + 1, done)
                 else:
                     self.fillers = done
-        return []
 
     def _put_obs(self, block: Block, row: int, obs: Any) -> None:
         try:

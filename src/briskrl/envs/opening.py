@@ -1,4 +1,4 @@
-"""The stepper behind a collector, for each kind of environment that a user may hand to it."""
+"""The pool, or its stand-in, that a collector steps for each kind of environment that a user may hand to it."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from briskrl import machine
 from briskrl.envs import foreign, sources
 from briskrl.envs.foreign import Foreign
 from briskrl.envs.pool import Pool
@@ -20,9 +21,12 @@ def open_envs(
     wrappers: Iterable[sources.Wrapper],
     timeout_s: float | None,
     restarts: int,
+    overlap: bool,
 ) -> tuple[Pool | Foreign, bool]:
-    """The stepper, and whether it is the opener's to close."""
-    if isinstance(env, Pool):
+    """What the collector steps, and whether it is the collector's to close."""
+    if overlap:
+        workers = _workers_for_overlap(env, num_envs, workers, restarts)
+    if isinstance(env, Pool):  # An actor builds its own.
         return env, True
     if not sources.exists(env):
         return Pool(
@@ -47,6 +51,17 @@ def open_envs(
     if wrappers:
         raise foreign.wrappers_refused(env)
     return env.hand_over() if isinstance(env, VectorEnv) else Foreign(env), False
+
+
+def _workers_for_overlap(env: Any, num_envs: int, workers: int | str, restarts: int) -> int | str:
+    """Each half needs workers of its own, and all the cores that the policy leaves while it has its turn."""
+    alone = num_envs == 1 and not isinstance(env, list | tuple)
+    if sources.exists(env) or restarts or workers in (0, 1) or alone:
+        raise ValueError(
+            "overlap needs an id or a factory, at least 2 environments and 2 workers, and no restarts. "
+            "Change those, or leave it out."
+        )
+    return 2 * max(machine.usable_cores() - 1, 1) if workers == "auto" else workers
 
 
 class _KeptOpen(gym.Wrapper[Any, Any, Any, Any]):

@@ -2,29 +2,28 @@
 
 import contextlib
 import itertools
-import os
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from briskrl import errors, machine, specs, tree
+from briskrl import errors, machine, tree
 from briskrl.envs import info_codec, placement, transport
 from briskrl.envs.block import Block, Plan
 from briskrl.envs.info_codec import Decoder
 from briskrl.envs.placement import LoadMonitor
 from briskrl.envs.process import Memory
-from briskrl.envs.shard import Pace, check_same
-from briskrl.envs.worker import Local, Member, Worker, WorkerLost, shut_down
-from briskrl.errors import EnvError
+from briskrl.envs.shard import Pace
+from briskrl.envs.supervision import Arguments, Supervisor, WorkerLost
+from briskrl.envs.worker import Local, Worker
 
 _LOST = object()
+PoolMember = Local | Worker
+Recover = Callable[[int, list[int]], None]  # prepares a row for the environments of a replaced worker
 
 
-class Pool:
+class Pool(Supervisor[PoolMember]):
     """Each process holds a *group* of consecutive environments. The caller's own group, if any, is the first.
 
     While other programs keep the cores busy, the caller may hold every group, with the workers `parked`.
@@ -40,61 +39,47 @@ class Pool:
         restarts: int = 0,
         first_id: int = 0,
     ) -> None:
-        self.first_id = first_id
-        self.factories, self.num_envs, self.timeout_s = factories, len(factories), timeout_s
-        self.restarts_left = errors.count("restarts", restarts, least=0)
+        super().__init__(factories, first_id)
+        self.timeout_s, self.restarts_left = timeout_s, errors.count("restarts", restarts, least=0)
         self.groups, local = placement.split(factories, workers, timeout_s, self.restarts_left)
         self.in_caller = len(self.groups) == local  # whether there is no worker
         self.may_gather = local
         self.load: LoadMonitor | None = None
-        self.parked: list[Member] = []
-        self.members: list[Member] = [Local(ids, self.num_envs, first_id) for ids in self.groups[:local]]
+        self.members += [Local(ids, self.num_envs, first_id) for ids in self.groups[:local]]
         self.tables = [table for ids in self.groups for table in [dict[int, Any]()] * len(ids)]
         self.blocks: dict[int, tuple[Block, Any, Decoder]] = {}
         self.resets = 0  # tells one user of the pool that another has moved it
-        self.attributes: dict[str, dict[int, Any]] = {}
-        self._close = weakref.finalize(self, shut_down, self.members, self.parked, os.getpid())
-        try:
+        with self.closing_on_error():
             for ids in self.groups[local:]:
-                self.members.append(self._spawn(ids))
+                self.members.append(self._start(ids))
             self._adopt(self._create(self.members))
             self._watch_load()
-        except BaseException:
-            self._abandon()
-            raise
 
     def _adopt(self, described: list[dict[str, Any]]) -> None:
-        for name in ("observation_space", "action_space"):
-            check_same(
-                name,
-                {self.first_id + ids[0]: one[name] for ids, one in zip(self.groups, described, strict=True)},
-            )
-        first = described[0]
-        self.observation_space, self.action_space = first["observation_space"], first["action_space"]
-        self.metadata, self.render_mode = first["metadata"], first["render_mode"]
-        self.reports_episodes: bool = first["reports_episodes"]
-        self.obs_spec, self.action_spec = specs.of(self.observation_space), specs.of(self.action_space)
+        super()._adopt(described)
+        self.metadata, self.render_mode = described[0]["metadata"], described[0]["render_mode"]
+        self.reports_episodes: bool = described[0]["reports_episodes"]
+        # The caller's own shard can lead a rollout if nothing has to cross a pipe between two rows.
+        numeric = all(leaf.numeric for leaf in tree.leaves((self.obs_spec, self.action_spec)))
+        self.caller_leads = numeric and isinstance(self.members[0], Local)
 
     def wrap(self, wrapper: Callable[[Any], Any]) -> None:
-        """Puts one more wrapper around each running environment. Blocks made before no longer fit."""
         self.spread()  # they may not be movable afterwards
-        self._adopt(self._ask(self.members, "wrap", lambda _: [wrapper]))
-        self.factories = [partial(wrapped, factory, wrapper) for factory in self.factories]
+        super().wrap(wrapper)
 
-    def _spawn(self, ids: range) -> Worker:
-        return Worker(
-            ids, self.num_envs, self.first_id, eager=self.restarts_left > 0, timeout_s=self.timeout_s
-        )
+    def _start(self, ids: range) -> Worker:
+        eager = self.restarts_left > 0
+        return Worker(ids, self.num_envs, self.first_id, eager=eager, timeout_s=self.timeout_s)
 
     @property
     def _workers(self) -> list[Worker]:
         return [member for member in self.members if isinstance(member, Worker)]
 
-    def _create(self, members: Sequence[Member]) -> list[Any]:
+    def _create(self, members: Sequence[PoolMember]) -> list[Any]:
         workers = [member for member in members if isinstance(member, Worker)]
         surroundings = transport.pack(transport.Surroundings()) if workers else b""
         for worker in workers:
-            worker.introduce(surroundings)
+            worker.process.send(worker.setup, surroundings)
         self._watch()
         return self._ask(members, "create", lambda ids: [self.factories[ids.start : ids.stop]])
 
@@ -133,17 +118,14 @@ class Pool:
             self._move([Local(self.groups[0], self.num_envs, self.first_id), *self.parked])
         return not self.parked
 
-    def _move(self, members: list[Member]) -> None:
+    def _move(self, members: list[PoolMember]) -> None:
         """Hands all environments from the present members to these."""
-        try:
+        with self.closing_on_error():
             held = list(itertools.chain(*self._ask(self.members, "give", lambda _: [])))
             self.members[:], self.parked[:] = members, self._workers
             self._ask(members, "take", lambda ids: [held[ids.start : ids.stop]])
             for block, *_ in self.blocks.values():
                 self._attach(members, block)
-        except BaseException:
-            self._abandon()
-            raise
 
     def allocate(self, plan: Plan) -> Block:
         memory = None if self.in_caller else Memory(plan.nbytes)
@@ -156,9 +138,9 @@ class Pool:
         self._attach(self.members, block)
         return block
 
-    def _attach(self, members: Sequence[Member], block: Block) -> None:
+    def _attach(self, members: Sequence[PoolMember], block: Block) -> None:
         memory = self.blocks[id(block)][1]
-        self._ask(members, "attach", lambda _: [id(block), block.plan], memory, replayed=True)
+        self._ask(members, "attach", lambda _: [id(block), block.plan], replayed=True, memory=memory)
 
     def release(self, block: Block) -> None:
         if self.blocks.pop(id(block), None):
@@ -171,41 +153,38 @@ class Pool:
         self.resets += 1
         self._ask(members, "reset", lambda _: [id(block), row, seeds, options], block=block)
 
-    def step(self, block: Block, start: int, stop: int, members: Sequence[Member] = ()) -> list[Member]:
-        """Steps through rows `start` to `stop`. Returns the members that replace crashed ones, yet to be reset."""
-        if load := self.load:
-            if start == 0 and not members and perf_counter() > load.due:
-                self._follow(load)
-            load.rows += stop - start
-        members = members or self.members
-        try:
-            self.begin(block, start, stop, members)
-        except KeyboardInterrupt:
-            self._abandon()
-            raise
-        results = self.finish(members, block, True)
-        if not (self.restarts_left and _LOST in results):
-            return []
-        return [
-            self._restart(member)
-            for member, result in list(zip(members, results, strict=True))
-            if result is _LOST
-        ]
+    def fill(self, block: Block, deciders: Sequence[Pace] = (), recover: Recover | None = None) -> None:
+        """Steps through every row of a block. A decider is called with each row's number, and writes its actions.
 
-    def can_fill(self, plan: Plan) -> bool:
-        """Whether `fill` serves: the caller holds a shard, and nothing need cross a pipe between two rows."""
-        numeric = all(leaf.numeric for leaf in tree.leaves((plan.obs_spec, plan.action_spec)))
-        return numeric and plan.steps > 1 and isinstance(self.members[0], Local)
-
-    def fill(self, block: Block, decide: Pace) -> None:
-        """`decide(t)` and `step` for every row, with each process staying in its inner loop from first to last."""
-        if not self.members:
-            raise self.closed_error()
-        key, steps = id(block), block.plan.steps
+        With no decider, the block has its actions already. With two, each serves one of the `halves`.
+        """
+        members, steps, pace = self.members, block.plan.steps, None
         if load := self.load:
             if perf_counter() > load.due:
                 self._follow(load)
             load.rows += steps
+        try:
+            if self.restarts_left or (deciders and not self.caller_leads):
+                self._fill_by_rows(block, deciders or [lambda t: None], recover)
+                return
+            # Each process stays in its inner loop from the first row to the last.
+            if deciders:
+                deciders[0](0)
+                pace = self._between_rows(block, deciders[0]) if steps > 1 else None
+            self.begin(block, 0, steps, members, pace)
+            self.finish(members, block)
+        except Exception:
+            with contextlib.suppress(Exception):  # The other half must finish, for the pool to stay usable.
+                self.finish(self._workers, block, replayed=True)
+            raise
+        except BaseException:
+            if any(worker.busy for worker in self._workers):
+                self.abandon()
+            raise
+
+    def _between_rows(self, block: Block, decide: Pace) -> Pace:
+        """What the caller's shard does before each row but the first, to keep the workers in step with it."""
+        key, steps = id(block), block.plan.steps
         workers: list[Any] = self.members[1:]
 
         def pace(t: int) -> None:
@@ -215,23 +194,47 @@ class Pool:
             for worker in workers:
                 worker.go_on(key, t, steps, decide)
 
-        decide(0)
-        try:
-            for member in self.members:
-                member.begin(key, 0, steps, pace if workers else decide)
-        except KeyboardInterrupt:
-            self._abandon()
-            raise
-        self.finish(self.members, block)
+        return pace if workers else decide
 
-    def begin(self, block: Block, start: int, stop: int, members: Sequence[Member]) -> None:
+    def _fill_by_rows(self, block: Block, deciders: Sequence[Pace], recover: Recover | None) -> None:
+        """Sends a command for each row. While the policy decides for one half, the other steps."""
+        steps = block.plan.steps
+        turns = list(zip(self.halves() if deciders[1:] else [self.members], deciders, strict=True))
+        for t in range(steps + 1):
+            for members, decide in turns:
+                if t:
+                    results = self.finish(members, block, recover is not None)
+                    if self.restarts_left and recover and _LOST in results:
+                        self._repeat_row(block, t - 1, members, results, recover)
+                if t < steps:
+                    decide(t)
+                    self.begin(block, t, t + 1, members)
+
+    def _repeat_row(
+        self, block: Block, t: int, members: list[PoolMember], results: list[Any], recover: Recover
+    ) -> None:
+        """Replaces the workers that were lost in row `t`, until every environment has taken that step."""
+        while lost := [member for member, result in zip(members, results, strict=True) if result is _LOST]:
+            members = [self._restart(member) for member in lost]
+            recover(t, [i for member in members for i in member.ids])
+            self.begin(block, t, t + 1, members)
+            results = self.finish(members, block, True)
+
+    def halves(self) -> list[list[PoolMember]]:
+        """The members in two sets that can take turns, or in one if there is only one member."""
+        half = len(self.members) // 2
+        return [members for members in (self.members[:half], self.members[half:]) if members]
+
+    def begin(
+        self, block: Block, start: int, stop: int, members: Sequence[PoolMember], pace: Pace | None = None
+    ) -> None:
         if not members:
-            raise self.closed_error()
+            self.check_open()
         if block.object_actions:
             self._send_objects(block, slice(start, stop), members)
         key = id(block)
         for member in members:
-            member.begin(key, start, stop)
+            member.begin(key, start, stop, pace)
 
     def step_some(self, block: Block, ids: Sequence[int]) -> None:
         """One step of only these environments, the slow way."""
@@ -239,17 +242,17 @@ class Pool:
             self._send_objects(block, slice(1), self.members)
         self._ask(self.members, "step", lambda _: [id(block), 0, 1, None, set(ids)], block=block)
 
-    def _send_objects(self, block: Block, rows: slice, members: Sequence[Member]) -> None:
+    def _send_objects(self, block: Block, rows: slice, members: Sequence[PoolMember]) -> None:
         def arguments(ids: range) -> list[Any]:
             leaves = block.object_actions.items()
             return [id(block), rows, {leaf: array[rows, ids.start : ids.stop] for leaf, array in leaves}]
 
         self._ask(members, "put_actions", arguments, replayed=True)
 
-    def finish(self, members: Sequence[Member], block: Block | None, replayed: bool = False) -> list[Any]:
+    def finish(self, members: Sequence[PoolMember], block: Block | None, replayed: bool = False) -> list[Any]:
         """Waits for every member, and only then raises the first error, so that the pool stays usable.
 
-        With `replayed`, a restart would repeat the order, so while one is left a lost worker gives `_LOST`.
+        With `replayed`, a restart would repeat the command, so while one is left a lost worker gives `_LOST`.
         """
         results, failure = [], None
         for member in members:
@@ -260,19 +263,19 @@ class Pool:
                 results.append(result)
             except WorkerLost:
                 if not (replayed and self.restarts_left):
-                    self._abandon()
+                    self.abandon()
                     raise
                 results.append(_LOST)
             except Exception as error:
                 failure = failure or error
             except BaseException:
-                self._abandon()
+                self.abandon()
                 raise
         if failure:
             raise failure
         return results
 
-    def _deliver(self, update: info_codec.TableUpdate, member: Member, block: Block) -> None:
+    def _deliver(self, update: info_codec.TableUpdate, member: PoolMember, block: Block) -> None:
         for ids in self.groups if self.parked else [member.ids]:
             table = self.tables[ids.start]
             if update.clear_first:
@@ -283,44 +286,36 @@ class Pool:
 
     def _ask(
         self,
-        members: Sequence[Member],
+        members: Sequence[PoolMember],
         method: str,
-        arguments: Callable[[range], Iterable[Any]],
+        arguments: Arguments,
+        replayed: bool = False,
         memory: Any = None,
         block: Block | None = None,
-        replayed: bool = False,
     ) -> list[Any]:
-        """Calls `method` of each member's shard, with the `arguments` for its environments."""
+        """The shards' methods may also be given `memory`, and may write into `block`."""
         if not self.members:
-            raise self.closed_error()
-        orders = [member.prepare(method, *arguments(member.ids)) for member in members]
+            self.check_open()
+        commands = [member.prepare(method, *arguments(member.ids)) for member in members]
         try:
-            for member, order in zip(members, orders, strict=True):
-                member.ask(order, memory)
+            for member, command in zip(members, commands, strict=True):
+                member.ask(command, memory)
         except BaseException:
-            self._abandon()
+            self.abandon()
             raise
         return self.finish(members, block, replayed)
 
-    def _restart(self, lost: Any) -> Member:
-        try:
+    def _restart(self, lost: Any) -> PoolMember:
+        with self.closing_on_error():
             if not self.restarts_left:
                 lost.check()
-            lost.process.interrupt()
-            lost.reap(0)
-            index = self.members.index(lost)
-            del self.members[index]
-            self.members.insert(index, worker := self._spawn(lost.ids))
-            self.restarts_left -= 1
+            worker = self._replace(lost)
             self._create([worker])
             for block, *_ in self.blocks.values():
                 self._attach([worker], block)
             for name, values in self.attributes.items():
                 self._set(name, values, [worker])
             self._watch_load()
-        except BaseException:
-            self._abandon()
-            raise
         return worker
 
     def reader(self, block: Block, rows: int | slice, ids: range) -> Decoder:
@@ -336,44 +331,7 @@ class Pool:
     def reset_infos(self, block: Block) -> dict[str, Any]:
         return self.reader(block, -1, range(self.num_envs)).read()
 
-    def call(
-        self, name: Any, args: Any = (), kwargs: Any = None, ids: Sequence[int] | None = None
-    ) -> tuple[Any, ...]:
-        """Calls a method, or reads an attribute, of each environment (or of `ids`)."""
-        if name in ("reset", "step", "close"):
-            raise ValueError(f"call({name!r}) would go behind the pool's back. Use its own {name}() instead.")
-        ids = range(self.num_envs) if ids is None else ids
-        results = self._ask(self.members, "call", lambda _: [name, args, kwargs or {}, ids])
-        by_id = dict(zip(sorted(set(ids)), itertools.chain(*results), strict=True))
-        return tuple(by_id[i] for i in ids)
-
-    def set_attr(self, name: str, values: Any, ids: Sequence[int] | None = None) -> None:
-        """Sets an attribute of each environment (or of `ids`). A list or tuple has one value for each."""
-        ids = range(self.num_envs) if ids is None else ids
-        by_id = dict(zip(ids, placement.one_each(values, len(ids)), strict=True))
-        self._set(name, by_id, self.members)
-        self.attributes.setdefault(name, {}).update(by_id)
-
-    def _set(self, name: str, by_id: dict[int, Any], members: Sequence[Member]) -> None:
-        self._ask(
-            members, "set_attr", lambda ids: [name, {i: by_id[i] for i in ids if i in by_id}], replayed=True
-        )
-
     def close(self) -> None:
         self.blocks.clear()
         self.load = None
-        self._close()
-
-    def _abandon(self) -> None:
-        """Closes on the way out of an error, which another from `close` must not hide."""
-        with contextlib.suppress(EnvError):
-            self.close()
-
-    def closed_error(self) -> RuntimeError:
-        return RuntimeError(
-            "These environments are closed, by close(), Ctrl-C or a crash. Create them again."
-        )
-
-
-def wrapped(factory: Callable[[], Any], wrapper: Callable[[Any], Any]) -> Any:
-    return wrapper(factory())
+        super().close()

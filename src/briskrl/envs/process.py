@@ -158,6 +158,35 @@ class Process:
             with self.popen.stdin as stdin:
                 stdin.write(pickle.dumps(sys.path) + bytes(ForkingPickler.dumps(setup)))
 
+    def send(self, *messages: bytes | Memory | None) -> None:
+        """Sends those that are not None. If the child has died, `receive` says so."""
+        with contextlib.suppress(ConnectionError):
+            for message in messages:
+                if isinstance(message, Memory):
+                    message.send(self.link.pipe)
+                elif message is not None:
+                    self.link.pipe.send_bytes(message)
+
+    def receive(self, shared: bool = False) -> bytes:
+        """The child's next message. Raises ChildProcessError, saying how, if the child has died.
+
+        A `shared` message is the content of a `Memory`, and must have arrived unless the child is dead.
+        """
+        try:
+            if not shared:
+                return self.link.pipe.recv_bytes()
+            if self.link.pipe.poll():  # A dead child's pipe stays open if an environment has forked.
+                return Memory.receive(self.link.pipe).buffer[:]
+        except (EOFError, OSError):
+            pass
+        self.popen.wait()
+        raise ChildProcessError(self.death())
+
+    def wait(self, timeout_s: float) -> None:
+        """Returns when the child has ended, or after `timeout_s`."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.popen.wait(timeout_s)
+
     def death(self) -> str | None:
         """How the process ended, if it has."""
         code = self.popen.poll()
@@ -173,8 +202,7 @@ class Process:
     def reap(self, grace_s: float) -> None:
         """Gives an interrupted child `grace_s` to end, then kills it and any process that it started."""
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.popen.wait(grace_s)
+            self.wait(grace_s)
         finally:
             _kill_group(self.popen.pid)
             self.popen.kill()

@@ -14,7 +14,7 @@ from briskrl.envs import sources
 from briskrl.envs.block import Plan, writer
 from briskrl.envs.infos import InfoBuilder
 from briskrl.envs.pool import Pool
-from briskrl.envs.worker import WorkerLost
+from briskrl.envs.supervision import WorkerLost
 from briskrl.tree import Tree
 
 Step = tuple[Tree, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
@@ -104,7 +104,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         self._check_idle()
         self._submit(self._all, actions)
         try:
-            self.pool.step(self._block, 0, 1)
+            self.pool.fill(self._block)
         except errors.EnvError:
             self._unready.update(self._all.ids)
             raise
@@ -168,7 +168,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def _check_idle(self, groups: Sequence[int] | None = None) -> None:
         if not self.pool.members:
-            raise self.pool.closed_error()
+            self.pool.check_open()
         if self._sent and (busy := [group for group in self._sent if groups is None or group in groups]):
             raise RuntimeError(f"Group {busy[0]} is still stepping. Call recv({busy[0]}) first.")
 

@@ -1,44 +1,35 @@
 """A shard behind one interface, in a worker process or in the caller's own.
 
-The caller gives an order (`begin` or `ask`) and later takes its result (`finish`). To a worker, an order to
-step is four words in shared memory and a semaphore; only other orders and `TableUpdate`s use the pipe. A *paced* order
-pauses after each row, and `go_on`, which is the semaphore alone, orders the next.
+The caller gives a command (`begin` or `ask`) and later takes its result (`finish`). To a worker, a command to
+step is four words in shared memory and a semaphore; only other commands and `TableUpdate`s use the pipe. A
+*paced* command pauses after each row, and `go_on`, which is the semaphore alone, starts the next.
 """
 
-import contextlib
-import os
 import pickle
 import time
-from collections.abc import Callable
 from typing import Any
 
 from briskrl.envs import transport
 from briskrl.envs.process import Link, Memory, Process, spin
 from briskrl.envs.shard import IDLE, Pace, Shard
-from briskrl.errors import EnvError
+from briskrl.envs.supervision import CHECK_EVERY_S, CLOSE_TIMEOUT_S, Member, WorkerLost, name_envs
 
 # The words that each side writes lie in cache lines of their own.
 KEY, START, STOP, PACED, REPLY, RUNNING, SPIN = 0, 1, 2, 3, 8, 16, 24
 _ASK, _ASK_WITH_MEMORY, _NEXT_ROW = -1, -2, -3  # in place of a block's key
 SPIN_S = 1e-3
-_CHECK_EVERY_S = 0.05
-_CLOSE_TIMEOUT_S = 30.0
 
 
-class WorkerLost(EnvError):
-    """A worker died, or was killed because an environment hung."""
+class _Preempted(Exception):
+    """Another command came in place of the next row, and is to be run instead."""
 
 
-class _Overtaken(Exception):
-    """Another order came in place of the next row, and is to be obeyed instead."""
-
-
-class Local:
+class Local(Member):
     """The caller's own shard. It works in `finish`, while the workers do."""
 
     def __init__(self, ids: range, num_envs: int, first_id: int) -> None:
         self.ids, self.shard = ids, Shard(ids, num_envs, [IDLE], local=True, first_id=first_id)
-        self.order: Any = None
+        self.command: Any = None
         self.key = self.start = self.stop = 0
         self.pace: Pace | None = None
 
@@ -48,22 +39,34 @@ class Local:
     def prepare(self, method: str, *args: Any) -> Any:
         return method, args
 
-    def ask(self, order: Any, buffer: Any = None) -> None:
-        method, args = order
-        self.order = method, args if buffer is None else (*args, getattr(buffer, "buffer", buffer))
+    def ask(self, command: Any, buffer: Any = None) -> None:
+        method, args = command
+        self.command = method, args if buffer is None else (*args, getattr(buffer, "buffer", buffer))
 
     def ready(self, wait_s: float) -> bool:
         return True
 
     def finish(self) -> Any:
-        if self.order is None:
+        if self.command is None:
             pace, self.pace = self.pace, None  # it refers to the collector, which must stay collectable
             return self.shard.step(self.key, self.start, self.stop, pace)
-        (method, args), self.order = self.order, None
+        (method, args), self.command = self.command, None
         return getattr(self.shard, method)(*args)
 
+    def begin_closing(self) -> bool:
+        return True
 
-class Worker:
+    def finish_closing(self, deadline: float) -> None:
+        self.shard.close()
+
+    def interrupt(self) -> None:
+        """The caller's own process goes on."""
+
+    def reap(self, deadline: float) -> None:
+        """The caller's own process goes on."""
+
+
+class Worker(Member):
     """A shard in a process of its own. While waiting for it, those in `watch` are checked."""
 
     def __init__(
@@ -76,22 +79,18 @@ class Worker:
         self.link.words[RUNNING] = IDLE
         self.setup = transport.pack((ids, num_envs, first_id, eager))
         self.watch: list[Worker] = [self]
-        self.orders, self.busy, self.paced = 0, False, False
+        self.commands, self.busy, self.paced = 0, False, False
         self.progress, self.progress_at = (0, IDLE), 0.0
 
     def set_spin(self, spins: bool) -> None:
         """Whether both sides spin before they sleep."""
         self.spin_s, self.link.words[SPIN] = SPIN_S * spins, spins
 
-    def introduce(self, surroundings: bytes) -> None:
-        self._send(lambda pipe: pipe.send_bytes(self.setup))
-        self._send(lambda pipe: pipe.send_bytes(surroundings))
-
     def begin(self, key: int, start: int, stop: int, pace: Pace | None = None) -> None:
         words = self.link.words
         self.busy, self.paced = True, pace is not None
         words[KEY], words[START], words[STOP], words[PACED] = key, start, stop, self.paced
-        self.orders += 1
+        self.commands += 1
         self.link.go.release()
 
     def go_on(self, key: int, start: int, stop: int, pace: Pace) -> None:
@@ -102,18 +101,12 @@ class Worker:
             self.begin(key, start, stop, pace)
 
     def prepare(self, method: str, *args: Any) -> Any:
-        """Apart from `ask`, so that an argument that cannot be pickled fails before any worker has the order."""
+        """Apart from `ask`, so that an argument that cannot be pickled fails before any worker has the command."""
         return transport.pack((method, args))
 
-    def ask(self, order: Any, memory: Any = None) -> None:
+    def ask(self, command: Any, memory: Any = None) -> None:
         self.begin(_ASK if memory is None else _ASK_WITH_MEMORY, 0, 0)
-        self._send(lambda pipe: pipe.send_bytes(order))
-        if memory is not None:
-            self._send(memory.send)
-
-    def _send(self, send: Callable[[Any], None]) -> None:
-        with contextlib.suppress(ConnectionError):  # `finish` reports how the worker died
-            send(self.link.pipe)
+        self.process.send(command, memory)
 
     def ready(self, wait_s: float) -> bool:
         if self.link.done.acquire(True, wait_s):
@@ -123,32 +116,23 @@ class Worker:
         return False
 
     def finish(self) -> Any:
-        if not self.busy:  # its paced order was given up between two rows
+        if not self.busy:  # its paced command was given up between two rows
             return None
         link = self.link
         if not link.done.acquire(False) and not (self.spin_s and spin(link.done.acquire, self.spin_s)):
-            while not link.done.acquire(True, _CHECK_EVERY_S):
+            while not link.done.acquire(True, CHECK_EVERY_S):
                 for worker in self.watch:
                     worker.check()
         if not link.words[REPLY]:
             self.busy = False
             return None
-        try:
-            data = link.pipe.recv_bytes()
-        except (EOFError, OSError):
-            self.process.popen.wait()
-            raise self._lost() from None
-        self.busy = False
-        result, error = pickle.loads(data)
-        if error:
-            raise error
-        return result
+        return self.take_reply(self.process.receive)
 
     def check(self) -> None:
         """Raises if the worker is dead, or has been inside one call to an environment for too long."""
-        if self.process.death():
-            raise self._lost()
-        progress, now = (self.orders, self.link.words[RUNNING]), time.monotonic()
+        if how := self.process.death():
+            raise self.lost(how)
+        progress, now = (self.commands, self.link.words[RUNNING]), time.monotonic()
         if progress != self.progress or progress[1] == IDLE:
             self.progress, self.progress_at = progress, now
         elif self.timeout_s is not None and now - self.progress_at > self.timeout_s:
@@ -160,55 +144,30 @@ class Worker:
                 [i],
             )
 
-    def _lost(self) -> WorkerLost:
+    def lost(self, how: str) -> WorkerLost:
         running = self.link.words[RUNNING]
         inside = "" if running == IDLE else f" inside environment {self.first_id + running % self.num_envs}"
         ids = [self.first_id + i for i in self.ids]
-        held = f"environments {ids[0]} to {ids[-1]}" if ids[1:] else f"environment {ids[0]}"
         return WorkerLost(
-            f"The worker for {held} {self.process.death()}{inside}. Use workers=0 to debug it in this "
+            f"The worker for {name_envs(ids)} {how}{inside}. Use workers=0 to debug it in this "
             "process, or a collector's `restarts` to go on after such a crash.",
             ids,
         )
 
-    def reap(self, grace_s: float) -> None:
+    def begin_closing(self) -> bool:
+        if self.busy or not self.commands:
+            return False
+        self.watch, self.timeout_s = [self], self.timeout_s or CLOSE_TIMEOUT_S
+        self.ask(self.prepare("close"))
+        return True
+
+    def finish_closing(self, deadline: float) -> None:
+        """In place of the deadline, `timeout_s` gives each environment a time of its own."""
+        self.finish()
+
+    def reap(self, deadline: float) -> None:
         del self.link, self.watch
-        self.process.reap(grace_s)
-
-
-Member = Local | Worker
-
-
-def shut_down(members: list[Member], parked: list[Member], owner: int) -> None:
-    """Lets idle environments close in their own time, as one may be writing a video. Busy ones get a second."""
-    if os.getpid() != owner:  # a forked child must leave its parent's workers alone
-        return
-    members += parked
-    parked.clear()
-    workers = [member for member in members if isinstance(member, Worker)]
-    closing = [m for m in members if isinstance(m, Local) or (m.orders and not m.busy)]
-    members.clear()
-    failure = None
-    try:
-        for member in closing:
-            if isinstance(member, Worker):
-                member.watch, member.timeout_s = [member], member.timeout_s or _CLOSE_TIMEOUT_S
-            member.ask(member.prepare("close"))
-        for member in closing:
-            try:
-                member.finish()
-            except WorkerLost:
-                pass
-            except EnvError as error:
-                failure = failure or error
-    finally:
-        for worker in workers:
-            worker.process.interrupt()
-        deadline = time.monotonic() + 1
-        for worker in workers:
-            worker.reap(max(0, deadline - time.monotonic()))
-    if failure:
-        raise failure
+        super().reap(deadline)
 
 
 def _serve(link: Link) -> None:
@@ -223,7 +182,7 @@ def _serve(link: Link) -> None:
         if not (words[SPIN] and spin(acquire, SPIN_S)):
             acquire()
         if words[KEY] != _NEXT_ROW:
-            raise _Overtaken
+            raise _Preempted
 
     try:
         while True:
@@ -234,10 +193,10 @@ def _serve(link: Link) -> None:
                 words[KEY], words[REPLY] = _NEXT_ROW, False
             try:
                 if key < 0:
-                    reply = transport.pack_reply((_obey(shard, link, key), None))
-                elif mail := shard.step(key, words[START], words[STOP], pace if paced else None):
-                    reply = pickle.dumps((mail, None))
-            except _Overtaken:
+                    reply = transport.pack_reply((_run_command(shard, link, key), None))
+                elif update := shard.step(key, words[START], words[STOP], pace if paced else None):
+                    reply = pickle.dumps((update, None))
+            except _Preempted:
                 link.go.release()  # for the top of this loop to take again
                 continue
             except Exception as error:
@@ -251,8 +210,8 @@ def _serve(link: Link) -> None:
         shard.close()
 
 
-def _obey(shard: Shard, link: Link, key: int) -> Any:
-    order = link.pipe.recv_bytes()
+def _run_command(shard: Shard, link: Link, key: int) -> Any:
+    command = link.pipe.recv_bytes()
     memory = [Memory.receive(link.pipe).buffer] if key == _ASK_WITH_MEMORY else []
-    method, args = transport.unpack(order)
+    method, args = transport.unpack(command)
     return getattr(shard, method)(*args, *memory)

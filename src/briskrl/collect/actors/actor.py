@@ -1,41 +1,21 @@
-"""What runs inside an actor, on either back end, and what travels to it."""
+"""What runs inside an actor, on either back end."""
 
 import sys
 import traceback
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from briskrl import tree
-from briskrl.collect.actors.policy_copy import Parcel, PolicyCopy
+from briskrl.collect.actors.policy_copy import PackedPolicy, PolicyCopy
 from briskrl.collect.collector import Collector
 from briskrl.collect.rollout import Rollout
 from briskrl.envs import transport
 from briskrl.envs.block import Block
 from briskrl.envs.pool import Pool
+from briskrl.envs.supervision import name_envs
 from briskrl.errors import EnvError
-
-
-@dataclass(eq=False)
-class Weights:
-    """One published state of the policy. Those of one `lineage` carry on each other's recurrent state."""
-
-    version: int
-    lineage: int
-    shared: Any  # the pickled policy, in the back end's shared memory
-
-
-@dataclass(eq=False)
-class Order:
-    """A call of a `Remote` method, kept until it is answered so that a replacement can be given it again."""
-
-    data: bytes
-    weights: Weights | None = None
-    block: Block | None = None  # takes a rollout's numeric observations, in `columns`
-    columns: slice | None = None
-    answer: tuple[Any, Exception | None] | None = None
 
 
 def put_rows(block: Block, columns: slice | None, rows: dict[int, np.ndarray]) -> None:
@@ -44,19 +24,19 @@ def put_rows(block: Block, columns: slice | None, rows: dict[int, np.ndarray]) -
         block.obs[leaf][:, columns] = values
 
 
-class Remote:
+class Actor:
     """A `Collector` of the environments `ids`, and a copy of the policy."""
 
     def __init__(self) -> None:
         self.collector: Any = None
         self.copy = PolicyCopy()
-        self.ids, self.lineage = range(1), -1
+        self.ids, self.policy_id = range(1), -1
         self.rows: dict[int, np.ndarray] = {}
 
-    def obey(self, order: bytes, setup: Any, weights: Any) -> tuple[bytes, dict[int, np.ndarray]]:
+    def run(self, command: bytes, setup: Any, weights: Any) -> tuple[bytes, dict[int, np.ndarray]]:
         """The pickled `(result, error)`, and beside it any numeric observations, which are too large to pickle.
 
-        `setup` comes with the first order, and `weights` when they have changed.
+        `setup` comes with the first command, and `weights` when they have changed.
         """
         self.rows = {}
         try:
@@ -66,7 +46,7 @@ class Remote:
                 self._open(*transport.unpack(arguments))
             if weights is not None:
                 self._load(*transport.unpack(weights))
-            method, args = transport.unpack(order)
+            method, args = transport.unpack(command)
             return transport.pack_reply((getattr(self, method)(*args), None)), self.rows
         except Exception as error:
             return transport.pack_reply((None, self._explain(error))), {}
@@ -75,26 +55,27 @@ class Remote:
         self.ids, self.seed = ids, options["seed"]
         pool = Pool(factories, options.pop("workers"), options.pop("timeout_s"), first_id=ids.start)
         self.collector = Collector(pool, copy=False, **options)
-        for name, values in attributes.items():
-            self.collector.set_attr(name, values)
+        for name, by_id in attributes.items():
+            self.set_attr(name, by_id)
 
-    def _load(self, lineage: int, parcel: Parcel) -> None:
-        self.copy.load(parcel, self.collector.device)
+    def _load(self, policy_id: int, packed: PackedPolicy) -> None:
+        self.copy.load(packed, self.collector.device)
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
             if self.seed is not None:
                 torch.manual_seed(self.seed)
                 self.seed = None
-        before = self.collector._actor
+        before = self.collector._runner
         self.collector.policy = self.copy.policy
-        if before and lineage == self.lineage:
-            self.collector._actor.state = before.state
-        elif before and before is self.collector._actor:
+        if before and policy_id == self.policy_id:
+            self.collector._runner.state = before.state
+        elif before and before is self.collector._runner:
             before.clear_state()
-        self.lineage = lineage
+        self.policy_id = policy_id
 
-    def describe(self) -> tuple[Any, ...]:
-        return self.collector.observation_space, self.collector.action_space, self.collector.reset_info
+    def describe(self) -> dict[str, Any]:
+        names = ("observation_space", "action_space", "reset_info")
+        return {name: getattr(self.collector, name) for name in names}
 
     def collect(self, deterministic: bool) -> tuple[Rollout, dict[str, float]]:
         """A rollout whose `obs_rows` holds only the leaves of objects, by number, and where its time went."""
@@ -109,19 +90,20 @@ class Remote:
         rollout.episodes = replace(rollout.episodes, env_ids=rollout.episodes.env_ids + self.ids.start)
         return rollout, self.collector.seconds
 
-    def reset(self, seed: int | None, mask: np.ndarray) -> tuple[Any, ...]:
-        self.collector.reset(None if seed is None else seed + self.ids.start, mask[self.ids])
-        return self.describe()
+    def reset(self, seed: int | None, mask: np.ndarray) -> dict[str, Any]:
+        self.collector.reset(None if seed is None else seed + self.ids.start, mask)
+        return self.collector.reset_info
 
-    def wrap(self, wrapper: Any) -> tuple[Any, ...]:
+    def wrap(self, wrapper: Any) -> dict[str, Any]:
         self.collector.wrap(wrapper)
         return self.describe()
 
-    def call(self, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def call(self, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ids: range) -> tuple[Any, ...]:
+        """Actors are always asked about all of their environments, whatever `ids` says."""
         return self.collector.call(name, *args, **kwargs)
 
-    def set_attr(self, name: str, values: Sequence[Any]) -> None:
-        self.collector.set_attr(name, values[self.ids.start : self.ids.stop])
+    def set_attr(self, name: str, by_id: dict[int, Any]) -> None:
+        self.collector.set_attr(name, [by_id[i] for i in self.ids])
 
     def close(self) -> None:
         if self.collector is not None:
@@ -134,13 +116,5 @@ class Remote:
         trace = "".join(traceback.format_exception(error))
         if type(error).__module__ != "builtins":
             error = RuntimeError(f"{type(error).__name__}: {error}")
-        error.add_note(f"In {actor_name(self.ids)}:\n{trace}")
+        error.add_note(f"In the actor for {name_envs(self.ids)}:\n{trace}")
         return error
-
-
-def actor_name(ids: range) -> str:
-    return (
-        f"the actor for environments {ids[0]} to {ids[-1]}"
-        if ids[1:]
-        else f"the actor for environment {ids[0]}"
-    )

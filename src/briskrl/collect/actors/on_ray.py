@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from briskrl import errors
-from briskrl.collect.actors.actor import Order, Remote, put_rows
-from briskrl.collect.actors.on_processes import CLOSE_TIMEOUT_S
+from briskrl.collect.actors.actor import Actor, put_rows
+from briskrl.collect.actors.pool import ActorHandle
 from briskrl.envs.block import Block, Plan
+from briskrl.envs.supervision import seconds_until
 
 ray: Any = errors.require("ray", "ray")
 
@@ -27,7 +28,7 @@ class Ray:
     users: ClassVar[set["Ray"]] = set()  # of a Ray that was started or joined here
 
     def __init__(self, address: str | None, actors: int, cpus_each: int) -> None:
-        self.cpus_each, self.actors = cpus_each, list[RayActor]()
+        self.cpus_each = cpus_each
         if not ray.is_initialized():
             _connect(address)
             self.users.add(self)
@@ -40,11 +41,10 @@ class Ray:
                 f"{actors} actors need {actors * cpus_each} CPUs, but the Ray cluster has {cpus:g}. "
                 "Use fewer actors or workers, or add nodes."
             )
-        self.remote = ray.remote(num_cpus=cpus_each, scheduling_strategy="SPREAD")(Remote)
+        self.remote = ray.remote(num_cpus=cpus_each, scheduling_strategy="SPREAD")(Actor)
 
-    def start(self) -> "RayActor":
-        self.actors.append(RayActor(self.remote.remote()))
-        return self.actors[-1]
+    def start(self, ids: range) -> "RayActor":
+        return RayActor(ids, self.remote.remote())
 
     def share(self, data: bytes) -> Any:
         return ray.put(np.frombuffer(data, np.uint8))
@@ -56,61 +56,62 @@ class Ray:
         """A block is plain memory here."""
 
     def ready(self, actors: Sequence["RayActor"], wait: bool) -> list["RayActor"]:
-        """Those that have answered or died. With `wait`, at least one."""
-        pending = {actor.answer: actor for actor in actors}
+        """Those that have replied or died. With `wait`, at least one."""
+        pending = {actor.reply: actor for actor in actors}
         while wait and not ray.wait(list(pending), timeout=1)[0]:
             if any(actor.has_no_place() for actor in actors):
                 raise RuntimeError(
                     f"Ray has found no node with {self.cpus_each} free CPU for an actor in "
                     f"{PLACEMENT_TIMEOUT_S:g} s. Free some, add nodes, or use fewer actors."
                 )
-        return [pending[answer] for answer in ray.wait(list(pending), num_returns=len(pending), timeout=0)[0]]
-
-    def stop(self, actors: Sequence["RayActor"]) -> None:
-        """Lets idle actors close their environments in their own time. Busy ones get a second."""
-        try:
-            closing = {actor.handle.close.remote(): actor for actor in actors}
-            ray.wait(list(closing), num_returns=len(closing), timeout=1)
-            idle = [closed for closed, actor in closing.items() if actor.answer is None]
-            ray.wait(idle, num_returns=len(idle), timeout=CLOSE_TIMEOUT_S)
-        finally:
-            for actor in actors:
-                self.actors.remove(actor)
-                ray.kill(actor.handle)
+        return [pending[reply] for reply in ray.wait(list(pending), num_returns=len(pending), timeout=0)[0]]
 
     def close(self) -> None:
         last = self.users == {self}
         self.users.discard(self)
-        try:
-            if ray.is_initialized():  # any other call would start it again
-                self.stop(list(self.actors))
-        finally:
-            if last:
-                ray.shutdown()
+        if last:
+            ray.shutdown()
 
 
-class RayActor:
-    def __init__(self, handle: Any) -> None:
-        self.handle, self.answer = handle, None
+class RayActor(ActorHandle):
+    def __init__(self, ids: range, handle: Any) -> None:
+        self.ids, self.handle = ids, handle
         self.placed, self.deadline = handle.__ray_ready__.remote(), time.monotonic() + PLACEMENT_TIMEOUT_S
+        self.reply = self.closed = None
 
     def has_no_place(self) -> bool:
         """Ray itself would wait for ever."""
         return time.monotonic() > self.deadline and not ray.wait([self.placed], timeout=0)[0]
 
-    def send(self, order: Order, setup: Any, weights: Any) -> None:
-        self.answer = self.handle.obey.remote(order.data, setup, weights)
+    def send(self, setup: Any, weights: Any) -> None:
+        self.reply = self.handle.run.remote(self.command.data, setup, weights)
 
-    def receive(self, order: Order) -> bytes:
-        """The answer. Raises ChildProcessError, saying how, if the actor or its answer was lost."""
-        pending, self.answer = self.answer, None
+    def receive(self) -> bytes:
+        pending, self.reply = self.reply, None
         try:
-            answer, rows = ray.get(pending)
+            reply, rows = ray.get(pending)
         except _LOSSES as error:
             raise ChildProcessError(f"was lost ({type(error).__name__})") from error
-        if order.block is not None:
-            put_rows(order.block, order.columns, rows)
-        return answer
+        if self.command.block is not None:
+            put_rows(self.command.block, self.command.columns, rows)
+        return reply
+
+    def begin_closing(self) -> bool:
+        # If the user has shut Ray down, the actor is gone, and any call would start Ray again.
+        self.closed = self.handle.close.remote() if ray.is_initialized() else None
+        return not self.busy
+
+    def finish_closing(self, deadline: float) -> None:
+        if self.closed is not None:
+            ray.wait([self.closed], timeout=seconds_until(deadline))
+
+    def interrupt(self) -> None:
+        """A busy actor cannot be interrupted. It closes after its command, if that ends in time."""
+
+    def reap(self, deadline: float) -> None:
+        self.finish_closing(deadline)
+        if ray.is_initialized():
+            ray.kill(self.handle)
 
 
 def _connect(address: str | None) -> None:

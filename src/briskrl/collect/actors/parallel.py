@@ -1,46 +1,43 @@
 """A collector whose policy runs inside several actors, on this machine or a Ray cluster."""
 
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from time import perf_counter
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from briskrl import errors, specs, tree
+from briskrl import errors, tree
 from briskrl.collect.actors import policy_copy
-from briskrl.collect.actors.actor import Order, Weights, put_rows
+from briskrl.collect.actors.actor import put_rows
 from briskrl.collect.actors.on_processes import Processes
-from briskrl.collect.actors.pool import Crew, Seat
+from briskrl.collect.actors.pool import ActorPool, Command, Weights
+from briskrl.collect.base import BaseCollector
 from briskrl.collect.blocks import Blocks
 from briskrl.collect.policy import check_policy
-from briskrl.collect.rollout import Rollout, join, join_infos
-from briskrl.envs import placement, sources, transport
+from briskrl.collect.rollout import Rollout, join
+from briskrl.envs import sources, transport
 from briskrl.envs.block import Plan
-from briskrl.envs.pool import wrapped
-from briskrl.envs.shard import check_same
 
 _RAY_RESTARTS_EACH = 10
 
 
 @dataclass(eq=False)
-class _Team:
-    """The actors that make one rollout together: all of them, or one. `number` counts the rollouts ordered."""
+class _Group:
+    """The actors that make one rollout together: all of them, or one. `number` counts the rollouts asked for."""
 
-    seats: list[Seat]
+    actors: slice  # of the pool's members
     blocks: Blocks
-    orders: list[Any] = field(default_factory=list)
+    commands: list[Any] = field(default_factory=list)
     number: int = 0
 
     @property
     def ready(self) -> bool:
-        return all(order.answer for order in self.orders)
+        return all(command.result for command in self.commands)
 
 
-class ParallelCollector:
+class ParallelCollector(BaseCollector):
     """An endless iterator of rollouts, from `actors` that each hold some environments and a copy of the policy.
 
     Args:
@@ -56,6 +53,8 @@ class ParallelCollector:
     The rest is as in `Collector`. The policy is copied when it is assigned and by `update_policy`. An error while
     collecting, or Ctrl-C, closes the collector.
     """
+
+    _source: ActorPool
 
     def __init__(
         self,
@@ -80,8 +79,8 @@ class ParallelCollector:
         restarts: int | None = None,
     ) -> None:
         factories = sources.factories(env, num_envs, env_kwargs, wrappers)
-        self.steps, self.num_envs = errors.count("steps", steps), len(factories)
-        self.actors, self.sync, self.store_device = errors.count("actors", actors), sync, store_device
+        super().__init__(steps, seed, info_keys, store_device)
+        self.num_envs, self.actors, self.sync = len(factories), errors.count("actors", actors), sync
         if self.actors > self.num_envs:
             raise ValueError(
                 f"{actors} actors need at least as many environments, but num_envs is {self.num_envs}."
@@ -93,23 +92,21 @@ class ParallelCollector:
             "steps": self.steps,
             # Only a call in a worker can be stopped.
             "workers": max(errors.count("workers", workers, least=0), int(timeout_s is not None)),
-            "seed": None if seed is None else errors.count("seed", seed, least=0),
-            "info_keys": info_keys if info_keys is None or isinstance(info_keys, str) else tuple(info_keys),
+            "seed": self._seed,
+            "info_keys": self._info_keys,
             "device": device,
             "timeout_s": timeout_s,
         }
         with _sending("The environment's factory"):
             transport.pack(factories)
-        self.deterministic, self.seconds = False, {"env": 0.0, "policy": 0.0}
-        self._copy, self._yielded, self._teams = copy or not sync, 0, list[_Team]()
+        self._copy, self._groups = copy or not sync, list[_Group]()
         self._policy, self._weights = policy, Weights(-1, 0, None)
-        self._crew = Crew(_backend(backend, address, self.actors, options), factories, options)
-        self._close = weakref.finalize(self, self._crew.close)
-        with self._closing_on_error():
+        self._source = ActorPool(_backend(backend, address, self.actors, options), factories, options)
+        with self._source.closing_on_error():
             self._publish(policy, 0)
-            self._crew.start(self.actors)
-            self._set_up(self._ask("describe"))
-        self._crew.restarts_left = restarts
+            self._source.start(self.actors)
+            self._set_up()
+        self._source.restarts_left = restarts
 
     @property
     def policy(self) -> Any:
@@ -119,162 +116,93 @@ class ParallelCollector:
     @policy.setter
     def policy(self, policy: Any) -> None:
         if policy is not self._policy:
-            self._publish(policy, self._weights.lineage + 1)
-
-    @property
-    def restarts(self) -> int:
-        return self._crew.restarts
-
-    @property
-    def broken_episodes(self) -> int:
-        return self._crew.broken_episodes
+            self._publish(policy, self._weights.policy_id + 1)
 
     def update_policy(self) -> int:
         """Publishes the policy as it is now, for each rollout that starts later. Returns its `policy_version`."""
-        self._publish(self._policy, self._weights.lineage)
+        self._publish(self._policy, self._weights.policy_id)
         return self._weights.version
 
-    def _publish(self, policy: Any, lineage: int) -> None:
-        self._check_open()
+    def _publish(self, policy: Any, policy_id: int) -> None:
+        self._source.check_open()
         if policy is not None:
             check_policy(policy)
         with _sending("The policy"):
-            data = transport.pack((lineage, policy_copy.pack(policy)))
-        shared = self._crew.backend.share(data)
-        self._policy, self._weights = policy, Weights(self._weights.version + 1, lineage, shared)
+            data = transport.pack((policy_id, policy_copy.pack(policy)))
+        shared = self._source.backend.share(data)
+        self._policy, self._weights = policy, Weights(self._weights.version + 1, policy_id, shared)
 
-    def _set_up(self, described: list[Any]) -> None:
-        seats = self._crew.seats
-        for k, name in enumerate(("observation_space", "action_space")):
-            check_same(name, {seat.ids[0]: one[k] for seat, one in zip(seats, described, strict=True)})
-        self.observation_space, self.action_space, _ = described[0]
-        self._take_reset_info(described)
-        for team in self._teams:
-            team.blocks.release()
-        self._teams, self._yielded, self._ordered = [], 0, 0
-        for members in [seats] if self.sync else [[seat] for seat in seats]:
-            width = sum(len(seat.ids) for seat in members)
-            plan = Plan(specs.of(self.observation_space), {}, self.steps, width)
-            self._teams.append(_Team(members, Blocks(self._crew.backend, plan, self._copy)))
-
-    def _take_reset_info(self, described: list[Any]) -> None:
-        widths = [len(seat.ids) for seat in self._crew.seats]
-        self.reset_info = join_infos([one[2] for one in described], (self.num_envs,), widths)
+    def _set_up(self) -> None:
+        pool = self._source
+        for group in self._groups:
+            group.blocks.release()
+        self._groups, self._yielded, self._requested, self.reset_info = [], 0, 0, pool.reset_info
+        for actors in [slice(None)] if self.sync else [slice(k, k + 1) for k in range(self.actors)]:
+            plan = Plan(pool.obs_spec, {}, self.steps, sum(len(actor.ids) for actor in pool.members[actors]))
+            self._groups.append(_Group(actors, Blocks(pool.backend, plan, self._copy)))
 
     def __next__(self) -> Rollout:
         started = perf_counter()
-        with self._closing_on_error():
-            for team in self._teams:
-                if not team.orders:
-                    self._order(team)
-            team = self._first_ready()
-            rollout, policy_share = self._assemble(team)
+        with self._source.closing_on_error():
+            for group in self._groups:
+                if not group.commands:
+                    self._request(group)
+            group = self._first_ready()
+            rollout, policy_share = self._assemble(group)
             self._yielded += 1
             if not self.sync:
-                self._order(team)
+                self._request(group)
         waited = perf_counter() - started
         self.seconds["policy"] += waited * policy_share
         self.seconds["env"] += waited * (1 - policy_share)
         return rollout if self.store_device is None else rollout.to(self.store_device)
 
-    def _order(self, team: _Team) -> None:
-        data, block = transport.pack(("collect", (self.deterministic,))), team.blocks.free(self.steps).block
-        team.number, self._ordered = self._ordered, self._ordered + 1
-        offset = team.seats[0].ids.start
-        for seat in team.seats:
-            columns = slice(seat.ids.start - offset, seat.ids.stop - offset)
-            team.orders.append(Order(data, self._weights, block, columns))
-            self._crew.give(seat, team.orders[-1])
+    def _request(self, group: _Group) -> None:
+        """Has the group start its next rollout."""
+        data, block = transport.pack(("collect", (self.deterministic,))), group.blocks.free(self.steps).block
+        group.number, self._requested = self._requested, self._requested + 1
+        actors = self._source.members[group.actors]
+        for actor in actors:
+            columns = slice(actor.ids.start - actors[0].ids.start, actor.ids.stop - actors[0].ids.start)
+            group.commands.append(Command(data, self._weights, block, columns))
+            self._source.send(actor, group.commands[-1])
 
-    def _first_ready(self) -> _Team:
-        teams = sorted(self._teams, key=lambda team: team.number)
-        oldest = teams[0]
-        # This wait is what bounds the lag. The rollout was ordered `actors` places before its turn.
-        if oldest.orders[0].weights is not self._weights and self._yielded >= oldest.number + self.actors:
-            teams = [oldest]
-        self._crew.listen(wait=False)
-        while not any(team.ready for team in teams):
-            self._crew.listen()
-        return next(team for team in teams if team.ready)
+    def _first_ready(self) -> _Group:
+        groups = sorted(self._groups, key=lambda group: group.number)
+        oldest = groups[0]
+        # This wait is what bounds the lag. The rollout was asked for `actors` places before its turn.
+        if oldest.commands[0].weights is not self._weights and self._yielded >= oldest.number + self.actors:
+            groups = [oldest]
+        self._source.listen(wait=False)
+        while not any(group.ready for group in groups):
+            self._source.listen()
+        return next(group for group in groups if group.ready)
 
-    def _assemble(self, team: _Team) -> tuple[Rollout, float]:
-        """The team's rollout, and the share of its time that went into the policy."""
-        orders, team.orders = team.orders, []
-        parts, seconds = zip(*(order.answer[0] for order in orders), strict=True)
-        block = orders[0].block
-        for order, part in zip(orders, parts, strict=True):
-            put_rows(block, order.columns, part.obs_rows)
-        obs_rows = tree.unflatten(block.plan.obs_spec, team.blocks.take_obs(block))
+    def _assemble(self, group: _Group) -> tuple[Rollout, float]:
+        """The group's rollout, and the share of its time that went into the policy."""
+        commands, group.commands = group.commands, []
+        parts, seconds = zip(*(command.result for command in commands), strict=True)
+        block = commands[0].block
+        for command, part in zip(commands, parts, strict=True):
+            put_rows(block, command.columns, part.obs_rows)
+        obs_rows = tree.unflatten(block.plan.obs_spec, group.blocks.take_obs(block))
         rollout = join(parts, obs_rows) if parts[1:] else replace(parts[0], obs_rows=obs_rows)
-        rollout.policy_version = orders[0].weights.version
+        rollout.policy_version = commands[0].weights.version
         return rollout, sum(one["policy"] for one in seconds) / sum(sum(one.values()) for one in seconds)
 
     def reset(self, seed: int | None = None, mask: Any = None) -> None:
         """Starts new episodes and streams, everywhere or by `mask`. Rollouts that were under way still come."""
-        everyone = np.arange(self.num_envs)
-        chosen = everyone if mask is None else everyone[np.asarray(mask, bool)]
-        self._take_reset_info(self._ask("reset", seed, np.isin(everyone, chosen)))
-
-    def call(self, name: str | Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method, or reads an attribute, of each environment. A function is called with each."""
-        return tuple(result for results in self._ask("call", name, args, kwargs) for result in results)
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.call(name)
-
-    def set_attr(self, name: str, values: Sequence[Any] | Any) -> None:
-        """Sets an attribute of each environment, again after a restart. A list or tuple has a value for each."""
-        values = placement.one_each(values, self.num_envs)
-        self._ask("set_attr", name, values)
-        self._crew.attributes[name] = values
+        self._source.reset(seed, np.isin(np.arange(self.num_envs), self._columns(mask)))
+        self.reset_info = self._source.reset_info
 
     def wrap(self, wrapper: sources.Wrapper) -> None:
         """Puts one more wrapper around each environment, and starts them all again from the seed."""
-        self._set_up(self._ask("wrap", wrapper))
-        self._crew.factories = [partial(wrapped, make, wrapper) for make in self._crew.factories]
-
-    def _ask(self, method: str, *args: Any) -> list[Any]:
-        data = transport.pack((method, args))
-        with self._closing_on_error():
-            results, failures = zip(*self._crew.ask(data), strict=True)
-        for failure in filter(None, failures):
-            raise failure
-        return list(results)
-
-    def state_dict(self) -> dict[str, Any]:
-        """What lasts beyond the actors. Their episodes do not."""
-        return {name: getattr(self._crew, name) for name in ("attributes", "restarts", "broken_episodes")}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, values in state["attributes"].items():
-            self.set_attr(name, values)
-        self._crew.restarts, self._crew.broken_episodes = state["restarts"], state["broken_episodes"]
-
-    def _check_open(self) -> None:
-        if not self._close.alive:
-            raise RuntimeError("This collector is closed, by close(), Ctrl-C or an error. Create another.")
-
-    @contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        self._check_open()
-        try:
-            yield
-        except BaseException:
-            self.close()
-            raise
+        self._source.wrap(wrapper)
+        self._set_up()
 
     def close(self) -> None:
-        self._teams, self._weights.shared = [], None
-        self._close()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._groups, self._weights.shared = [], None
+        super().close()
 
 
 def _backend(name: str, address: str | None, actors: int, options: dict[str, Any]) -> Any:

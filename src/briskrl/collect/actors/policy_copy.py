@@ -19,45 +19,45 @@ _PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
 _ARRIVING: ContextVar[list[Any]] = ContextVar("briskrl_arriving")
 
 
-class Parcel(NamedTuple):
+class PackedPolicy(NamedTuple):
     """A policy on its way to an actor."""
 
-    outline: bytes  # all of it but the values of its tensors
+    structure: bytes  # all of it but the values of its tensors
     tensors: list[Any]  # for each, a function and the arguments from which that builds it
     reusable: bool
 
 
-def pack(policy: Any) -> Parcel:
+def pack(policy: Any) -> PackedPolicy:
     return _take_apart(policy)[0]
 
 
 class PolicyCopy:
     def __init__(self) -> None:
         self.policy: Any = None
-        self._outline = b""  # as it was sent
-        self._settled: tuple[bytes, list[Any]] | None = None  # the outline and the tensors that it has here
+        self._structure = b""  # as it was sent
+        self._settled: tuple[bytes, list[Any]] | None = None  # the structure and the tensors that it has here
         self._has_had_tensors = False
         self._plain_steps = 0
 
-    def load(self, parcel: Parcel, device: Any) -> None:
-        """Makes `policy` equal to the one in the parcel, with its module on `device` if that is given."""
-        tensors = [build(*arguments) for build, arguments in parcel.tensors]
-        if parcel.outline == self._outline and (own := self._tensors_if_unchanged()):
+    def load(self, packed: PackedPolicy, device: Any) -> None:
+        """Makes `policy` equal to the packed one, with its module on `device` if that is given."""
+        tensors = [build(*arguments) for build, arguments in packed.tensors]
+        if packed.structure == self._structure and (own := self._tensors_if_unchanged()):
             for tensor, values in zip(own, tensors, strict=True):
                 tensor.detach().copy_(values.detach())
             return
         token = _ARRIVING.set(tensors)
         try:
-            self.policy = transport.unpack(parcel.outline)
+            self.policy = transport.unpack(packed.structure)
         finally:
             _ARRIVING.reset(token)
         if device and tensors:
             _move(self.policy, device)
-        may_last = parcel.outline == self._outline or not self._has_had_tensors
-        self._outline, self._settled = parcel.outline, None
+        may_last = packed.structure == self._structure or not self._has_had_tensors
+        self._structure, self._settled = packed.structure, None
         self._plain_steps = _PLAIN_STEPS * self._has_had_tensors
         self._has_had_tensors |= bool(tensors)
-        if tensors and parcel.reusable and may_last:
+        if tensors and packed.reusable and may_last:
             self._settle(tensors)
 
     def acting(self, steps: int) -> AbstractContextManager[None]:
@@ -69,20 +69,20 @@ class PolicyCopy:
 
     def _settle(self, arrived: list[Any]) -> None:
         with suppress(Exception):  # What cannot be pickled here is simply built anew each time.
-            parcel, own = _take_apart(self.policy)
+            packed, own = _take_apart(self.policy)
             # Moving a module replaces its buffers.
             if all(
                 x is y or (x.shape == y.shape and not x.is_cpu) for x, y in zip(own, arrived, strict=True)
             ):
-                self._settled = parcel.outline, own
+                self._settled = packed.structure, own
 
     def _tensors_if_unchanged(self) -> list[Any]:
         """None of them if acting has changed the policy, as by filling a cache. An update must undo that."""
         if self._settled:
-            outline, tensors = self._settled
+            structure, tensors = self._settled
             with suppress(Exception):
-                parcel, own = _take_apart(self.policy)
-                if parcel.outline == outline and list(map(id, own)) == list(map(id, tensors)):
+                packed, own = _take_apart(self.policy)
+                if packed.structure == structure and list(map(id, own)) == list(map(id, tensors)):
                     return own
         return []
 
@@ -97,10 +97,10 @@ def _move(policy: Any, device: Any) -> None:
         module.to(devices.resolve(device))
 
 
-def _take_apart(policy: Any) -> tuple[Parcel, list[Any]]:
-    """The parcel, and the policy's own tensors in the order that they have in it."""
+def _take_apart(policy: Any) -> tuple[PackedPolicy, list[Any]]:
+    """The packed policy, and the policy's own tensors in the order that they have in it."""
     if "torch" not in sys.modules:
-        return Parcel(transport.pack(policy), [], False), []
+        return PackedPolicy(transport.pack(policy), [], False), []
     from briskrl.devices import reduce_tensor
 
     own: list[Any] = []
@@ -116,12 +116,12 @@ def _take_apart(policy: Any) -> tuple[Parcel, list[Any]]:
         layout = f"{type(value).__name__} {value.shape} {value.dtype} {value.requires_grad}"
         return _arrived, (len(own) - 1, layout)
 
-    outline = transport.pack(policy, reduce)
-    return Parcel(outline, recipes, not any(map(_rebuilds_itself, kinds))), own
+    structure = transport.pack(policy, reduce)
+    return PackedPolicy(structure, recipes, not any(map(_rebuilds_itself, kinds))), own
 
 
 def _arrived(number: int, layout: str) -> Any:
-    """`layout` is there to make the outline differ when it does."""
+    """`layout` is there to make the structure differ when it does."""
     return _ARRIVING.get()[number]
 
 

@@ -1,101 +1,138 @@
-"""The caller's side of the actors: who has which order, and the replacement of those that are lost."""
+"""The caller's side of the actors: which command each is working on, and what a replacement is given."""
 
-import os
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from briskrl.collect.actors.actor import Order, Weights, actor_name
+from briskrl.collect.rollout import join_infos
 from briskrl.envs import transport
+from briskrl.envs.block import Block
 from briskrl.envs.placement import even_ranges
-from briskrl.envs.worker import WorkerLost
+from briskrl.envs.supervision import Arguments, Member, Supervisor, WorkerLost, name_envs
 
 
 @dataclass(eq=False)
-class Seat:
-    """The place of one actor, which has at most one order at a time."""
+class Weights:
+    """One published state of the policy. Those with one `policy_id` carry on each other's recurrent state."""
 
-    ids: range
-    actor: Any
-    order: Order | None = None
+    version: int
+    policy_id: int
+    shared: Any  # the pickled policy, in the back end's shared memory
+
+
+@dataclass(eq=False)
+class Command:
+    """A call of an `Actor` method, kept until its reply comes so that a replacement can be given it again."""
+
+    data: bytes
+    weights: Weights | None = None
+    block: Block | None = None  # takes a rollout's numeric observations, in `columns`
+    columns: slice | None = None
+    result: Any = None
+    error: Exception | None = None
+
+
+class ActorHandle(Member):
+    """What the caller knows of one actor. Each back end has a subclass that reaches it."""
+
+    command: Command  # the latest
     weights: Weights | None = None  # those that the actor has
-    is_set_up: bool = False
-    open_episodes: int = 0
+    is_set_up = False
+    open_episodes = 0
+
+    def send(self, setup: Any, weights: Any) -> None:
+        """Sends `command`, with the other arguments of `Actor.run`."""
+        raise NotImplementedError
+
+    def receive(self) -> bytes:
+        """The reply. Raises ChildProcessError, saying how, if the actor or its reply was lost."""
+        raise NotImplementedError
+
+    def lost(self, how: str) -> WorkerLost:
+        return WorkerLost(
+            f"Collection stopped: the actor for {name_envs(self.ids)} {how}. "
+            "Give the collector `restarts` to go on after such a loss.",
+            self.ids,
+        )
 
 
-class Crew:
-    """Actors that share out the environments. `options` are those of each one's `Collector`."""
+class ActorPool(Supervisor[ActorHandle]):
+    """Actors that each have at most one command at a time. `options` are those of each one's `Collector`."""
 
     def __init__(self, backend: Any, factories: Sequence[Any], options: dict[str, Any]) -> None:
-        self.backend, self.factories, self.options = backend, factories, options
-        self.attributes: dict[str, list[Any]] = {}
-        self.restarts = self.restarts_left = self.broken_episodes = 0
-        self.seats: list[Seat] = []
-        self.owner = os.getpid()
+        super().__init__(factories, release=backend.close)
+        self.backend, self.options = backend, options
 
     def start(self, actors: int) -> None:
-        self.seats = [Seat(ids, self.backend.start()) for ids in even_ranges(len(self.factories), actors)]
+        for ids in even_ranges(self.num_envs, actors):
+            self.members.append(self._start(ids))
         self.surroundings = transport.pack(transport.Surroundings())
+        self._adopt(self._ask(self.members, "describe", lambda _: []))
 
-    def close(self) -> None:
-        if os.getpid() == self.owner:  # a forked child must leave its parent's actors alone
-            self.seats = []
-            self.backend.close()
+    def _start(self, ids: range) -> ActorHandle:
+        return self.backend.start(ids)
 
-    def give(self, seat: Seat, order: Order) -> None:
-        setup = None if seat.is_set_up else (self.surroundings, self._arguments(seat.ids))
-        news = order.weights if order.weights is not seat.weights else None
-        seat.order, seat.weights, seat.is_set_up = order, news or seat.weights, True
-        seat.actor.send(order, setup, news and news.shared)
+    def _adopt(self, described: list[dict[str, Any]]) -> None:
+        super()._adopt(described)
+        self._join_reset_infos([one["reset_info"] for one in described])
+
+    def reset(self, seed: int | None, mask: np.ndarray) -> None:
+        self._join_reset_infos(self._ask(self.members, "reset", lambda ids: [seed, mask[ids]]))
+
+    def _join_reset_infos(self, infos: list[dict[str, Any]]) -> None:
+        self.reset_info = join_infos(infos, (self.num_envs,), [len(actor.ids) for actor in self.members])
+
+    def send(self, actor: ActorHandle, command: Command) -> None:
+        setup = None if actor.is_set_up else (self.surroundings, self._arguments(actor.ids))
+        new = command.weights if command.weights is not actor.weights else None
+        actor.command, actor.weights, actor.is_set_up, actor.busy = command, new or actor.weights, True, True
+        actor.send(setup, new and new.shared)
 
     def listen(self, wait: bool = True) -> None:
-        """Takes in the answers that have come. An error in a rollout is raised; any other is left in its order."""
-        busy = {seat.actor: (seat, seat.order) for seat in self.seats if seat.order}
-        for actor in self.backend.ready(list(busy), wait) if busy else ():
-            seat, order = busy[actor]
-            seat.order = None
+        """Takes in the replies that have come. An error in a rollout is raised; any other is left in its command."""
+        busy = [actor for actor in self.members if actor.busy]
+        for actor in self.backend.ready(busy, wait) if busy else ():
+            command = actor.command
             try:
-                result, error = pickle.loads(actor.receive(order))
-            except ChildProcessError as death:
-                remedy = "Give the collector `restarts` to go on after such a loss."
-                result = None
-                error = WorkerLost(f"Collection stopped: {actor_name(seat.ids)} {death}. {remedy}", seat.ids)
-            if isinstance(error, WorkerLost) and self.restarts_left:
-                self._replace(seat)
-                self.give(seat, order)
-            elif isinstance(error, WorkerLost) or (error and order.block):
-                raise error
+                command.result = actor.take_reply(actor.receive)
+            except WorkerLost:
+                if not self.restarts_left:
+                    raise
+                self.broken_episodes += actor.open_episodes
+                self.send(self._replace(actor), command)
+            except Exception as error:
+                if command.block or actor.busy:
+                    raise
+                command.error = error
             else:
-                order.answer = result, error
-                if order.block:
-                    seat.open_episodes = int(np.count_nonzero(~result[0].done[-1]))
+                if command.block:
+                    actor.open_episodes = int(np.count_nonzero(~command.result[0].done[-1]))
 
-    def ask(self, data: bytes) -> list[tuple[Any, Exception | None]]:
-        """Each actor's answer to one order, which it takes after any rollout that it is making."""
-        self._settle()
-        orders = [Order(data) for _ in self.seats]
-        for seat, order in zip(self.seats, orders, strict=True):
-            self.give(seat, order)
-        self._settle()
-        return [order.answer for order in orders if order.answer]
+    def _ask(
+        self, members: Sequence[ActorHandle], method: str, arguments: Arguments, replayed: bool = False
+    ) -> list[Any]:
+        """Each actor first ends the rollout that it is making. A replacement is given every command again."""
+        commands = [Command(transport.pack((method, arguments(actor.ids)))) for actor in members]
+        with self.closing_on_error():
+            self._wait_for_all()
+            for actor, command in zip(members, commands, strict=True):
+                self.send(actor, command)
+            self._wait_for_all()
+        for command in commands:
+            if command.error:
+                raise command.error
+        return [command.result for command in commands]
 
-    def _settle(self) -> None:
-        while any(seat.order for seat in self.seats):
+    def _wait_for_all(self) -> None:
+        while any(actor.busy for actor in self.members):
             self.listen()
 
     def _arguments(self, ids: range) -> bytes:
-        seed, own = self.options["seed"], slice(ids.start, ids.stop)
+        seed = self.options["seed"]
         if seed is not None and self.restarts:  # a replacement must not play the same episodes again
             seed = int(np.random.SeedSequence(seed, spawn_key=(2, self.restarts)).generate_state(1)[0] >> 1)
         options = self.options | {"seed": None if seed is None else seed + ids.start}
-        attributes = {name: values[own] for name, values in self.attributes.items()}
-        return transport.pack((ids, self.factories[own], options, attributes))
-
-    def _replace(self, seat: Seat) -> None:
-        self.restarts, self.restarts_left = self.restarts + 1, self.restarts_left - 1
-        self.broken_episodes += seat.open_episodes
-        self.backend.stop([seat.actor])
-        seat.actor, seat.weights, seat.is_set_up, seat.open_episodes = self.backend.start(), None, False, 0
+        attributes = {name: {i: by_id[i] for i in ids} for name, by_id in self.attributes.items()}
+        return transport.pack((ids, self.factories[ids.start : ids.stop], options, attributes))

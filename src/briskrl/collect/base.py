@@ -1,0 +1,82 @@
+"""What `Collector` and `ParallelCollector` both offer, by passing it on to their environments."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+
+from briskrl import errors
+
+
+def _counter(name: str) -> Any:
+    """A count that the pool keeps, as an attribute of its collector."""
+    return property(
+        lambda self: getattr(self._source, name), lambda self, value: setattr(self._source, name, value)
+    )
+
+
+class BaseCollector:
+    _source: Any  # a pool of workers or of actors, or another library's vector environment
+    num_envs: int
+    restarts: int = _counter("restarts")
+    broken_episodes: int = _counter("broken_episodes")
+
+    def __init__(
+        self, steps: int, seed: int | None, info_keys: Iterable[Any] | None, store_device: Any
+    ) -> None:
+        self.steps, self.store_device = errors.count("steps", steps), store_device
+        self._seed = None if seed is None else errors.count("seed", seed, least=0)
+        self._info_keys = (
+            None if info_keys is None else (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
+        )
+        self.deterministic, self.seconds = False, {"env": 0.0, "policy": 0.0}
+
+    @property
+    def observation_space(self) -> gym.Space[Any]:
+        """That of one environment."""
+        return self._source.observation_space
+
+    @property
+    def action_space(self) -> gym.Space[Any]:
+        """That of one environment."""
+        return self._source.action_space
+
+    def _columns(self, mask: Any) -> np.ndarray:
+        """The ids of the environments where `mask` is true, or of all for None."""
+        return np.arange(self.num_envs)[slice(None) if mask is None else np.asarray(mask, bool)]
+
+    def call(self, name: str | Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls a method, or reads an attribute, of each environment. A function is called with each."""
+        return self._source.call(name, args, kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Sequence[Any] | Any) -> None:
+        """Sets an attribute of each environment, again after a restart. A list or tuple has a value for each."""
+        self._source.set_attr(name, values)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The attributes that were set, and the counts. The environments and their episodes are not in it."""
+        attributes = {
+            name: [by_id[i] for i in range(self.num_envs)] for name, by_id in self._source.attributes.items()
+        }
+        return {"attributes": attributes, "restarts": self.restarts, "broken_episodes": self.broken_episodes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, values in state["attributes"].items():
+            self.set_attr(name, values)
+        self.restarts, self.broken_episodes = state["restarts"], state["broken_episodes"]
+
+    def close(self) -> None:
+        self._source.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
