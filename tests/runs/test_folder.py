@@ -323,13 +323,15 @@ def test_runs_of_every_format_load_and_resume(version, name, tmp_path):
     assert weights(briskrl.load(folder, algo=own.get("algo"))) == weights(resumed) != weights(agent)
 
 
-@pytest.mark.parametrize("name", SUBCLASSES)
-def test_a_subclass_run_of_the_first_release_keeps_its_settings(name, tmp_path):
+@pytest.mark.parametrize(("name", "extra_trains"), [("ppo-subclass", True), ("sac-subclass", False)])
+def test_a_subclass_run_of_the_first_release_keeps_its_settings_and_its_parts(name, extra_trains, tmp_path):
     folder, _, own = stored_run(1, name, tmp_path)
-    stored, seen = Record.read(folder).settings, []
+    stored, before, seen = Record.read(folder).settings, tensors(folder), []
     assert stored["gamma"] == 0.99  # and the preset has 0.98
     resume(folder, 96, callback=lambda run: seen.append(asdict(run.settings)), **own)
     assert (stored | {"steps": 96}).items() <= seen[-1].items()
+    # Only the override of `policy_loss` reaches `extra`.
+    assert (tensors(folder)["algo.extra.weight"] != before["algo.extra.weight"]) == extra_trains
 
 
 # The two oldest runs were stored without their moves.

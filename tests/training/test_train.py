@@ -188,6 +188,25 @@ def test_a_preset_is_left_out_where_the_settings_lack_its_field():
     assert presets.for_env(Derived, "Taxi-v4") == {"lr": 2e-3}
 
 
+@pytest.mark.filterwarnings("ignore:The update of Jittery")
+def test_a_users_field_called_jit_keeps_its_own_meaning(tmp_path):
+    class Jittery(algos.PPO):
+        @dataclass(frozen=True, kw_only=True)
+        class Settings(algos.PPOSettings):
+            jit: bool = True
+
+        def policy_loss(self, log_prob, batch):
+            # The built-in setting would make it an error that this cannot be compiled.
+            return super().policy_loss(log_prob, batch) * (1 + 0 * log_prob.detach().numpy().sum())
+
+    options = {"steps": 16, "num_envs": 2, "rollout_steps": 4, "epochs": 4, "eval_every_steps": 8}
+    *_, run = briskrl.train_iter(Jittery, Match, run_dir=tmp_path, **options, **QUICK)
+    assert run.settings.jit is True
+    assert run.agent.policy.step.mode == briskrl.load(tmp_path, algo=Jittery).policy.step.mode == "auto"
+    with pytest.raises(ValueError, match="jit cannot change"):
+        briskrl.resume(tmp_path, env=Match, algo=Jittery, jit=False)
+
+
 def test_a_metric_keeps_its_latest_value_in_callbacks_rows_and_resumes(tmp_path):
     class Sometimes(algos.PPO):
         def update(self, rollout):

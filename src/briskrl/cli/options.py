@@ -15,6 +15,7 @@ _CODE = {
     "eval_env": "the environment to evaluate on, if not fresh copies",
     "network": "your own network factory: path/to/file.py:name",
     "wrappers": "functions to wrap each environment in: path/to/file.py:name",
+    "optimizer": "your own function that makes the optimiser: path/to/file.py:name",
     "callback": "a function called with the run after each round: path/to/file.py:name",
 }
 

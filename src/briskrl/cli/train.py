@@ -15,7 +15,7 @@ from briskrl.algos.fields import convert, describe
 from briskrl.algos.settings import CHANGEABLE, Settings
 from briskrl.cli.options import Parser, add_environment, flag_of, json_object
 from briskrl.cli.runs import conclude, train_and_evaluate
-from briskrl.runs.arguments import CODE, load_algo, read_config
+from briskrl.runs.arguments import CODE, load_algo, names_code, read_config
 
 # What a config file may hold besides settings, with its type.
 _COLLECTING = {"timeout_s": float | None, "restarts": int}
@@ -35,7 +35,10 @@ def run_train(argv: Sequence[str]) -> int | None:
         raise ValueError("Give either --seed or --seeds.")
     file, seeds = flags.pop("config", None), flags.pop("seeds", None)
     try:
-        options = _checked(settings_class, (read_config(file.expanduser()) if file else {}) | given)
+        in_file = read_config(file.expanduser()) if file else {}
+        if names_code(in_file.get("optimizer"), settings_class):
+            raise ValueError("A config file cannot name code. Give this optimizer on the command line.")
+        options = _checked(settings_class, in_file | given)
     except ValueError as error:
         raise ValueError(f"{error} (With --config {file})" if file else str(error)) from None
     options |= {"progress": not flags.pop("quiet", False)} | flags
@@ -55,7 +58,7 @@ def run_resume(argv: Sequence[str]) -> None:
     parser.add_run()
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     parser.add_argument("--dataset", metavar="X", help="an offline run's dataset, if it has moved")
-    parser.add_code(*CODE)
+    parser.add_code(*CODE, "optimizer")
     _add_settings(parser, Settings, "These may change. --steps is the new total.", CHANGEABLE)
     options = parser.read(argv)
 

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from briskrl.algos.settings import own_fields
 from briskrl.errors import unknown
 
 CODE = ("algo", "env", "eval_env", "network", "wrappers", "callback")  # the arguments that can name code
@@ -72,6 +73,21 @@ def load_object(spec: Any) -> Any:
 def load_algo(algo: Any) -> str | type:
     """A built-in algorithm's name, or a user's class."""
     return load_object(algo) if ":" in str(algo) else algo
+
+
+def names_code(optimizer: Any, settings_class: Any) -> bool:
+    """Whether this value of `optimizer` is text to import. A user's own field of that name never is."""
+    return isinstance(optimizer, str) and ":" in optimizer and "optimizer" not in own_fields(settings_class)
+
+
+def load_optimizer(optimizer: Any, settings_class: Any) -> Any:
+    """The setting as the algorithm gets it. A class of `torch.optim` becomes its name, which a run can store."""
+    import torch
+
+    if names_code(optimizer, settings_class):
+        optimizer = load_object(optimizer)
+    is_torchs = isinstance(optimizer, type) and getattr(torch.optim, optimizer.__name__, None) is optimizer
+    return optimizer.__name__ if is_torchs and "optimizer" not in own_fields(settings_class) else optimizer
 
 
 def name_of(value: Any) -> str:

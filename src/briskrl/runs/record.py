@@ -7,7 +7,7 @@ import importlib.metadata
 import json
 import platform
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -57,9 +57,12 @@ class Record:
     rules: dict[str, str] = field(default_factory=RULES.copy)
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any], agent_spaces: list[Space[Any]], atari: bool) -> Self:
-        plain = {name: value for name, value in arguments.items() if jsonable.can_encode(value)}
-        own = {name: name_of(value) for name, value in arguments.items() if name not in plain}
+    def of(cls, given: Mapping[str, Any], settings: Any, agent_spaces: list[Space[Any]], atari: bool) -> Self:
+        """`given` are the arguments of `train`, and `settings` what became of them and of the presets."""
+        arguments = {name: x for name, x in given.items() if x is not None}
+        arguments |= {each.name: getattr(settings, each.name) for each in fields(settings)}
+        plain = {name: x for name, x in arguments.items() if jsonable.can_encode(x)}
+        own = {name: name_of(given.get(name, x)) for name, x in arguments.items() if name not in plain}
         return cls(plain, own, jsonable.encode(agent_spaces, encode_space), atari, [_versions()])
 
     def __post_init__(self) -> None:

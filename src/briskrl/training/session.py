@@ -6,7 +6,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import fields
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -14,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from briskrl import tree
+from briskrl import algos, tree
 from briskrl.envs.sources import exists, wrapper_list
 from briskrl.runs import metrics
-from briskrl.runs.arguments import load_algo, load_object
+from briskrl.runs.arguments import load_algo, load_object, load_optimizer
 from briskrl.runs.env_state import EnvState, log_actions
 from briskrl.runs.folder import Folder
 from briskrl.runs.interruptions import deferred_signals, shelter
@@ -39,8 +38,10 @@ class Session:
     """
 
     def __init__(self, stack: ExitStack, arguments: dict[str, Any], stored: bool) -> None:
-        self._stack, options = stack, dict(arguments)
+        self._stack, self._arguments, options = stack, arguments, dict(arguments)
         algo, env = load_algo(options.pop("algo")), options.pop("env")
+        if "optimizer" in options:
+            options["optimizer"] = load_optimizer(options["optimizer"], algos.settings_class(algo))
         eval_env, wrappers = options.pop("eval_env", None), options.pop("wrappers", ())
         network, self._callback = (load_object(options.pop(name, None)) for name in ("network", "callback"))
         if self._callback is not None and not callable(self._callback):
@@ -58,8 +59,6 @@ class Session:
         )
         stack.callback(self._evaluator.close)
         self._env_state = EnvState(run.envs, stored and can_wrap(env) and not run.settings.actors)
-        settings = {field.name: getattr(run.settings, field.name) for field in fields(run.settings)}
-        self._arguments = {name: x for name, x in arguments.items() if x is not None} | settings
         self._kept: tuple[Folder, metrics.Writer] | None = None
         self._open = False
         self._closed_at = self._logged_at = 0  # the steps of the last whole round, and of the last row
@@ -68,7 +67,9 @@ class Session:
 
     def record(self) -> Record:
         agent = self.run.agent
-        return Record.of(self._arguments, [agent.observation_space, agent.action_space], agent.atari)
+        return Record.of(
+            self._arguments, self.run.settings, [agent.observation_space, agent.action_space], agent.atari
+        )
 
     def keep_in(self, folder: Folder) -> None:
         self._kept = folder, self._stack.enter_context(closing(metrics.Writer(folder.path, self._logged_at)))

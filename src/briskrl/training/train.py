@@ -8,13 +8,16 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from torch import nn
+
 from briskrl import algos, jsonable
 from briskrl.algos.settings import CHANGEABLE, own_fields
 from briskrl.errors import EnvError, unknown
+from briskrl.nn.optim import TorchOptimizer
 from briskrl.nn.randomness import seeded
 from briskrl.nn.trunk import Network
 from briskrl.runs import metrics
-from briskrl.runs.arguments import CODE, load_algo, load_object
+from briskrl.runs.arguments import CODE, load_algo, load_object, load_optimizer, names_code
 from briskrl.runs.folder import AGENT_KEYS, BEST, LATEST, Checkpoints, Folder, refuse_existing
 from briskrl.runs.record import Record, decode_space
 from briskrl.training.agent import Agent
@@ -100,8 +103,8 @@ def resume(
     """Goes on from the latest checkpoint, to the run's total of steps or to a new one.
 
     Pass again whatever was your own code or object: `env`, `network`, `callback`, and among `options`, `algo`,
-    `eval_env`, `wrappers` or `dataset`. `options` may also change the settings that do not shape learning,
-    such as `device`, `workers` and `eval_every_steps`.
+    `eval_env`, `wrappers`, `optimizer` or `dataset`. `options` may also change the settings that do not shape
+    learning, such as `device`, `workers` and `eval_every_steps`.
     """
     path = Path(run_dir).expanduser()
     named = {"steps": steps, "env": env, "network": network, "callback": callback}
@@ -144,7 +147,12 @@ def _arguments(record: Record, given: dict[str, Any]) -> dict[str, Any]:
     defaults = {field.name: field for field in fields(settings_class)}
     # A user's own field called `jit` means something else, and may shape learning.
     changeable = [name for name in CHANGEABLE if name != "jit" or name not in own_fields(settings_class)]
-    for name in given.keys() - {*CODE, *COLLECTOR_OPTIONS, *changeable, *record.own}:
+    allowed = {*CODE, *COLLECTOR_OPTIONS, *changeable, *record.own}
+    if names_code(stored := record.arguments.get("optimizer"), settings_class):
+        raise ValueError(f"run.json names code as its optimizer, {stored!r}. Restore it from a copy.")
+    if str(load_optimizer(given.get("optimizer"), settings_class)).lower() == str(stored).lower():
+        allowed.add("optimizer")
+    for name in given.keys() - allowed:
         if name not in defaults:
             raise unknown("setting", name, defaults)
         raise ValueError(f"{name} cannot change when a run resumes. These can: {', '.join(changeable)}.")
@@ -175,19 +183,25 @@ def load(
         cause = "best checkpoint, since it was never evaluated" if best else "checkpoint yet. Resume it first"
         raise FileNotFoundError(f"The run {path} has no {cause}.")
     kind = load_algo(code["algo"])
-    settings_class = algos.settings_class(kind)
+    settings_class: Any = algos.settings_class(kind)
     names = {field.name for field in fields(settings_class)}
     stored = {name: value for name, value in record.arguments.items() if name in names}
+    # An agent never learns, so any optimiser can stand in for the user's own, and needs none of its state.
+    if stands_in := "optimizer" in record.own.keys() - own_fields(settings_class):
+        stored["optimizer"] = "SGD"
     settings = settings_class.of(**stored | {"device": device, "compile": False})
     obs_space, action_space = spaces or jsonable.decode(record.spaces, {"space": decode_space})
     with seeded(0):  # a user's class may draw its first weights from the caller's generator
-        learner = algos.algorithm_class(kind)(
+        algorithm = algos.algorithm_class(kind)(
             obs_space, action_space, settings, network=load_object(code.get("network"))
         )
+    if stands_in and isinstance(algorithm, nn.Module):
+        unused = tuple(f"{name}." for name, x in algorithm.named_modules() if isinstance(x, TorchOptimizer))
+        state["algo"] |= {key: x for key, x in algorithm.state_dict().items() if key.startswith(unused)}
     with _fitting():
-        learner.load_state_dict(state["algo"])
-    use_jit(learner.policy, settings)
-    agent = Agent(learner.policy, obs_space, action_space, atari=record.atari, seed=settings.seed)
+        algorithm.load_state_dict(state["algo"])
+    use_jit(algorithm.policy, settings)
+    agent = Agent(algorithm.policy, obs_space, action_space, atari=record.atari, seed=settings.seed)
     agent.steps, agent.updates = state["steps"], state["updates"]
     return agent
 
