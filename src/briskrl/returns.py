@@ -100,7 +100,11 @@ def vtrace(
 ) -> tuple[Array, Array]:
     """Off-policy advantages and value targets (Espeholt et al. 2018).
 
-    `log_ratio` is each action's log-probability under the learner, less that under the policy that took it.
+    `log_ratio` is each action's log-probability under the learner, less that under the policy that took it. With
+    `rho = min(ratio, max_rho)`, `c = lam * min(ratio, max_c)`, and `delta` and the ends of episodes as in `gae`:
+
+        target[t] - value[t] = rho[t] * delta[t] + gamma * c[t] * (target[t + 1] - value[t + 1])
+        advantage[t] = rho[t] * (reward[t] + gamma * target[t + 1] - value[t])
     """
     like, (value, next_value, reward, terminated, truncated, log_ratio, gamma, lam) = _align(
         value=value,

@@ -17,31 +17,31 @@ class PolicyGradient(OnPolicy):
     """One gradient step on each whole rollout, for the policy and the value function together."""
 
     def update(self, rollout: Rollout) -> Metrics:
-        if not rollout.valid.any():  # A step is not valid if the environment only reset in it.
+        if not rollout.valid.any():  # A step is not valid if it only reset after an episode's end.
             return {}
         learner, rollout = self.learner, rollout.to(self.device)
         with learner.updating_obs_statistics(rollout):
             data = self.prepare(rollout)
-            (batch,) = learner.minibatches(rollout, data, math.inf, self.settings.sequence_length)
-            return self._run_gradient_step(batch)  # `_gradient_step`, compiled
+            (rows,) = learner.minibatches(rollout, data, math.inf, self.settings.sequence_length)
+            return self._run_gradient_step(rows)  # `_gradient_step`, compiled
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout) -> dict[str, Tensor]:
         """What the loss takes as given, each `[steps, num_envs, ...]`. The batch has these keys."""
         settings, learner = self.settings, self.learner
-        # With `normalize_returns`, rewards are divided by the running standard deviation of the return.
+        # With `normalize_returns`, rewards are divided by the return's running deviation, which this updates.
         reward = learner.scaled_rewards(rollout, settings.gamma)
         # At the end of an episode, `next_value` is that of its final observation.
         value, next_value = learner.values(rollout)
-        log_prob = learner.acting_log_prob(rollout)
+        log_prob = learner.acting_log_prob(rollout)  # from the distributions that were stored while acting
         steps = reward, value, next_value, rollout.terminated, rollout.truncated
-        if settings.sync:
+        if settings.sync:  # The present policy collected the rollout, as it does by default.
             advantage, target = gae(*steps, gamma=settings.gamma, lam=settings.lam)
         else:
             # Actors collected with an older policy. V-trace corrects for that.
-            acting_log_prob, log_prob = log_prob, learner.present_log_prob(rollout)
-            log_ratio = log_prob - acting_log_prob
+            log_ratio = (present := learner.present_log_prob(rollout)) - log_prob
             advantage, target = vtrace(*steps, log_ratio=log_ratio, gamma=settings.gamma, lam=settings.lam)
+            log_prob = present
         if settings.normalize_advantages:  # to mean 0 and standard deviation 1, over the whole rollout
             advantage = learner.standardized(advantage, rollout.valid)
         return {"log_prob": log_prob, "value": value, "advantage": advantage, "target": target}
@@ -61,8 +61,8 @@ class PolicyGradient(OnPolicy):
     def policy_loss(self, log_prob: Tensor, batch: Minibatch) -> Tensor:
         return losses.policy_gradient(log_prob, batch["advantage"])
 
-    def _gradient_step(self, batch: Minibatch) -> Metrics:
-        loss, metrics = self._evaluate(self.loss, gathered(batch))
+    def _gradient_step(self, rows: Minibatch) -> Metrics:
+        loss, metrics = self._evaluate(self.loss, gathered(rows))
         self.learner.optimizer.minimize(loss)
         return metrics
 

@@ -1,8 +1,9 @@
 """Deep Q-learning: DQN and Rainbow.
 
 A replay batch's `reward` is the discounted sum over up to `n_step` steps, and `next_obs` is the observation after
-them. Its `discount` is gamma to the power of their number, or 0 if the episode terminated. Its `weight` is the
-importance weight of prioritized replay, and otherwise 1.
+them. Its `discount` is gamma to the power of their number, or 0 if the episode terminated. After a time limit it is
+not 0, and `next_obs` is the episode's final observation. Its `weight` is the importance weight of prioritized replay,
+and otherwise 1. `progress` goes from 0 to 1 over the run, and the defaults are in `settings.py`.
 """
 
 from dataclasses import replace
@@ -29,7 +30,8 @@ class QLearning(Algorithm):
 
     `model.scores(obs, noise)` gives a score for each action. For DQN that is its Q-value, and for Rainbow the logits
     of its distribution of returns. `optimizer` is Adam unless the settings name another, and clips the gradient's
-    norm to `max_grad_norm`.
+    norm to `max_grad_norm`. By default its learning rate falls linearly to 0. `target` is a frozen copy of the whole
+    model, with its statistics of observations.
     """
 
     def __init__(
@@ -49,19 +51,19 @@ class QLearning(Algorithm):
             body = QLayers(trunk, head.size, settings.hidden, settings.activation, **options)
         self.model = QActor(trunk, body, head, has_mask(obs_space, action_space))
         self._set_up(self.model, choose_device(settings.device, self.model), self.random)
-        self.optimizer = self._optimizer_with_added(self.model.parameters)
+        self.optimizer = self._optimizer_with_added(self.model.parameters)  # and any that a subclass adds
         self.target, self.target_is_due = Target(self.model), Every()
         self.epsilon = settings.epsilon_start
 
     def update(self, batch: Batch) -> Metrics:
         settings = self.settings
-        # The probability of a random action falls during the first `epsilon_share` of the run.
-        fallen = self.progress / settings.epsilon_share if settings.epsilon_share else 1.0
-        epsilon = scheduled(settings.epsilon_schedule, fallen, settings.epsilon_start, settings.epsilon_end)
+        # The probability of a random action falls during the first `epsilon_share` of the run, and then stays.
+        elapsed = self.progress / settings.epsilon_share if settings.epsilon_share else 1.0
+        epsilon = scheduled(settings.epsilon_schedule, elapsed, settings.epsilon_start, settings.epsilon_end)
         if epsilon != self.epsilon:
             self.epsilon = epsilon
             self.model.head.epsilon.fill_(epsilon)
-        with_target = self.target_is_due(settings.target_every_updates)  # true at every n-th call
+        with_target = self.target_is_due(settings.target_every_updates)  # true at calls n, 2n, ...
         metrics = self._run_gradient_step(batch, with_target)  # `_gradient_step`, compiled
         return metrics | {"epsilon": epsilon}
 
@@ -69,7 +71,7 @@ class QLearning(Algorithm):
         settings = self.settings
         if settings.normalize_obs:
             self.model.trunk.normalizer.update(flat_rows(batch.obs) if settings.recurrent else batch.obs)
-        loss, metrics = self._evaluate(self.loss, batch)
+        loss, metrics = self._evaluate(self.loss, batch)  # It calls `loss`, and checks the result.
         self.optimizer.minimize(loss)
         if with_target:
             # target = (1 - tau) * target + tau * model, which by default is a copy.
@@ -80,19 +82,20 @@ class QLearning(Algorithm):
         """The error of the action taken, against the target network's score of the best next action."""
         settings, model, target = self.settings, self.model, self.target.module
         if settings.recurrent:
-            rows, scores, next_scores, target_scores = self._unrolled(batch)
+            rows, scores, choosing_scores, target_scores = self._unrolled(batch)
         else:
             rows, scores = batch, model.scores(batch.obs, self._noise())
             with torch.no_grad():
                 target_scores = target.scores(batch.next_obs, self._noise())
-                # In double Q-learning the learning network chooses the next action, and otherwise the target does.
-                next_scores = (
-                    model.scores(batch.next_obs, self._noise()) if settings.double else target_scores
-                )
+                # The target chooses the next action, except in double Q-learning, which is the default.
+                choosing_scores = target_scores
+                if settings.double:
+                    choosing_scores = model.scores(batch.next_obs, self._noise())
         allowed = rows.next_obs["action_mask"] if model.has_mask else None
-        next_action = masked(model.body.values(next_scores), allowed).argmax(1)  # by the expected return
+        expected_returns = model.body.values(choosing_scores)  # For DQN these are the scores themselves.
+        next_action = masked(expected_returns, allowed).argmax(1)
         score, next_score = _pick(scores, self._action_index(rows.action)), _pick(target_scores, next_action)
-        errors = self.errors(score, rows, next_score)
+        errors = self.errors(score, rows, next_score)  # each transition's loss
         loss = (rows.weight * errors).mean()
         metrics = {"critic_loss": loss}
         if settings.prioritized:  # The loop gives each transition this priority in the buffer.
@@ -100,7 +103,7 @@ class QLearning(Algorithm):
         return loss, metrics
 
     def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> Tensor:
-        """Each transition's loss, from the scores of its action and of the best next one."""
+        """Each transition's loss, from the model's score of its action and the target's of the next one."""
         raise NotImplementedError
 
     def priorities(self, errors: Tensor) -> Tensor:
@@ -117,7 +120,8 @@ class QLearning(Algorithm):
     def _unrolled(self, batch: Batch) -> tuple[Batch, Tensor, Tensor, Tensor]:
         """For a recurrent network: `[length, n]` single steps as rows of n-step transitions, and their scores.
 
-        Both networks start each sequence from the memory that the policy had there. Padding has a `weight` of 0.
+        Both networks start each sequence from the memory that the policy had there. A sequence stays within one
+        episode, so that memory is never cleared. Padding has a `weight` of 0 and an `index` below 0.
         """
         if batch.reward.ndim != 2 or "state" not in batch.extras:
             raise ValueError(
@@ -132,12 +136,12 @@ class QLearning(Algorithm):
         # The row of each step's `next_obs`.
         ahead = ((last + 1) * n + torch.arange(n, device=self.device)).flatten()
         target_scores = self.target.module.scores(obs, self._noise(), *memory)[ahead]
-        next_scores = scores.detach()[ahead] if self.settings.double else target_scores
+        choosing_scores = scores.detach()[ahead] if self.settings.double else target_scores
         fields = flat_rows(
             {"action": batch.action, "reward": reward, "discount": discount, "weight": batch.weight}
         )
         next_obs = {"action_mask": obs["action_mask"][ahead]} if self.model.has_mask else None
-        return replace(batch, next_obs=next_obs, **fields), scores[:-n], next_scores, target_scores
+        return replace(batch, next_obs=next_obs, **fields), scores[:-n], choosing_scores, target_scores
 
 
 class DQN(QLearning):

@@ -37,7 +37,7 @@ class CQL(ActorCriticAlgorithm):
 
     def _gradient_step(self, batch: Batch) -> Metrics:
         settings, learner, temperature = self.settings, self.learner, self.temperature
-        stepped: list[Tensor] = []  # so that a parameter that a subclass adds gets only one optimiser's step
+        stepped: list[Tensor] = []  # A parameter that a subclass adds moves with the first loss that uses it.
         learner.update_obs_statistics(batch)
 
         loss, metrics = self._evaluate(self.critic_loss, batch)
@@ -48,7 +48,7 @@ class CQL(ActorCriticAlgorithm):
         learner.actor_optimizer.minimize(loss, stepped)
 
         entropy = actor_metrics["entropy"] if "entropy" in actor_metrics else learner.entropy(batch.obs)
-        target_entropy = settings.target_entropy * learner.actions
+        target_entropy = settings.target_entropy * learner.action_size
         temperature.minimize(losses.temperature_loss(temperature.log_alpha, entropy, target_entropy))
         return metrics | actor_metrics
 
@@ -61,7 +61,7 @@ class CQL(ActorCriticAlgorithm):
             own, own_log_density = learner.sample_action(features, draws)
             later, later_log_density = learner.sample_action(learner.features(batch.next_obs), draws)
             uniform = torch.erf(learner.noise(draws, len(features)) / math.sqrt(2))
-            uniform_log_density = torch.full_like(own_log_density, -learner.actions * math.log(2))
+            uniform_log_density = torch.full_like(own_log_density, -learner.action_size * math.log(2))
             log_density = torch.cat([own_log_density, later_log_density, uniform_log_density])
             # The target has no entropy bonus, as in the paper's experiments.
             next_value = learner.target_q(batch.next_obs, later[0]).amin(0)

@@ -109,7 +109,7 @@ class ActorCriticLearner(nn.Module):
             raise ValueError("This algorithm has no recurrent form. Use dqn, rainbow, ppo, a2c or reinforce.")
         self.random = Randomness(settings.seed)
         self.box = ToBox(action_space) if isinstance(action_space, spaces.Box) else None
-        self.actions = 0 if self.box is None else len(self.box.centre)
+        self.action_size = 0 if self.box is None else len(self.box.centre)
         with self.random.as_global():
             trunk = make_trunk(obs_space, action_space, settings, network)
             if trunk.shapes is not None:
@@ -119,9 +119,9 @@ class ActorCriticLearner(nn.Module):
                 )
             body = mlp(trunk.size, settings.hidden, head.size, settings.activation)
             self.actor = Actor(trunk, body, head, has_mask(obs_space, action_space))
-            outputs = 1 if self.actions else head.size
+            outputs = 1 if self.action_size else head.size
             self.critics = Ensemble(
-                settings.critics, trunk.size + self.actions, settings.hidden, outputs, settings.activation
+                settings.critics, trunk.size + self.action_size, settings.hidden, outputs, settings.activation
             )
         self.device = choose_device(settings.device, self)
         self._critic_parts = (nn.ModuleDict(),)  # In a tuple it is not a part of this module.
@@ -145,12 +145,14 @@ class ActorCriticLearner(nn.Module):
 
     def noise(self, *shape: int) -> Tensor:
         """Standard normal, `[*shape, actions]`."""
-        return self.random.normal((*shape, self.actions), self.device)
+        return self.random.normal((*shape, self.action_size), self.device)
 
     def unit_action(self, action: Tensor) -> Tensor:
         """A batch's actions as the networks have them: `[batch, actions]`, from -1 to 1."""
         assert self.box is not None
-        return (action.float().reshape(-1, self.actions) - self.box.centre) / self.box.radius.clamp(min=1e-30)
+        return (action.float().reshape(-1, self.action_size) - self.box.centre) / self.box.radius.clamp(
+            min=1e-30
+        )
 
     def features(self, obs: Any) -> Tensor:
         return self.actor.trunk(obs)[0]

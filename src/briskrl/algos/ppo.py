@@ -19,7 +19,8 @@ class PPO(OnPolicy):
     """Several passes over each rollout, with a loss that gains nothing from moving the policy far.
 
     `learner.model` is the policy and the value function, which share an encoder. `learner.optimizer` trains all of
-    it: Adam unless the settings name another, with the gradient's norm clipped to `max_grad_norm`.
+    it: Adam unless the settings name another, with the gradient's norm clipped to `max_grad_norm`. By default its
+    learning rate falls linearly to 0 as `progress` goes from 0 to 1 over the run. `clip` can fall in the same way.
     """
 
     Settings = PPOSettings
@@ -38,36 +39,37 @@ class PPO(OnPolicy):
     def update(self, rollout: Rollout) -> Metrics:
         """Learns from one rollout of the present policy. The metrics are those of the last minibatch."""
         settings, learner = self.settings, self.learner
-        if not rollout.valid.any():  # A step is not valid if the environment only reset in it.
+        if not rollout.valid.any():  # A step is not valid if it only reset after an episode's end.
             return {}
         self.clip.fill_(scheduled(settings.clip_schedule, self.progress, settings.clip))
         rollout = rollout.to(self.device)
         size, length = settings.minibatch_size, settings.sequence_length  # `length` is for recurrent networks
+        # With `normalize_obs`, its statistics take in the rollout first, or last if the network is recurrent.
         with learner.updating_obs_statistics(rollout):
             data = self.prepare(rollout)
             for _ in range(settings.epochs):
                 # Each valid step once, in a new random order.
-                for batch in learner.minibatches(rollout, data, size, length):
-                    metrics = self._run_gradient_step(batch)  # `_gradient_step`, compiled
+                for rows in learner.minibatches(rollout, data, size, length):
+                    metrics = self._run_gradient_step(rows)  # `_gradient_step`, compiled
         return metrics
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout) -> dict[str, Tensor]:
-        """What stays fixed during the epochs, each `[steps, num_envs, ...]`. A minibatch has these keys."""
+        """What stays fixed during the epochs, each `[steps, num_envs, ...]`. A minibatch holds rows of these."""
         settings, learner = self.settings, self.learner
-        # With `normalize_returns`, rewards are divided by the running standard deviation of the return.
+        # With `normalize_returns`, rewards are divided by the return's running deviation, which this updates.
         reward = learner.scaled_rewards(rollout, settings.gamma)
         # At the end of an episode, `next_value` is that of its final observation.
         value, next_value = learner.values(rollout)
-        log_prob = learner.acting_log_prob(rollout)
+        log_prob = learner.acting_log_prob(rollout)  # from the distributions that were stored while acting
         steps = reward, value, next_value, rollout.terminated, rollout.truncated
-        if settings.sync:
+        if settings.sync:  # The present policy collected the rollout, as it does by default.
             advantage, target = gae(*steps, gamma=settings.gamma, lam=settings.lam)
         else:
-            # Actors collected with an older policy. V-trace corrects for that, so the ratio starts from this one.
-            acting_log_prob, log_prob = log_prob, learner.present_log_prob(rollout)
-            log_ratio = log_prob - acting_log_prob
+            # Actors collected with an older policy. V-trace corrects for that, so PPO's old policy is the present one.
+            log_ratio = (present := learner.present_log_prob(rollout)) - log_prob
             advantage, target = vtrace(*steps, log_ratio=log_ratio, gamma=settings.gamma, lam=settings.lam)
+            log_prob = present
         if settings.normalize_advantages:  # to mean 0 and standard deviation 1, over the whole rollout
             advantage = learner.standardized(advantage, rollout.valid)
         return {"log_prob": log_prob, "value": value, "advantage": advantage, "target": target}
@@ -75,8 +77,9 @@ class PPO(OnPolicy):
     def loss(self, batch: Minibatch) -> tuple[Tensor, Metrics]:
         """The clipped surrogate, the value error and the entropy bonus (eq. 9). The value is not clipped."""
         settings, model = self.settings, self.learner.model
-        weight = batch["weight"]  # 1, but 0 for rows that only pad the batch to a fixed size
-        # The parameters of the action distribution, and the value.
+        # 1, unless the batch is padded to a fixed size. The weights then make each mean one over the real rows.
+        weight = batch["weight"]
+        # The action distribution's parameters and the value, from the observations and any memory.
         outputs, value = model(*batch["inputs"])
         # "sample" is the action as it was drawn, before it was scaled and clipped for the environment.
         log_prob = model.actor.head.log_prob(outputs, batch["sample"])
@@ -91,7 +94,7 @@ class PPO(OnPolicy):
         """Per sample. `batch["log_prob"]` is the old policy's, and `self.clip` is the paper's epsilon."""
         return losses.clipped_surrogate(log_prob - batch["log_prob"], batch["advantage"], self.clip)
 
-    def _gradient_step(self, batch: Minibatch) -> Metrics:
-        loss, metrics = self._evaluate(self.loss, gathered(batch))  # `loss` of the minibatch's rows
+    def _gradient_step(self, rows: Minibatch) -> Metrics:
+        loss, metrics = self._evaluate(self.loss, gathered(rows))  # It calls `loss`, and checks the result.
         self.learner.optimizer.minimize(loss)
         return metrics

@@ -1,8 +1,9 @@
 """Actor-critics that also maximise entropy: SAC, REDQ and discrete SAC. Equations are those of SAC's second paper.
 
 A replay batch's `reward` is the discounted sum over up to `n_step` steps, and `next_obs` is the observation after
-them. Its `discount` is gamma to the power of their number, or 0 if the episode terminated. Its `weight` is the
-importance weight of prioritized replay, and otherwise 1.
+them. Its `discount` is gamma to the power of their number, or 0 if the episode terminated. After a time limit it is
+not 0, and `next_obs` is the episode's final observation. Its `weight` is the importance weight of prioritized replay,
+and otherwise 1. `progress` goes from 0 to 1 over the run, and the defaults are in `settings.py`.
 """
 
 import math
@@ -33,9 +34,10 @@ from briskrl.replay import Batch
 class SoftActorCritic(ActorCriticAlgorithm):
     """The update of SAC (algorithm 1) and of REDQ.
 
-    `learner` holds a Gaussian actor whose actions tanh squashes into [-1, 1], `settings.critics` critics with a
-    target copy, and an optimiser for the critics and one for the actor. All networks take the `features` of one
-    encoder, which only the critics train. For vector observations, the default encoder has no weights.
+    `learner` holds a Gaussian actor whose actions tanh squashes into [-1, 1], and `settings.critics` critics. All
+    take the `features` of one encoder, which only the critics train, and which for vectors has no weights by
+    default. The target is a copy of the critics and the encoder. The critics, the actor and the temperature each
+    have an optimiser, by default Adam at a constant `lr`, whose `minimize` moves no other's parameters.
     """
 
     combine: Any  # how the actor's loss makes one value of those of the critics
@@ -53,15 +55,15 @@ class SoftActorCritic(ActorCriticAlgorithm):
         self.actor_is_due = Every()
 
     def update(self, batch: Batch) -> Metrics:
-        with_actor = self.actor_is_due(self.settings.actor_every_updates)  # true at every n-th call
+        with_actor = self.actor_is_due(self.settings.actor_every_updates)  # true at calls n, 2n, ...
         return self._run_gradient_step(batch, with_actor)  # `_gradient_step`, compiled
 
     def _gradient_step(self, batch: Batch, with_actor: bool) -> Metrics:
         settings, learner, temperature = self.settings, self.learner, self.temperature
-        stepped: list[Tensor] = []  # so that a parameter that a subclass adds gets only one optimiser's step
+        stepped: list[Tensor] = []  # A parameter that a subclass adds moves with the first loss that uses it.
         learner.update_obs_statistics(batch)  # if `normalize_obs` is on
 
-        loss, metrics = self._evaluate(self.critic_loss, batch)
+        loss, metrics = self._evaluate(self.critic_loss, batch)  # It calls the loss and detaches the metrics.
         learner.critic_optimizer.minimize(loss, stepped)
         learner.target.update(settings.tau)  # target = (1 - tau) * target + tau * critic
 
@@ -69,18 +71,20 @@ class SoftActorCritic(ActorCriticAlgorithm):
             loss, actor_metrics = self._evaluate(self.actor_loss, batch)
             learner.actor_optimizer.minimize(loss, stepped)
             metrics |= actor_metrics
-            # The temperature (eq. 18), if `learn_alpha` is on. By default the target is -1 for each action dimension.
+            # The temperature, if `learn_alpha` is on: eq. 18 with log(alpha) for alpha, as in the authors' code.
+            # The entropy is estimated again only if a subclass's `actor_loss` does not report it.
             entropy = actor_metrics["entropy"] if "entropy" in actor_metrics else learner.entropy(batch.obs)
-            target_entropy = settings.target_entropy * learner.actions
+            target_entropy = settings.target_entropy * learner.action_size  # By default it is -1 a dimension.
             temperature.minimize(losses.temperature_loss(temperature.log_alpha, entropy, target_entropy))
         return metrics | {"alpha": temperature.alpha.clone()}
 
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        """The soft Bellman residual (eq. 5), averaged over the critics."""
+        """The soft Bellman residual (eq. 5, without its factor 1/2), averaged over the critics."""
         settings, learner = self.settings, self.learner
         with torch.no_grad():
+            # The log-probability is that of the squashed action (appendix C).
             next_action, next_log_prob = learner.sample_action(learner.features(batch.next_obs))
-            members = None  # all critics, as in SAC. REDQ takes a few at random.
+            members = None  # SAC takes the lowest of all critics, and REDQ of `target_critics` random ones.
             if settings.target_critics < settings.critics:
                 shuffled = learner.random.normal((settings.critics,), self.device).argsort()
                 members = shuffled[: settings.target_critics]
@@ -91,6 +95,7 @@ class SoftActorCritic(ActorCriticAlgorithm):
         q = learner.q(learner.features(batch.obs), learner.unit_action(batch.action))
         errors = losses.squared_error(q, target.expand_as(q))
         loss = (batch.weight * errors).mean()
+        # With `prioritized`, a transition's priority is its root mean square error over the critics.
         return loss, {"critic_loss": loss, "q": q.mean()} | priority_metric(settings, errors)
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:

@@ -34,12 +34,12 @@ class DeterministicActorCritic(ActorCriticAlgorithm):
         settings = self.settings
         noise = scheduled(settings.noise_schedule, self.progress, settings.noise)  # of exploration
         self.learner.actor.head.deviation.fill_(noise)
-        with_actor = self.actor_is_due(settings.actor_every_updates)  # true at every n-th call
+        with_actor = self.actor_is_due(settings.actor_every_updates)  # true at calls n, 2n, ...
         return self._run_gradient_step(batch, with_actor)  # `_gradient_step`, compiled
 
     def _gradient_step(self, batch: Batch, with_actor: bool) -> Metrics:
         settings, learner = self.settings, self.learner
-        stepped: list[Tensor] = []  # so that a parameter that a subclass adds gets only one optimiser's step
+        stepped: list[Tensor] = []  # A parameter that a subclass adds moves with the first loss that uses it.
         learner.update_obs_statistics(batch)
 
         loss, metrics = self._evaluate(self.critic_loss, batch)
