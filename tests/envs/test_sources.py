@@ -119,8 +119,9 @@ def packaged(tmp_path, monkeypatch):
     del gym.registry["Packaged-v0"], sys.modules["registering"]
 
 
-def test_a_worker_imports_nothing_for_an_id_that_it_does_not_make(packaged):
-    with make_vec(lambda: Counter(3 + ("registering" in sys.modules)), workers=1) as envs:
+def test_a_workers_registry_has_the_callers_entries(packaged):
+    packaged.kwargs["length"] = 3
+    with make_vec(lambda: Counter(gym.spec("Packaged-v0").kwargs["length"]), workers=1) as envs:
         assert envs.get_attr("length") == (3,)
 
 

@@ -120,7 +120,11 @@ def resolve(name: str) -> EnvSpec | Callable[..., Any]:
 
 
 def _registered(name: str) -> list[str]:
-    return transport.matching_ids(name, gym.registry)
+    """`name` if it is registered. If it has no version, all its versions, the latest last."""
+    if name in gym.registry:
+        return [name]
+    versions = [other for other in gym.registry if re.fullmatch(re.escape(name) + r"-v\d+", other)]
+    return sorted(versions, key=lambda other: int(other.rpartition("-v")[2]))
 
 
 def load_module(place: str) -> Any:

@@ -7,13 +7,12 @@ import io
 import pickle
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
-from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from briskrl.envs import moving
@@ -22,8 +21,6 @@ from briskrl.envs import moving
 # there would overwrite the methods of the caller's own class with copies.
 _sent_classes: dict[int, type] = {}
 _received_classes: dict[type, int] = {}
-# In a worker or an actor: the caller's registry entries, packed, by their ids.
-_caller_specs: dict[str, bytes] = {}
 
 
 def _sent_class(key: int) -> type:
@@ -91,14 +88,6 @@ def portable(spec: EnvSpec) -> EnvSpec:
     return spec
 
 
-def matching_ids(name: str, ids: Collection[str]) -> list[str]:
-    """`name` if it is among `ids`. If it has no version, all its versions, the latest last."""
-    if name in ids:
-        return [name]
-    versions = [other for other in ids if re.fullmatch(re.escape(name) + r"-v\d+", other)]
-    return sorted(versions, key=lambda other: int(other.rpartition("-v")[2]))
-
-
 class Surroundings:
     """What a factory may rely on besides its own code: registered ids, and modules loaded from a path."""
 
@@ -109,25 +98,24 @@ class Surroundings:
             with contextlib.suppress(AttributeError):
                 self.files[name] = object.__getattribute__(module, "__dict__").get("__file__")
         self.specs = {}
-        for name in [*gym.registry, *_caller_specs]:
+        for name, spec in gym.registry.items():
             with contextlib.suppress(Exception):  # an id that cannot travel only matters if it is used
-                spec = unpack(_caller_specs[name]) if name in _caller_specs else gym.registry[name]
                 self.specs[name] = pack(portable(spec))
+        packages = {re.split("[.:]", str(spec.entry_point))[0] for spec in gym.registry.values()}
+        self.packages = sorted(packages & self.files.keys())
 
     def install(self) -> None:
         sys.meta_path.append(self)
-        _caller_specs.update(self.specs)
-        # Only `make` learns of the ids, each when it is asked for. In the registry they would cost the imports
-        # of all, upset packages that look there while they register their own, as MyoSuite does, and be
-        # overwritten by any package that a factory imports.
-        own, specs = registration._find_spec, self.specs
-
-        def find(env_id: str) -> EnvSpec:
-            if known := matching_ids(env_id, specs):
-                return unpack(specs[known[-1]])
-            return own(env_id)
-
-        registration._find_spec = find
+        # Packages register their own ids first. Later they would overwrite the caller's entries, and some,
+        # such as MyoSuite, expect to find a registry without them.
+        for package in self.packages:
+            with contextlib.suppress(Exception):
+                importlib.import_module(package)
+        specs = {}
+        for name, data in self.specs.items():
+            with contextlib.suppress(Exception):
+                specs[name] = unpack(data)
+        gym.registry.update(specs)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         """The import system's last resort."""
