@@ -1121,3 +1121,15 @@ def test_recordings_keep_neither_arguments_nor_old_weights_for_ever():
     del step, net
     gc.collect()
     assert not any(weight() is not None for weight in weights)
+
+
+def test_draws_that_share_a_generator_keep_their_order():
+    def noisy(x):
+        y = x.sin() + torch.randn(2, 3) * torch.rand(20).sum()
+        return F.dropout(y, 0.5) + torch.randn(2, 3) + torch.rand(2, 3, dtype=torch.float64)
+
+    results, step = [], briskrl.jit(noisy, strict=True)
+    for function in (noisy, step):
+        torch.manual_seed(0)
+        results.append([*(function(X) for _ in range(3)), torch.rand(())])
+    assert_close(*results)

@@ -23,7 +23,7 @@ from briskrl.compiler.plan import Call, Plan, Stage
 from briskrl.compiler.recording import Operation, aten, map_tensors, memory_of, tensors_in
 
 _ALIGNMENT = 64
-_FILLS = dict.fromkeys([aten.randn.default, aten.randn.generator], Tensor.normal_)
+_FILLS: dict[Any, Any] = dict.fromkeys([aten.randn.default, aten.randn.generator], Tensor.normal_)
 _FILLS |= dict.fromkeys([aten.rand.default, aten.rand.generator], Tensor.uniform_)
 
 
