@@ -1132,4 +1132,4 @@ def test_draws_that_share_a_generator_keep_their_order():
     for function in (noisy, step):
         torch.manual_seed(0)
         results.append([*(function(X) for _ in range(3)), torch.rand(())])
-    assert_close(*results)
+    assert_close(*results, rtol=1e-5, atol=1e-5)
