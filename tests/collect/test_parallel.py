@@ -42,9 +42,9 @@ def test_async_loses_and_repeats_nothing_and_tells_each_version():
     assert_async_is_exact()
 
 
-@pytest.mark.parametrize("sync", [True, False])
-def test_a_lost_actor_is_replaced_and_its_episodes_are_cut(sync):
-    assert_lost_actor_is_replaced(sync=sync, restarts=1)
+@pytest.mark.parametrize(("sync", "workers"), [(True, 0), (False, 0), (True, 1)])
+def test_a_lost_actor_is_replaced_and_its_episodes_are_cut(sync, workers):
+    assert_lost_actor_is_replaced(sync=sync, workers=workers, restarts=1)
 
 
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=3), st.integers(1, 5), st.integers(0, 99))
@@ -152,7 +152,7 @@ die = partial(Faulty, lambda: os.kill(os.getpid(), signal.SIGKILL))
             RuntimeError,
             r"(?s)Gearbox: gear 2 is stuck.*in jam",
         ),
-        ([hang, Counter, Counter, die], {}, EnvError, "environments 2 to 3 was killed by SIGKILL"),
+        ([hang, Counter, Counter, die], {}, EnvError, "actor for environments 2 to 3 was killed by SIGKILL"),
         ([Counter, hang], {"timeout_s": 0.3}, EnvError, "Environment 1 did not return"),
         ([Counter, "Pendulum-v1"], {}, ValueError, "Environment 1 has the observation_space"),
         ([Counter] * 3 + ["Pendulum-v1"], {}, ValueError, "Environment 3 has .* but environment 2 has"),

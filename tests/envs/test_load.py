@@ -126,6 +126,8 @@ def test_environments_that_can_no_longer_move_stay_in_the_caller(gathered, leave
     assert processes(gathered) == 1
     with pytest.raises(RuntimeError, match="give workers a number"):
         gathered.send([0], 2)
+    gathered.pool.wrap(lambda env: gym.wrappers.TimeLimit(env, 7))
+    assert gathered.get_attr("_max_episode_steps") == (7, 7, 7)
 
 
 def test_a_worker_that_died_while_parked_is_named(gathered, leave):

@@ -80,14 +80,9 @@ class Pool(Supervisor[PoolMember]):
         surroundings = transport.pack(transport.Surroundings()) if workers else b""
         for worker in workers:
             worker.process.send(worker.setup, surroundings)
-        self._watch()
+        for worker in self._workers:  # With no restart left, one's death must end the wait for any other.
+            worker.watch = [worker] if self.restarts_left else self._workers
         return self._ask(members, "create", lambda ids: [self.factories[ids.start : ids.stop]])
-
-    def _watch(self) -> None:
-        """With no restart left, one worker's death must end the wait for any other."""
-        workers = self._workers
-        for worker in workers:
-            worker.watch = [worker] if self.restarts_left else workers
 
     def _watch_load(self) -> None:
         """With more processes than cores there is nothing to watch for: they always sleep."""

@@ -6,6 +6,7 @@ import os
 import pickle
 import time
 import weakref
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -34,7 +35,9 @@ class Member:
 
     ids: range
     process: Process
-    busy = False
+    kind: str  # These two word the error for its death.
+    remedy: str
+    busy, first_id = False, 0
 
     def take_reply(self, read: Callable[[], bytes]) -> Any:
         """The result of the command, or its error. `read` raises ChildProcessError if the process has died."""
@@ -50,15 +53,16 @@ class Member:
 
     def lost(self, how: str) -> WorkerLost:
         """The error for this member's death."""
-        raise NotImplementedError
+        ids = [self.first_id + i for i in self.ids]
+        return WorkerLost(f"The {self.kind} for {name_envs(ids)} {how}. {self.remedy}", ids)
 
+    @abstractmethod
     def begin_closing(self) -> bool:
         """Tells an idle member to close its environments. False if it is busy."""
-        raise NotImplementedError
 
+    @abstractmethod
     def finish_closing(self, deadline: float) -> None:
         """Waits until the environments are closed. A deadline is a value of `time.monotonic`."""
-        raise NotImplementedError
 
     def interrupt(self) -> None:
         """Tells the process to end, whatever it is doing."""
@@ -88,10 +92,11 @@ class Supervisor(Generic[M]):
         self.restarts = self.restarts_left = self.broken_episodes = 0
         self._close = weakref.finalize(self, _shut_down, self.members, self.parked, release, os.getpid())
 
+    @abstractmethod
     def _start(self, ids: range) -> M:
         """A new process for these environments."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _ask(
         self, members: Sequence[M], method: str, arguments: Arguments, replayed: bool = False
     ) -> list[Any]:
@@ -99,7 +104,6 @@ class Supervisor(Generic[M]):
 
         `replayed` says that a replacement would be given the command anyway.
         """
-        raise NotImplementedError
 
     def _adopt(self, described: list[dict[str, Any]]) -> None:
         """Takes the spaces from the members' descriptions of their environments."""

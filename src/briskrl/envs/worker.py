@@ -12,7 +12,7 @@ from typing import Any
 from briskrl.envs import transport
 from briskrl.envs.process import Link, Memory, Process, spin
 from briskrl.envs.shard import IDLE, Pace, Shard
-from briskrl.envs.supervision import CHECK_EVERY_S, CLOSE_TIMEOUT_S, Member, WorkerLost, name_envs
+from briskrl.envs.supervision import CHECK_EVERY_S, CLOSE_TIMEOUT_S, Member, WorkerLost
 
 # The words that each side writes lie in cache lines of their own.
 KEY, START, STOP, PACED, REPLY, RUNNING, SPIN = 0, 1, 2, 3, 8, 16, 24
@@ -68,6 +68,11 @@ class Local(Member):
 
 class Worker(Member):
     """A shard in a process of its own. While waiting for it, those in `watch` are checked."""
+
+    kind = "worker"
+    remedy = (
+        "Use workers=0 to debug it in this process, or a collector's `restarts` to go on after such a crash."
+    )
 
     def __init__(
         self, ids: range, num_envs: int, first_id: int, *, eager: bool, timeout_s: float | None
@@ -147,12 +152,7 @@ class Worker(Member):
     def lost(self, how: str) -> WorkerLost:
         running = self.link.words[RUNNING]
         inside = "" if running == IDLE else f" inside environment {self.first_id + running % self.num_envs}"
-        ids = [self.first_id + i for i in self.ids]
-        return WorkerLost(
-            f"The worker for {name_envs(ids)} {how}{inside}. Use workers=0 to debug it in this "
-            "process, or a collector's `restarts` to go on after such a crash.",
-            ids,
-        )
+        return super().lost(how + inside)
 
     def begin_closing(self) -> bool:
         if self.busy or not self.commands:

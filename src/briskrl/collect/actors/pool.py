@@ -1,5 +1,6 @@
 """The caller's side of the actors: which command each is working on, and what a replacement is given."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from briskrl.collect.rollout import join_infos
 from briskrl.envs import transport
 from briskrl.envs.block import Block
 from briskrl.envs.placement import even_ranges
-from briskrl.envs.supervision import Arguments, Member, Supervisor, WorkerLost, name_envs
+from briskrl.envs.supervision import Arguments, Member, Supervisor, WorkerLost
 
 
 @dataclass(eq=False)
@@ -37,25 +38,19 @@ class Command:
 class ActorHandle(Member):
     """What the caller knows of one actor. Each back end has a subclass that reaches it."""
 
+    kind, remedy = "actor", "Give the collector `restarts` to go on after such a loss."
     command: Command  # the latest
     weights: Weights | None = None  # those that the actor has
     is_set_up = False
     open_episodes = 0
 
+    @abstractmethod
     def send(self, setup: Any, weights: Any) -> None:
         """Sends `command`, with the other arguments of `Actor.run`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def receive(self) -> bytes:
         """The reply. Raises ChildProcessError, saying how, if the actor or its reply was lost."""
-        raise NotImplementedError
-
-    def lost(self, how: str) -> WorkerLost:
-        return WorkerLost(
-            f"Collection stopped: the actor for {name_envs(self.ids)} {how}. "
-            "Give the collector `restarts` to go on after such a loss.",
-            self.ids,
-        )
 
 
 class ActorPool(Supervisor[ActorHandle]):
