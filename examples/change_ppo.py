@@ -22,10 +22,10 @@ class PPOWithPrediction(briskrl.algos.PPO):
 
 
 def encoder(obs_space, action_space):
-    return nn.Sequential(nn.Linear(obs_space.shape[0], 32), nn.Tanh())
+    return nn.Sequential(nn.Linear(obs_space.shape[0], 16), nn.Tanh())
 
 
 if __name__ == "__main__":
     options = {"network": encoder, "optimizer": torch.optim.AdamW}
-    agent = briskrl.train(PPOWithPrediction, "CartPole-v1", steps=20_000, **options)
+    agent = briskrl.train(PPOWithPrediction, "CartPole-v1", steps=100_000, **options)
     print("Trained:", briskrl.evaluate(agent, "CartPole-v1", episodes=10))

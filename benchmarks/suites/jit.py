@@ -41,6 +41,15 @@ column trains an empty subclass of the algorithm, with a module of its own that 
         repeats=11,
     ),
     Table(
+        "changed-ppo",
+        "A changed PPO",
+        """`examples/change_ppo.py` adds an encoder, an auxiliary loss and AdamW to PPO. It and plain PPO each train
+for 100,000 steps on CartPole with the preset, and are timed from launching Python until the process ends. They take
+turns, five launches of each.""",
+        [Row("PPO, CartPole", measure=compiling.changed_ppo, quick=False)],
+        patience_s=400,
+    ),
+    Table(
         "plain-torch",
         "Against plain torch",
         """Recurrent PPO is workload P with `recurrent="lstm"`: a cell of width 64, trained on sequences of 32

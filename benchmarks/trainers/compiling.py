@@ -1,4 +1,4 @@
-"""What compiling adds to a very short run, and after how many steps it is repaid."""
+"""Whole runs in new interpreters: what compiling adds to a short one, and what a changed algorithm costs."""
 
 import statistics
 import subprocess
@@ -22,7 +22,7 @@ def cost(name, quick):
         works = {key: training("with_briskrl", workload, **SETTINGS[key])(stack) for key in SETTINGS}
         speeds = rounds({key: partial(rate, work, 0.15) for key, work in works.items()}, 7)
     # The launches come second, so that none of them pays for reading the packages from the disk.
-    seconds = rounds({key: partial(launch, name, key) for key in SETTINGS}, 3)
+    seconds = rounds({key: partial(launch, "-m", __name__, name, key) for key in SETTINGS}, 3)
     extra_s = [default - plain for plain, default in zip(*seconds.values(), strict=True)]
     gain = statistics.median(default / plain for plain, default in zip(*speeds.values(), strict=True))
     plain_rate = statistics.median(speeds["plain"])
@@ -44,10 +44,18 @@ def repaid_after(steps, extra_s, plain_rate, gain):
     return round(steps + extra_s * plain_rate / (1 - 1 / gain), -1) if gain > 1 else "never"
 
 
-def launch(name, key):
+def changed_ppo(quick):
+    plain = "import briskrl; briskrl.evaluate(briskrl.train('ppo', 'CartPole-v1', steps=100_000), 'CartPole-v1', 10)"
+    scripts = {"Plain PPO, s": ["-c", plain], "The example, s": ["examples/change_ppo.py"]}
+    seconds = rounds({key: partial(launch, *script) for key, script in scripts.items()}, 5)
+    ratios = [changed / plain for plain, changed in zip(*seconds.values(), strict=True)]
+    return seconds | {"Ratio": ratios}
+
+
+def launch(*arguments):
     """The seconds from starting a new interpreter until it has trained and ended."""
     start = perf_counter()
-    subprocess.run([sys.executable, "-m", __name__, name, key], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
     return perf_counter() - start
 
 

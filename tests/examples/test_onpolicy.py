@@ -22,6 +22,7 @@ def test_change_ppo_learns_the_task_and_the_prediction(scores, monkeypatch):
     def watch(run):
         errors.append(run.metrics["prediction_error"])
 
-    monkeypatch.setattr(briskrl, "train", lambda *args, **options: train(*args, **options, callback=watch))
+    short = {"steps": 15_000, "callback": watch}
+    monkeypatch.setattr(briskrl, "train", lambda *args, **options: train(*args, **options | short))
     assert scores("change_ppo.py")["Trained"] > 200
     assert errors[-1] < errors[0] / 2
