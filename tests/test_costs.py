@@ -1,6 +1,7 @@
 """The hot paths stay cheap. These tests count and never time, so they give the same answer on any machine."""
 
 import copy
+import math
 import os
 import pickle
 from collections import Counter
@@ -45,6 +46,8 @@ ACTIONS = np.zeros(8, np.int64)
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
     monkeypatch.setattr("briskrl.machine.usable_cores", lambda: 2)
+    # On a busy machine the pool would move environments between processes, and so do other work.
+    monkeypatch.setattr("briskrl.envs.placement.LOOK_EVERY_S", math.inf)
 
 
 def measure(work, repeats, units, envs=None):

@@ -22,6 +22,18 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         exec(compile(block, f"{page.name}, example {number}", "exec"), namespace)
 
 
+def test_the_architecture_names_files_that_exist_and_every_layer():
+    text, source = (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), ROOT / "src/briskrl"
+    files = re.findall(r"`([\w/]+\.py)`", text)
+    assert [
+        name for name in files if not any((base / name).exists() for base in (source, source / "compiler"))
+    ] == []
+    layers = {
+        path.stem for path in source.iterdir() if not path.name.startswith("_") and path.name != "py.typed"
+    }
+    assert set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", text, re.MULTILINE)))) == layers
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)(?:#[^)]*)?\)", page.read_text(encoding="utf-8"))
