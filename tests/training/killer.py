@@ -12,6 +12,8 @@ import sys
 import time
 from pathlib import Path
 
+import torch
+
 import briskrl
 
 COMMON = {"workers": 0, "progress": False, "device": "cpu", "hidden": (16,), "eval_episodes": 1}
@@ -36,6 +38,7 @@ def newest(folder):
 
 
 def main(root, kills, seed):
+    torch.set_num_threads(1)  # OpenMP hangs in the fork of a process in which it has started threads.
     rng, report = random.Random(seed), {}
     for algo, env, every, settings in WORKLOADS:
         settings = (

@@ -233,9 +233,8 @@ def _finish(env: gym.Env[Any, Any], states: dict[Any, State]) -> bool:
             holder.load_state_dict(next(wrappers))
             continue
         for name, value in next(attributes).items():
-            if not _same(
-                vars(holder).get(name), value
-            ):  # so that a view of the environment's array stays one
+            # Only what differs is assigned, so that a view of the environment's array stays one.
+            if not _same(vars(holder).get(name), value):
                 vars(holder)[name] = value
     return exact
 

@@ -25,11 +25,6 @@ def deferred_signals(notice: str) -> Iterator[list[int]]:
     handlers: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
     handlers = {number: old for number, old in handlers.items() if old not in (signal.SIG_IGN, None)}
 
-    def restore() -> None:
-        for number, old in handlers.items():
-            if signal.getsignal(number) is catch:
-                signal.signal(number, old)
-
     def catch(number: int, _: Any) -> None:
         # Schedulers and `timeout` may send SIGTERM twice. Only a person's second Ctrl-C means "now".
         if caught and number == signal.SIGINT:
@@ -44,7 +39,9 @@ def deferred_signals(notice: str) -> Iterator[list[int]]:
     try:
         yield caught
     finally:
-        restore()
+        for number, old in handlers.items():
+            if signal.getsignal(number) is catch:
+                signal.signal(number, old)
     if caught and handlers[caught[0]] == signal.SIG_DFL:
         raise SystemExit(128 + caught[0])  # unlike the default action, this closes what is open
     if caught:

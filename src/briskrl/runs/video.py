@@ -16,9 +16,8 @@ from briskrl.errors import require
 
 _MAX_STEPS = 30_000
 
-Step = Callable[
-    [Any, Any], tuple[Any, Any]
-]  # from an observation and a state to an action and the next state
+# From an observation and a state to an action and the next state.
+Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
 def film(
