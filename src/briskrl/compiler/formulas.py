@@ -1,14 +1,140 @@
-"""What each pointwise operator computes. A formula takes the operator's arguments, in the order of its schema."""
+"""What each pointwise operator computes, within a few roundings of torch's, and with its NaNs and infinities.
+
+A formula in the tables takes the operator's arguments, in the order of its schema.
+"""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import llvmlite.binding as binding
 import torch
 
-from briskrl.compiler import functions as f
-from briskrl.compiler.llvm import Vector
+from briskrl.compiler.llvm import Vector, needs
 from briskrl.compiler.loops import Formula
+
+_LN2_HIGH = 355 / 512  # Few bits, so that its product with an exponent is exact.
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def maximum(a: Vector, b: Any) -> Vector:
+    return ((a > b) | a.differs(a)).select(a, b)
+
+
+def minimum(a: Vector, b: Any) -> Vector:
+    return ((a < b) | a.differs(a)).select(a, b)
+
+
+def clamp(x: Vector, low: float, high: float) -> Vector:
+    """For limits that are not NaN."""
+    x = (x < low).select(low, x)
+    return (x > high).select(high, x)
+
+
+def sign(x: Vector) -> Vector:
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def sqrt(x: Vector) -> Vector:
+    return x.intrinsic("sqrt")
+
+
+def from_c_library(name: str, x: Vector, *others: Vector) -> Vector:
+    """One call of the C library for each lane."""
+    needs(binding.address_of_symbol(name + "f" * (x.dtype == torch.float32)))
+    return x.intrinsic(name, *others)
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    """The constant term is the first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.intrinsic("fmuladd", x, coefficient)
+    return total
+
+
+def _reduce_exponent(x: Vector) -> tuple[Vector, Vector]:
+    """Integers k and small p for which exp(x) = 2**k * (1 + p)."""
+    needs(x.dtype == torch.float32)  # The series in this module have only float32's precision.
+    # Adding 1.5 * 2**23 rounds to a whole number, which is then the low bits of the sum.
+    shifted = x.intrinsic("fmuladd", 1 / math.log(2), 1.5 * 2**23)
+    k = shifted - 1.5 * 2**23
+    r = k.intrinsic("fmuladd", -_LN2_LOW, k.intrinsic("fmuladd", -_LN2_HIGH, x))
+    p = (r * r).intrinsic("fmuladd", _polynomial(r, [1 / math.factorial(n) for n in range(2, 8)]), r)
+    return shifted.bits_as(torch.int32) - 0x4B400000, p
+
+
+def _two_to(k: Vector) -> Vector:
+    return ((k + 127) << 23).bits_as(torch.float32)
+
+
+def exp(x: Vector) -> Vector:
+    k, p = _reduce_exponent(clamp(x, -104, 89))
+    half = k >> 1  # Two factors, since 2**k alone may be too large or too small.
+    return (1 + p) * _two_to(half) * _two_to(k - half)
+
+
+def _expm1_up_to_88(x: Vector) -> Vector:
+    k, p = _reduce_exponent(x)
+    return p.intrinsic("fmuladd", scale := _two_to(k), scale - 1)
+
+
+def expm1(x: Vector) -> Vector:
+    return (x > 80).select(exp(x), _expm1_up_to_88(clamp(x, -80, 80))).intrinsic("copysign", x)
+
+
+def tanh(x: Vector) -> Vector:
+    e = _expm1_up_to_88(clamp(x + x, -20, 20))
+    return (e / (e + 2)).intrinsic("copysign", x)
+
+
+def sigmoid(x: Vector) -> Vector:
+    return 1 / (1 + exp(-x))
+
+
+def log(x: Vector) -> Vector:
+    needs(x.dtype == torch.float32)
+    subnormal = x < 2.0**-126
+    root_half = 0x3F3504F3  # the bits of sqrt(1/2), so that x = 2**k * m with m around 1
+    bits = subnormal.select(x * 2.0**24, x).bits_as(torch.int32) - root_half
+    k = (bits >> 23).to(torch.float32) - subnormal.select(x.like(24), 0)
+    m = ((bits & 0x7FFFFF) + root_half).bits_as(torch.float32)
+    s = (m - 1) / (m + 1)  # log(m) = 2 * atanh(s)
+    result = k * _LN2_HIGH + (s * _polynomial(s * s, [2 / n for n in (1, 3, 5, 7, 9)]) + k * _LN2_LOW)
+    special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(result, special)
+
+
+def log1p(x: Vector) -> Vector:
+    rounded = 1 + x  # The quotient makes up for this rounding.
+    return (rounded.equals(1) | x.equals(math.inf)).select(x, log(rounded) * (x / (rounded - 1)))
+
+
+def logaddexp(a: Vector, b: Vector) -> Vector:
+    both_infinite = a.equals(b) & abs(a).equals(math.inf)
+    return both_infinite.select(a, maximum(a, b) + log1p(exp(-abs(a - b))))
+
+
+def _scaled_erfc(size: Vector) -> Vector:
+    """erfc(size) * exp(size**2), by Abramowitz and Stegun's formula 7.1.26. erfc's error is below 1.5e-7."""
+    t = 1 / size.intrinsic("fmuladd", 0.3275911, 1)
+    return t * _polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+
+
+def erf(x: Vector) -> Vector:
+    taylor = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(6)]
+    far = (1 - _scaled_erfc(abs(x)) * exp(-(x * x))).intrinsic("copysign", x)
+    return (abs(x) < 0.5).select(x * _polynomial(x * x, taylor), far)
+
+
+def normal(x: Vector) -> tuple[Vector, Vector]:
+    """The distribution function and the density of the standard normal distribution."""
+    exponent = -0.5 * x * x
+    k, p = _reduce_exponent(exponent)
+    bell = (exponent < -80).select(0, (1 + p) * _two_to(k))
+    tail = 0.5 * _scaled_erfc(abs(x) * math.sqrt(0.5)) * bell
+    return (x < 0).select(tail, 1 - tail), bell * (1 / math.sqrt(2 * math.pi))
 
 
 def _lerp(start: Vector, end: Vector, weight: Vector) -> Vector:
@@ -19,17 +145,17 @@ def _lerp(start: Vector, end: Vector, weight: Vector) -> Vector:
 def _elu_backward(
     g: Vector, alpha: Vector, scale: Vector, rate: Vector, is_result: Vector, x: Vector
 ) -> Vector:
-    slope = is_result.differs(0).select(x + alpha * scale, alpha * scale * f.exp(x * rate))
+    slope = is_result.differs(0).select(x + alpha * scale, alpha * scale * exp(x * rate))
     return (x <= 0).select(g * rate * slope, g * scale)
 
 
 def _silu_backward(g: Vector, x: Vector) -> Vector:
-    s = f.sigmoid(x)
+    s = sigmoid(x)
     return g * s * (1 + x * (1 - s))
 
 
 def _gelu_tanh(x: Vector) -> Vector:
-    return f.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
+    return tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
 
 
 def _gelu_tanh_backward(g: Vector, x: Vector) -> Vector:
@@ -38,7 +164,7 @@ def _gelu_tanh_backward(g: Vector, x: Vector) -> Vector:
 
 
 def _gelu_backward(g: Vector, x: Vector) -> Vector:
-    cdf, density = f.normal(x)
+    cdf, density = normal(x)
     return g * (cdf + x * density)
 
 
@@ -48,11 +174,7 @@ def _huber(x: Vector, target: Vector, delta: Vector) -> Vector:
 
 
 def _entropy_term(p: Vector) -> Vector:
-    return (p < 0).select(-math.inf, p.equals(0).select(0, -p * f.log(p)))
-
-
-def _as_bool(formula: Formula) -> Formula:
-    return lambda *xs: formula(*(x.to(torch.bool) for x in xs))
+    return (p < 0).select(-math.inf, p.equals(0).select(0, -p * log(p)))
 
 
 # Each of these computes in the dtype of its result.
@@ -67,18 +189,18 @@ ARITHMETIC: dict[str, Formula] = {
     "bitwise_or": lambda x, y: x | y,
     "bitwise_xor": lambda x, y: x ^ y,
     "ceil": lambda x: x.intrinsic("ceil"),
-    "clamp": lambda x, low, high: f.minimum(f.maximum(x, low), high),
-    "clamp_max": f.minimum,
-    "clamp_min": f.maximum,
-    "cos": partial(f.from_c_library, "cos"),
+    "clamp": lambda x, low, high: minimum(maximum(x, low), high),
+    "clamp_max": minimum,
+    "clamp_min": maximum,
+    "cos": partial(from_c_library, "cos"),
     "div": lambda x, y: x / y,
-    "elu": lambda x, alpha, scale, rate: (x > 0).select(x * scale, f.expm1(x * rate) * (alpha * scale)),
+    "elu": lambda x, alpha, scale, rate: (x > 0).select(x * scale, expm1(x * rate) * (alpha * scale)),
     "elu_backward": _elu_backward,
-    "erf": f.erf,
-    "exp": f.exp,
-    "expm1": f.expm1,
+    "erf": erf,
+    "exp": exp,
+    "expm1": expm1,
     "floor": lambda x: x.intrinsic("floor"),
-    "gelu none": lambda x: x * f.normal(x)[0],
+    "gelu none": lambda x: x * normal(x)[0],
     "gelu tanh": lambda x: 0.5 * x * (1 + _gelu_tanh(x)),
     "gelu_backward none": _gelu_backward,
     "gelu_backward tanh": _gelu_tanh_backward,
@@ -86,66 +208,62 @@ ARITHMETIC: dict[str, Formula] = {
     "leaky_relu": lambda x, slope: (x > 0).select(x, x * slope),
     "leaky_relu_backward": lambda g, x, slope, _: (x > 0).select(g, g * slope),
     "lerp": _lerp,
-    "log": f.log,
-    "log1p": f.log1p,
-    "logaddexp": f.logaddexp,
-    "maximum": f.maximum,
-    "minimum": f.minimum,
+    "log": log,
+    "log1p": log1p,
+    "logaddexp": logaddexp,
+    "maximum": maximum,
+    "minimum": minimum,
     "mul": lambda x, y: x * y,
     "neg": lambda x: -x,
-    "pow": partial(f.from_c_library, "pow"),
-    "pow -0.5": lambda x: 1 / f.sqrt(x),
+    "pow": partial(from_c_library, "pow"),
+    "pow -0.5": lambda x: 1 / sqrt(x),
     "pow -1": lambda x: 1 / x,
     "pow -2": lambda x: 1 / (x * x),
-    "pow 0.5": f.sqrt,
+    "pow 0.5": sqrt,
     "pow 1": lambda x: x,
     "pow 2": lambda x: x * x,
     "pow 3": lambda x: x * x * x,
     "reciprocal": lambda x: 1 / x,
     "relu": lambda x: (x < 0).select(0, x),
     "round": lambda x: x.intrinsic("rint"),
-    "rsqrt": lambda x: 1 / f.sqrt(x),
-    "sgn": f.sign,
-    "sigmoid": f.sigmoid,
+    "rsqrt": lambda x: 1 / sqrt(x),
+    "sgn": sign,
+    "sigmoid": sigmoid,
     "sigmoid_backward": lambda g, y: g * (1 - y) * y,
-    "sign": f.sign,
-    "silu": lambda x: x / (1 + f.exp(-x)),
+    "sign": sign,
+    "silu": lambda x: x / (1 + exp(-x)),
     "silu_backward": _silu_backward,
-    "sin": partial(f.from_c_library, "sin"),
-    "softplus": lambda x, beta, limit: (x * beta > limit).select(x, f.log1p(f.exp(x * beta)) / beta),
-    "softplus_backward": lambda g, x, beta, limit: (x * beta > limit).select(g, g * f.sigmoid(x * beta)),
+    "sin": partial(from_c_library, "sin"),
+    "softplus": lambda x, beta, limit: (x * beta > limit).select(x, log1p(exp(x * beta)) / beta),
+    "softplus_backward": lambda g, x, beta, limit: (x * beta > limit).select(g, g * sigmoid(x * beta)),
     "special_entr": _entropy_term,
-    "sqrt": f.sqrt,
+    "sqrt": sqrt,
     "squared_error": lambda x, target: (x - target) * (x - target),
     "sub": lambda x, y: x - y,
     "sub scaled": lambda x, y, alpha: x - y * alpha,
-    "tanh": f.tanh,
+    "tanh": tanh,
     "tanh_backward": lambda g, y: g * (1 - y * y),
     "threshold_backward": lambda g, x, threshold: (x <= threshold).select(0, g),
 }
 
-# Each of these gives booleans, and computes in the common dtype of its arguments.
+# Each of these gives booleans, and computes in the common dtype of its arguments, or if logical in booleans.
 PREDICATES: dict[str, Formula] = {
     "eq": lambda x, y: x.equals(y),
     "ge": lambda x, y: x >= y,
     "gt": lambda x, y: x > y,
     "isnan": lambda x: x.differs(x),
     "le": lambda x, y: x <= y,
-    "logical_and": _as_bool(lambda x, y: x & y),
-    "logical_not": _as_bool(lambda x: ~x),
-    "logical_or": _as_bool(lambda x, y: x | y),
+    "logical_and": lambda x, y: x & y,
+    "logical_not": lambda x: ~x,
+    "logical_or": lambda x, y: x | y,
     "lt": lambda x, y: x < y,
     "ne": lambda x, y: x.differs(y),
 }
 
 
-def where(condition: Vector, x: Vector, y: Vector) -> Vector:
-    return condition.select(x, y)
-
-
 def adam_corrections(count: Vector, lr: Vector, log_beta1: Vector, log_beta2: Vector, scale: Vector) -> Any:
     """The numbers that are the same for every weight: the step's size, and two factors."""
-    return lr / -f.expm1(count * log_beta1), 1 / f.sqrt(-f.expm1(count * log_beta2)), 1 / scale
+    return lr / -expm1(count * log_beta1), 1 / sqrt(-expm1(count * log_beta2)), 1 / scale
 
 
 def adam(weight: Vector, gradient: Vector, mean: Vector, square: Vector, *numbers: Vector) -> Any:
@@ -155,4 +273,4 @@ def adam(weight: Vector, gradient: Vector, mean: Vector, square: Vector, *number
     mean, square = mean + rate1 * (gradient - mean), square * beta2 + rate2 * gradient * gradient
     # A dead unit's moments would otherwise decay to subnormal numbers, which are very slow on some CPUs.
     mean, square = ((abs(x) < 1e-36).select(0, x) for x in (mean, square))
-    return weight - step * mean / (f.sqrt(square) * square_factor + eps), gradient, mean, square
+    return weight - step * mean / (sqrt(square) * square_factor + eps), gradient, mean, square

@@ -41,7 +41,11 @@ class Graphed:
 
     def __call__(self, *args: Tree) -> Tree:
         tensors, flags = _split(args, [], [])
-        if not tensors or any(isinstance(x, np.ndarray) for x in flags) or not self._can_capture(tensors):
+        if (
+            not tensors
+            or any(isinstance(x, np.ndarray) for x in flags)
+            or not all(x.is_cuda for x in tensors)
+        ):
             return self.function(*args)
         key = (*[(x.shape, x.dtype) for x in tensors], *flags)
         if key in self.graphs:
@@ -58,9 +62,6 @@ class Graphed:
         graph, outputs = self._capture(inputs, tensors[0].device)
         self.graphs[key] = graph, _split(inputs, [], [])[0], outputs
         return copied(outputs)
-
-    def _can_capture(self, tensors: list[Tensor]) -> bool:
-        return all(x.is_cuda for x in tensors)
 
     def _warm_up(self, args: Tree, device: torch.device) -> Tree:
         """A real call, on the stream of the capture, where libraries set up their workspaces."""

@@ -3,6 +3,7 @@
 Nearly every guard is one call of Python's C interface, made from native code: `function(holder, key) == expected`.
 """
 
+import ctypes
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from briskrl.compiler import tensor_memory
 from briskrl.compiler.calling import builtin, c_function
 from briskrl.compiler.llvm import Code, host
 
@@ -22,6 +22,8 @@ MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 VALUES = (bool, int, float, complex, str, bytes, np.number, np.bool_)
 
 _GUARD_FAILED, _TENSORS_UNKNOWN = 1, 2
+_MOST_WORDS = 26  # Torch asserts that its TensorImpl is no larger.
+_MOST_AXES = 5  # The sizes of more axes lie elsewhere.
 _GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -131,7 +133,7 @@ class Guards:
         self._tables = np.zeros(2, np.int64)  # the addresses of the guards' table, and of the tensors'
         self.check = builtin(_kernels()[0], self._tables.ctypes.data, keeps_lock=True)
         self._write_table()
-        self._watched = all(map(tensor_memory.spans, self._tensors))
+        self._watched = all(map(_spans, self._tensors))
         self.check_is_enough = self._watched and not self._others
 
     def hold(self) -> bool:
@@ -175,8 +177,8 @@ class Guards:
         """Copies the memory that describes the tensors, which have just been checked."""
         if not self._watched:
             return
-        spans = [span for tensor in self._tensors for span in tensor_memory.spans(tensor) or ()]
-        copies = (word for span in spans for word in (*span, *tensor_memory.read(*span)))
+        spans = [span for tensor in self._tensors for span in _spans(tensor) or ()]
+        copies = (word for span in spans for word in (*span, *_read_memory(*span)))
         self._copies = np.array([len(spans), *copies], np.int64)
         self._tables[1] = self._copies.ctypes.data
 
@@ -188,6 +190,65 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         return lambda *given: all(map(call, checks, given))
     guards = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+class _Fields(NamedTuple):
+    """Where torch keeps a tensor's shape, strides, dtype, address, hooks and `requires_grad`, in words.
+
+    Asking for them costs as much as a small network does. While this memory is unchanged, nobody needs to ask.
+    """
+
+    first: int  # of the TensorImpl's fields that matter
+    last: int
+    autograd: int  # of its pointer to autograd's record
+    requires_grad: int  # within that record
+    data: int  # within the storage
+
+
+def _spans(tensor: Tensor) -> list[tuple[int, int]] | None:
+    """Addresses and numbers of words, or None if unknown. Each is alive while those before it are unchanged."""
+    if (fields := _fields()) is None or tensor.ndim > _MOST_AXES:
+        return None
+    found = [
+        (id(tensor) + 8, torch._C.TensorBase.__basicsize__ // 8 - 1),  # its class, TensorImpl and hooks
+        (tensor._cdata + 8 * fields.first, fields.last + 1 - fields.first),
+        (tensor.untyped_storage()._cdata + 8 * fields.data, 3),  # an address, and how to free it
+    ]
+    autograd_at = _read_memory(tensor._cdata, _MOST_WORDS)[fields.autograd]
+    return found + [(autograd_at + 8 * fields.requires_grad, 1)] * bool(autograd_at)
+
+
+def _read_memory(address: int, words: int) -> list[int]:
+    return (ctypes.c_int64 * words).from_address(address)[:]
+
+
+def _changed(address: int, words: int, change: Callable[[], object]) -> list[int]:
+    before = _read_memory(address, words)
+    change()
+    return [i for i, word in enumerate(_read_memory(address, words)) if word != before[i]]
+
+
+@cache
+@torch.inference_mode(False)
+def _fields() -> _Fields | None:
+    """They differ between versions of torch, so this changes a tensor in each way and sees which words follow."""
+    probe = torch.zeros(2, dtype=torch.float32, device="cpu")
+    other = torch.zeros([3] * _MOST_AXES, dtype=torch.float64, device="cpu")[1:].mT._neg_view()
+    try:
+        (autograd,) = _changed(probe._cdata, _MOST_WORDS, probe.requires_grad_)
+        autograd_at = _read_memory(probe._cdata, _MOST_WORDS)[autograd]
+        (flag,) = _changed(autograd_at, _MOST_WORDS, lambda: probe.requires_grad_(False))
+        fields = [autograd, *_changed(probe._cdata, _MOST_WORDS, lambda: setattr(probe, "data", other))]
+        storage = probe.untyped_storage()
+        return _Fields(
+            min(fields),
+            max(fields),
+            autograd,
+            flag,
+            _read_memory(storage._cdata, 8).index(storage.data_ptr()),
+        )
+    except ValueError:
+        return None
 
 
 @cache

@@ -35,6 +35,12 @@ class NoLowering(Exception):
     """These operands have no native code, so the operator calls torch."""
 
 
+def needs(condition: Any) -> None:
+    """Leaves the present operator to torch unless `condition` holds."""
+    if not condition:
+        raise NoLowering
+
+
 class Processor:
     """A kind of CPU, and the kernels that have been compiled for it. They live as long as the process."""
 
@@ -175,10 +181,15 @@ class Code:
         yield
         self._lines += [f"br label %{end}", f"{end}:"]
 
-    def spin_while(self, comparison: Callable[[], str]) -> None:
+    def load_shared(self, address: str) -> str:
+        """A word that other threads write."""
+        return self.emit(f"load atomic i64, ptr {self.pointer(address)} acquire, align 8")
+
+    def wait_for(self, address: str) -> None:
+        """Spins until another thread has written something other than 0 there."""
         test, again, end = (self._name() for _ in range(3))
         self._lines += [f"br label %{test}", f"{test}:"]
-        goes_on = self.emit(comparison())
+        goes_on = self.emit(f"icmp eq i64 {self.load_shared(address)}, 0")
         self._lines += [f"br i1 {goes_on}, label %{again}, label %{end}", f"{again}:"]
         if _is_x86():
             self.call("llvm.x86.sse2.pause", "void")
@@ -198,6 +209,10 @@ class Code:
             (number,) = struct.unpack("f", struct.pack("f", number))
         text = f"0x{struct.pack('>d', number).hex()}" if dtype.is_floating_point else str(int(number))
         return Vector(self, f"<{', '.join([f'{TYPES[dtype]} {text}'] * lanes)}>", dtype, lanes)
+
+    def integers(self, numbers: Iterable[int], dtype: torch.dtype = torch.int32) -> "Vector":
+        lanes = [f"{TYPES[dtype]} {number}" for number in numbers]
+        return Vector(self, f"<{', '.join(lanes)}>", dtype, len(lanes))
 
     def splat(self, scalar: str, dtype: torch.dtype, lanes: int) -> "Vector":
         kind = f"<1 x {TYPES[dtype]}>"
@@ -226,8 +241,7 @@ def _operator(floats: str, integers: str = "", flip: bool = False) -> Callable[[
         a, b = (self.like(other), self) if flip else (self, self.like(other))
         instruction = floats if self.dtype.is_floating_point else integers
         compares = "cmp" in instruction
-        if not instruction or (self.dtype == torch.bool and instruction in ("add", "sub")):
-            raise NoLowering
+        needs(instruction and not (self.dtype == torch.bool and instruction in ("add", "sub")))
         if compares and self.dtype in (torch.uint8, torch.bool):
             instruction = instruction.replace(" s", " u")
         return self.derive(f"{instruction} {a}, {b.name}", torch.bool if compares else self.dtype)
@@ -286,18 +300,16 @@ class Vector:
         return model.derive(f"select {self}, {model.like(if_true)}, {model.like(if_false)}")
 
     def intrinsic(self, name: str, *others: Any) -> "Vector":
-        if not self.dtype.is_floating_point:
-            raise NoLowering
+        needs(self.dtype.is_floating_point)
         arguments = [(self.type, self.like(x).name) for x in (self, *others)]
         result = self.code.call(f"llvm.{name}.{self.suffix}", self.type, *arguments)
         return Vector(self.code, result, self.dtype, self.lanes)
 
     def shuffle(self, picks: Iterable[int], other: "Vector | None" = None) -> "Vector":
         """The lanes `picks` of this vector followed by `other`."""
-        mask = self.code.constant(0, torch.int32, len(picks := list(picks)))
-        order = ", ".join(f"i32 {pick}" for pick in picks)
-        name = self.code.emit(f"shufflevector {self}, {other or self}, {mask.type} <{order}>")
-        return Vector(self.code, name, self.dtype, len(picks))
+        order = self.code.integers(picks)
+        name = self.code.emit(f"shufflevector {self}, {other or self}, {order}")
+        return Vector(self.code, name, self.dtype, order.lanes)
 
     def bits_as(self, dtype: torch.dtype) -> "Vector":
         return self.derive(f"bitcast {self} to <{self.lanes} x {TYPES[dtype]}>", dtype)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from briskrl.compiler.llvm import TYPES, Code, NoLowering, Vector
+from briskrl.compiler.llvm import TYPES, Code, Vector, needs
 from briskrl.compiler.plan import Call, Plan
 
 Formula: TypeAlias = Callable[..., Any]
@@ -44,7 +44,7 @@ class Lanes:
         self.code, self.width, self.mask = code, width, None
         if count is not None:
             limit = code.splat(code.emit(f"trunc i64 {count} to i32"), torch.int32, width)
-            self.mask = self._numbers(torch.int32) < limit
+            self.mask = code.integers(range(width)) < limit
 
     def load(self, operand: Operand, address: str, stride: str = "") -> Vector:
         code, dtype = self.code, torch.uint8 if operand.dtype == torch.bool else operand.dtype
@@ -77,13 +77,9 @@ class Lanes:
         mask = self.mask or code.constant(1, torch.bool, width)
         if operand.step == 1:
             return ("ptr", code.pointer(address)), "p0", (mask.type, mask.name)
-        offsets = self._numbers(torch.int64) * code.splat(stride, torch.int64, width)
+        offsets = code.integers(range(width), torch.int64) * code.splat(stride, torch.int64, width)
         places = code.emit(f"getelementptr i8, ptr {code.pointer(address)}, {offsets}")
         return (f"<{width} x ptr>", places), f"v{width}p0", (mask.type, mask.name)
-
-    def _numbers(self, dtype: torch.dtype) -> Vector:
-        numbers = ", ".join(f"{TYPES[dtype]} {lane}" for lane in range(self.width))
-        return Vector(self.code, f"<{numbers}>", dtype, self.width)
 
 
 def elementwise(
@@ -143,14 +139,11 @@ def _write_elementwise(
 
 def reduce(plan: Plan, reduction: Reduction, output: Tensor, source: Tensor, dims: Sequence[int]) -> None:
     """`output` is `source` reduced over `dims`, whether or not it keeps those as axes of size 1."""
-    if not source.numel():
-        raise NoLowering
+    needs(source.numel() and not (reduction.finds_position and len(dims) > 1))
     kept_dims = [dim for dim in range(source.ndim) if dim not in dims]
     spread = output.view([size if dim in kept_dims else 1 for dim, size in enumerate(source.shape)])
     tensors = [spread.expand(source.shape), source]
     kept, reduced = _axes(tensors, kept_dims), _axes(tensors, dims)
-    if reduction.finds_position and len(dims) > 1:
-        raise NoLowering
     inner = min(reversed(kept), key=lambda axis: _cost(plan, axis, tensors[1:], 1))
     along = min(reduced, key=lambda axis: axis.strides[1])
     lanes = plan.processor.lanes
@@ -163,8 +156,7 @@ def reduce(plan: Plan, reduction: Reduction, output: Tensor, source: Tensor, dim
     width = _width(plan, inner, tensors[1:], 1)
     if width > 1 and inner.size % (4 * width) == 0:
         width *= 4  # Several running totals, so that no addition waits for the one before.
-    if math.prod(axis.size for axis in reduced) > _LONGEST_SUM * (width if across else 1):
-        raise NoLowering
+    needs(math.prod(axis.size for axis in reduced) <= _LONGEST_SUM * (width if across else 1))
     dtype = source.dtype if reduction.finds_position else output.dtype
     operands = _operands(tensors, inner, [output.dtype, dtype], width)
     layout = len(kept), len(reduced), width, inner.size % width > 0
@@ -227,18 +219,11 @@ def indexed(
 
     `index` has the shape of `values`, as in `torch.gather`. With `wraps`, a negative index counts from the end.
     """
-    if table.ndim == 0 or table.dtype != values.dtype or index.dtype not in (torch.int64, torch.int32):
-        raise NoLowering
-    if not values.numel() or values.numel() > 2**18:  # Torch moves whole rows, which pays for images.
-        raise NoLowering
+    needs(table.ndim and table.numel() and table.dtype == values.dtype)
+    needs(index.dtype in (torch.int64, torch.int32))
+    needs(0 < values.numel() <= 2**18)  # Torch moves whole rows, which pays for images.
     strides = [0 if axis == dim else stride for axis, stride in enumerate(table.stride())]
-    tensors = [
-        table.narrow(dim, 0, 1).as_strided(values.shape, strides) if table.numel() else table,
-        index,
-        values,
-    ]
-    if not table.numel():
-        raise NoLowering
+    tensors = [table.narrow(dim, 0, 1).as_strided(values.shape, strides), index, values]
     axes = _axes(tensors, range(values.ndim), in_order=True)
     operands = tuple(Operand(x.dtype, 1, torch.int64 if x is index else x.dtype) for x in tensors)
     words = [*_words(tensors, axes), table.shape[dim], table.stride(dim) * table.itemsize, plan.failure()]
@@ -290,8 +275,7 @@ def _cost(plan: Plan, axis: Axis, tensors: Sequence[Tensor], first: int = 0) -> 
 
 
 def _operands(tensors: Sequence[Tensor], inner: Axis, dtypes: Sequence[torch.dtype], width: int) -> Any:
-    if not all(dtype in TYPES for dtype in (*dtypes, *(x.dtype for x in tensors))):
-        raise NoLowering
+    needs(all(dtype in TYPES for dtype in (*dtypes, *(x.dtype for x in tensors))))
     return tuple(
         Operand(x.dtype, {0: 0, x.itemsize: 1}.get(stride) if width > 1 else None, dtype)
         for x, stride, dtype in zip(tensors, inner.strides, dtypes, strict=True)

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from briskrl.compiler import formulas, functions, loops
+from briskrl.compiler import formulas, loops
 from briskrl.compiler.decompositions import DECOMPOSITIONS
 from briskrl.compiler.formulas import ARITHMETIC, PREDICATES
-from briskrl.compiler.llvm import TYPES, NoLowering
+from briskrl.compiler.llvm import TYPES, Vector, needs
 from briskrl.compiler.loops import Reduction, copy
 from briskrl.compiler.plan import Plan
 from briskrl.compiler.products import product
-from briskrl.compiler.recording import Log, Operation, map_tensors, memory_of, tensors_in
+from briskrl.compiler.recording import Log, Operation, last_offset, map_tensors, memory_of, tensors_in
 
 Lowering = Callable[..., None]
 # By an operator's name, or by its name and overload where the overloads differ. In-place forms share the entry.
@@ -28,7 +28,7 @@ LOWERINGS: dict[str, Lowering] = {}
 
 _SUM = Reduction(0, lambda total, x: total + x)
 _SQUARES = _SUM._replace(term=lambda x: x * x)
-_EXTREMES = {"max": Reduction(-math.inf, functions.maximum), "min": Reduction(math.inf, functions.minimum)}
+_EXTREMES = {"max": Reduction(-math.inf, formulas.maximum), "min": Reduction(math.inf, formulas.minimum)}
 # The first NaN wins, and else the first of equals.
 _POSITIONS = {
     "max": Reduction(-math.inf, lambda best, x: ~(x <= best) & best.equals(best), finds_position=True),
@@ -67,7 +67,7 @@ def lower_all(plan: Plan, operations: Sequence[Operation], outputs: Sequence[Ten
 
 
 def _is_product(operation: Operation) -> bool:
-    is_one = operation.is_torch and _find(operation.operator)[0] in (_product, _affine)
+    is_one = operation.is_torch and _find(operation.operator)[0] in (product, _affine)
     return is_one and not (operation.kwargs or operation.changed)
 
 
@@ -88,8 +88,7 @@ def _lower_joined(second: Operation, plan: Plan, first: Operation) -> None:
 
 def lower(plan: Plan, operation: Operation) -> None:
     """Adds the stages for `operation`, or raises `NoLowering`."""
-    if not operation.is_torch:
-        raise NoLowering
+    needs(operation.is_torch)
     lowering, schema = _find(operation.operator)
     given, named = operation.args, operation.kwargs
     arguments = [
@@ -103,9 +102,8 @@ def lower(plan: Plan, operation: Operation) -> None:
     )
     # With `out=`, torch computes in the arguments' dtype, which no lowering looks at.
     mixed = outs and len({x.dtype for x in operation.reads}) > 1
-    if lowering is None or mixed or any(x.dtype not in TYPES for x in operation.reads + operation.writes):
-        raise NoLowering
-    _require(not _depends_on_order(operation))
+    needs(lowering and not mixed and all(x.dtype in TYPES for x in operation.reads + operation.writes))
+    needs(not _depends_on_order(operation))
     lowering(plan, out, *arguments)
 
 
@@ -124,8 +122,8 @@ def _depends_on_order(operation: Operation) -> bool:
 
 def _extent(x: Tensor) -> tuple[int, int, Any]:
     """The addresses at which it starts and stops, and its layout between them."""
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize * bool(x.numel()), (x.shape, x.stride())
+    layout = x.shape, x.stride()
+    return x.data_ptr(), x.data_ptr() + (last_offset(*layout) + 1) * x.itemsize * bool(x.numel()), layout
 
 
 def _repeats_elements(x: Tensor) -> bool:
@@ -138,7 +136,8 @@ def _repeats_elements(x: Tensor) -> bool:
 
 
 @cache
-def _find(operator: Any) -> tuple[Lowering | None, list[Any]]:
+def _find(operator: Any) -> tuple[Any, list[Any]]:
+    """The lowering, or None, and the arguments of the operator's schema."""
     name = operator._opname.removesuffix("_")
     found = LOWERINGS.get(f"{name}.{operator._overloadname}", LOWERINGS.get(name))
     return found, operator._schema.arguments
@@ -152,25 +151,18 @@ def _lowers(*names: str) -> Callable[[Lowering], Lowering]:
     return register
 
 
-def _require(condition: Any) -> None:
-    if not condition:
-        raise NoLowering
-
-
 # Pointwise operators
 
 
 def _arithmetic(name: str, plan: Plan, out: Tensor, *inputs: Any) -> None:
     # In place, a wider argument makes torch compute in that argument's dtype.
-    _require(all(x.dtype == out.dtype or torch.result_type(out, x) == out.dtype for x in tensors_in(inputs)))
+    needs(all(x.dtype == out.dtype or torch.result_type(out, x) == out.dtype for x in tensors_in(inputs)))
     loops.elementwise(plan, ARITHMETIC[name], [out], inputs, [out.dtype] * len(inputs))
 
 
 def _predicate(name: str, plan: Plan, out: Tensor, *inputs: Any) -> None:
-    dtypes = [torch.result_type(inputs[0], inputs[-1])] * len(inputs)
-    if name.startswith("logical"):
-        dtypes = [torch.bool] * len(inputs)
-    loops.elementwise(plan, PREDICATES[name], [out], inputs, dtypes)
+    dtype = torch.bool if name.startswith("logical") else torch.result_type(inputs[0], inputs[-1])
+    loops.elementwise(plan, PREDICATES[name], [out], inputs, [dtype] * len(inputs))
 
 
 LOWERINGS.update({name: partial(_arithmetic, name) for name in ARITHMETIC if hasattr(torch.ops.aten, name)})
@@ -191,13 +183,13 @@ def _subtract_from(plan: Plan, out: Tensor, x: Tensor, y: Any, alpha: float) -> 
 
 @_lowers("div")
 def _divide(plan: Plan, out: Tensor, x: Tensor, y: Any, rounding: str | None = None) -> None:
-    _require(rounding is None)
+    needs(rounding is None)
     _arithmetic("div", plan, out, x, y)
 
 
 @_lowers("round")
 def _round(plan: Plan, out: Tensor, x: Tensor, decimals: int = 0) -> None:
-    _require(decimals == 0)
+    needs(decimals == 0)
     _arithmetic("round", plan, out, x)
 
 
@@ -205,7 +197,7 @@ def _round(plan: Plan, out: Tensor, x: Tensor, decimals: int = 0) -> None:
 def _power(plan: Plan, out: Tensor, x: Any, exponent: Any) -> None:
     if not isinstance(exponent, Tensor) and exponent in (-2, -1, -0.5, 0.5, 1, 2, 3):
         return _arithmetic(f"pow {exponent:g}", plan, out, x)
-    _require(out.numel() <= 256)  # The C library takes one number at a time.
+    needs(out.numel() <= 256)  # The C library takes one number at a time.
     _arithmetic("pow", plan, out, x, exponent)
 
 
@@ -224,7 +216,7 @@ LOWERINGS.update({name: partial(_gelu, name) for name in ("gelu", "gelu_backward
 
 @_lowers("where")
 def _where(plan: Plan, out: Tensor, condition: Tensor, x: Any, y: Any) -> None:
-    loops.elementwise(plan, formulas.where, [out], [condition, x, y], [torch.bool, out.dtype, out.dtype])
+    loops.elementwise(plan, Vector.select, [out], [condition, x, y], [torch.bool, out.dtype, out.dtype])
 
 
 @_lowers("masked_fill")
@@ -245,29 +237,21 @@ LOWERINGS.update(mse_loss=partial(_loss, "squared_error"), huber_loss=partial(_l
 # Copying and filling
 
 
-@_lowers("clone", "_to_copy", "scalar_tensor")
-def _copy_of_first(plan: Plan, out: Tensor, source: Any, *_: Any) -> None:
-    copy(plan, out, source)
+def _copy_argument(position: int, plan: Plan, out: Tensor, *arguments: Any) -> None:
+    copy(plan, out, arguments[position])
 
 
-@_lowers("copy", "fill", "full", "full_like")
-def _copy_of_second(plan: Plan, out: Tensor, _: Any, source: Any, *options: Any) -> None:
-    copy(plan, out, source)
-
-
-@_lowers("new_full")
-def _new_full(plan: Plan, out: Tensor, like: Tensor, shape: list[int], value: float, *_: Any) -> None:
+def _fill(value: int, plan: Plan, out: Tensor, *_: Any) -> None:
     copy(plan, out, value)
 
 
-@_lowers("zero", "zeros", "zeros_like", "new_zeros")
-def _zeros(plan: Plan, out: Tensor, *_: Any) -> None:
-    copy(plan, out, 0)
-
-
-@_lowers("ones", "ones_like", "new_ones")
-def _ones(plan: Plan, out: Tensor, *_: Any) -> None:
-    copy(plan, out, 1)
+LOWERINGS.update(
+    dict.fromkeys(["clone", "_to_copy", "scalar_tensor"], partial(_copy_argument, 0)),
+    **dict.fromkeys(["copy", "fill", "full", "full_like"], partial(_copy_argument, 1)),
+    new_full=partial(_copy_argument, 2),
+    **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], partial(_fill, 0)),
+    **dict.fromkeys(["ones", "ones_like", "new_ones"], partial(_fill, 1)),
+)
 
 
 @_lowers("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -316,7 +300,7 @@ def _mean(plan: Plan, out: Tensor, x: Tensor, *options: Any) -> None:
 
 @_lowers("linalg_vector_norm", "norm")
 def _norm(plan: Plan, out: Tensor, x: Tensor, order: float = 2, *options: Any) -> None:
-    _require(order == 2)
+    needs(order == 2)
     if x.numel() == out.numel():  # As in torch, a single number is not squared, which could overflow.
         return _arithmetic("abs", plan, out, x.view(out.shape))
     _reduce(_SQUARES, plan, out, x, *options)
@@ -329,7 +313,7 @@ def _extreme_and_position(name: str, plan: Plan, outs: Any, x: Tensor, dim: int,
 
 
 def _truth(name: str, plan: Plan, out: Tensor, x: Tensor, dims: Any = None, *_: Any) -> None:
-    _require(out.dtype == torch.bool and dims != [])
+    needs(out.dtype == torch.bool and dims != [])
     _reduce(_EXTREMES[name], plan, out, x, dims)
 
 
@@ -343,16 +327,14 @@ LOWERINGS.update(any=partial(_truth, "max"), all=partial(_truth, "min"))
 # Matrix products
 
 
-@_lowers("mm.default", "mm.out", "bmm.default", "bmm.out")
-def _product(plan: Plan, out: Tensor, left: Tensor, right: Tensor) -> None:
-    product(plan, out, left, right)
+LOWERINGS.update(dict.fromkeys(["mm.default", "mm.out", "bmm.default", "bmm.out"], product))
 
 
 @_lowers("addmm.default", "baddbmm.default")
 def _affine(
     plan: Plan, out: Tensor, bias: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float
 ) -> None:
-    _require(beta == alpha == 1)
+    needs(beta == alpha == 1)
     product(plan, out, left, right, bias)
 
 
@@ -361,13 +343,13 @@ def _affine(
 
 def _along(index: Tensor, dim: int, like: Tensor) -> Tensor:
     """A vector of indices for one axis, repeated over the others."""
-    _require(like.ndim)
+    needs(like.ndim)
     return index.view([-1 if axis == dim % like.ndim else 1 for axis in range(like.ndim)]).expand(like.shape)
 
 
 @_lowers("gather")
 def _gather(plan: Plan, out: Tensor, table: Tensor, dim: int, index: Tensor, *_: Any) -> None:
-    _require(table.ndim and index.ndim)
+    needs(table.ndim and index.ndim)
     loops.indexed(plan, "get", table, dim % table.ndim, index, out)
 
 
@@ -378,7 +360,7 @@ def _index_select(plan: Plan, out: Tensor, table: Tensor, dim: int, index: Tenso
 
 def _scatter(how: str, plan: Plan, out: Tensor, table: Tensor, dim: int, index: Tensor, values: Any) -> None:
     values = values if isinstance(values, Tensor) else plan.constant(values, out.dtype).expand(index.shape)
-    _require(out.ndim and index.ndim and values.ndim)
+    needs(out.ndim and index.ndim and values.ndim)
     if not out.is_set_to(table):
         copy(plan, out, table)
     loops.indexed(plan, how, out, dim % out.ndim, index, values[tuple(map(slice, index.shape))])
@@ -392,18 +374,18 @@ LOWERINGS["scatter_add"] = partial(_scatter, "add")
 def _index_add(
     plan: Plan, out: Tensor, table: Tensor, dim: int, index: Tensor, rows: Tensor, alpha: float
 ) -> None:
-    _require(alpha == 1)
+    needs(alpha == 1)
     _scatter("add", plan, out, table, dim, _along(index, dim, rows), rows)
 
 
 def _one_index(how: str, plan: Plan, table: Tensor, indices: list[Any], values: Tensor, wraps: bool) -> None:
     """For `table[:, :, index]`, where `index` has any shape."""
     *skipped, index = indices
-    _require(index is not None and all(x is None for x in skipped) and table.numel() and index.numel())
+    needs(index is not None and all(x is None for x in skipped) and table.numel() and index.numel())
     dim = len(skipped)
     before, after = table.shape[:dim], table.shape[dim + 1 :]
     shape = (*before, *index.shape, *after)
-    _require(values.ndim <= len(shape))
+    needs(values.ndim <= len(shape))
     # The table gets an axis for each of the index's, of which the first is the one that is indexed.
     index = index[None] if not index.ndim else index
     values = values.expand(shape).view(*before, *index.shape, *after)
@@ -436,7 +418,7 @@ def _embedding(plan: Plan, out: Tensor, table: Tensor, index: Tensor, *_: Any) -
 def _embedding_backward(
     plan: Plan, out: Tensor, g: Tensor, index: Tensor, _: int, skip: int, scale: bool
 ) -> None:
-    _require(skip < 0 and not scale)
+    needs(skip < 0 and not scale)
     copy(plan, out, 0)
     _one_index("add", plan, out, [index], g, False)
 
@@ -445,26 +427,13 @@ def _embedding_backward(
 
 
 def _for_each(lowering: Lowering, plan: Plan, outs: list[Tensor], *arguments: Any) -> None:
-    _require(all(not isinstance(x, Tensor) or not x.ndim for x in arguments))
+    needs(all(not isinstance(x, Tensor) or not x.ndim for x in arguments))
     for i, out in enumerate(outs):
         lowering(plan, out, *(x[i] if isinstance(x, list | tuple) else x for x in arguments))
 
 
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "lerp",
-    "addcmul",
-    "addcdiv",
-    "sqrt",
-    "neg",
-    "copy",
-    "zero",
-    "norm",
-):
-    LOWERINGS[f"_foreach_{_name}"] = partial(_for_each, LOWERINGS[_name])
+_WITH_LISTS = "add sub mul div lerp addcmul addcdiv sqrt neg copy zero norm"
+LOWERINGS.update({f"_foreach_{name}": partial(_for_each, LOWERINGS[name]) for name in _WITH_LISTS.split()})
 
 
 @_lowers("_fused_adam")
@@ -472,10 +441,10 @@ def _adam(plan: Plan, outs: Any, weights: list[Tensor], *arguments: Any) -> None
     gradients, means, squares, _, counts, lr, beta1, beta2, decay, eps, amsgrad, ascends, scale, skip = (
         arguments
     )
-    _require(outs is weights and min(beta1, beta2) > 0 and not (decay or amsgrad or ascends) and skip is None)
-    _require(eps >= 1e-11)  # The formula takes tiny moments for 0, and only `eps` hides that.
+    needs(outs is weights and min(beta1, beta2) > 0 and not (decay or amsgrad or ascends) and skip is None)
+    needs(eps >= 1e-11)  # The formula takes tiny moments for 0, and only `eps` hides that.
     for *state, count in zip(weights, gradients, means, squares, counts, strict=True):
-        _require(all(x.dtype == torch.float32 for x in state))
+        needs(all(x.dtype == torch.float32 for x in state))
         shared = [plan.temporary(()) for _ in range(3)]
         inputs = [count, lr, math.log(beta1), math.log(beta2), 1 if scale is None else scale]
         loops.elementwise(plan, formulas.adam_corrections, shared, inputs, [torch.float32] * 5)
@@ -487,7 +456,7 @@ def _adam(plan: Plan, outs: Any, weights: list[Tensor], *arguments: Any) -> None
 
 
 def _decomposed(function: Callable[..., Any], plan: Plan, outs: Any, *arguments: Any) -> None:
-    _require(all(x.numel() and x.is_floating_point() for x in tensors_in(arguments)))
+    needs(all(x.numel() and x.is_floating_point() for x in tensors_in(arguments)))
     with torch.inference_mode(False):
         arguments = map_tensors(_seen_by_autograd, arguments)
         with Log() as log:
@@ -497,9 +466,7 @@ def _decomposed(function: Callable[..., Any], plan: Plan, outs: Any, *arguments:
     made = {memory_of(x) for operation in log.operations for x in tensors_in(operation.result)}
     pairs = [(outs, results)] if isinstance(outs, Tensor) else zip(outs, results, strict=True)
     for out, result in pairs:
-        if out is not None and memory_of(result) in made and plan.can_rename(out, result):
-            plan.rename(out, result)
-        elif out is not None:
+        if out is not None and not (memory_of(result) in made and plan.try_rename(out, result)):
             copy(plan, out, result)
 
 

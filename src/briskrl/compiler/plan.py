@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from briskrl.compiler.llvm import NoLowering, Processor, Recipe
+from briskrl.compiler.llvm import NoLowering, Processor, Recipe, needs
 from briskrl.compiler.recording import Operation, memory_of
 
 
@@ -42,10 +42,8 @@ class Plan:
         self._operation = operation
         try:
             lowering(self, operation)
-        except (
-            NoLowering,
-            RuntimeError,
-        ):  # The latter is torch's, if the operands fit no view that is needed.
+        except (NoLowering, RuntimeError):
+            # The latter is torch's, if the operands fit no view that is needed.
             del self.stages[count:]
             while len(self.renamed) > renamed:
                 self.renamed.popitem()
@@ -71,8 +69,7 @@ class Plan:
     def constant(self, number: Any, dtype: torch.dtype) -> Tensor:
         key = repr(number), dtype
         if key not in self.constants:
-            if not isinstance(number, int | float) or (isinstance(number, int) and abs(number) >= 2**63):
-                raise NoLowering
+            needs(isinstance(number, float) or (isinstance(number, int) and abs(number) < 2**63))
             exact = torch.float64 if isinstance(number, float) else torch.int64
             self.constants[key] = torch.tensor(number, dtype=exact).to(dtype)
         return self.constants[key]
@@ -84,14 +81,12 @@ class Plan:
     def temporary(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype)
 
-    def can_rename(self, new: Tensor, old: Tensor) -> bool:
-        """Whether `new` is fresh from the present operation, and is laid out as `old` is."""
+    def try_rename(self, new: Tensor, old: Tensor) -> bool:
+        """Lets `new` lie where `old` does, which spares a copy, if it is fresh and is laid out as `old` is."""
         layouts = [(x.shape, x.stride(), x.dtype, x.storage_offset()) for x in (new, old)]
-        return not self._operation.changed and layouts[0] == layouts[1]
-
-    def rename(self, new: Tensor, old: Tensor) -> None:
-        """Lets `new` lie where `old` does, which spares a copy."""
-        self.renamed[memory_of(new)] = self.block(old)
+        if fits := not self._operation.changed and layouts[0] == layouts[1]:
+            self.renamed[memory_of(new)] = self.block(old)
+        return fits
 
     def block(self, tensor: Tensor) -> int:
         return self.renamed.get(memory := memory_of(tensor), memory)

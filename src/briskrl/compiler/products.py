@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from briskrl.compiler.llvm import Code, NoLowering, Vector
+from briskrl.compiler.llvm import Code, Vector, needs
 from briskrl.compiler.loops import Formula, Lanes, Operand, copy
 from briskrl.compiler.plan import Call, Plan
 
@@ -34,8 +34,7 @@ def product(
     """`output = then(bias + left @ right, *others)`, for matrices or batches of them. `others` are like `output`."""
     work = output.numel() * left.shape[-1]
     fits = 0 < work <= _MOST_PRODUCTS and (left.shape[-1] <= _MOST_TERMS or work < _FEW_PRODUCTS)
-    if output.dtype != torch.float32 or not fits:
-        raise NoLowering
+    needs(output.dtype == torch.float32 and fits)
     bias = (plan.constant(0, torch.float32) if bias is None else bias).expand(output.shape)
     output, left, right, bias, *others = (
         x if x.ndim == 3 else x[None] for x in (output, left, right, bias, *others)
@@ -43,8 +42,7 @@ def product(
     # Lanes run along the result's rows, so for a narrow result the transposed product may be cheaper.
     if _cost(plan, output.mT, left.mT) < _cost(plan, output, right):
         output, left, right, bias, *others = (x.mT for x in (output, right, left, bias, *others))
-    if not all(map(_is_dense, others)):
-        raise NoLowering
+    needs(all(map(_is_dense, others)))
     result = output if _is_dense(output) else plan.temporary(output.shape)
     if not _is_dense(bias) and bias.stride(2):
         copy(plan, result, bias)
@@ -127,6 +125,14 @@ def _tiles(lanes: int, then: Formula | None, left: Tensor, right: Tensor, *cells
         yield Call((*recipe, then, len(others)), words)
 
 
+def _at(code: Code, tensor: list[str], *indices: Any) -> str:
+    """The address of an element, where `tensor` is an address and then strides."""
+    address = tensor[0]
+    for index, stride in zip(indices, tensor[1:], strict=True):
+        address = code.offset(address, index, stride)
+    return address
+
+
 def _write_tiles(
     code: Code,
     height: int,
@@ -141,14 +147,8 @@ def _write_tiles(
     left, right, result, bias, *others = (code.words(4) for _ in range(4 + extra))
     lanes = [Lanes(code, width)] * (vectors - ragged) + [Lanes(code, width, rest)] * ragged
 
-    def at(tensor: list[str], *indices: Any) -> str:
-        address = tensor[0]
-        for index, stride in zip(indices, tensor[1:], strict=True):
-            address = code.offset(address, index, stride)
-        return address
-
     def cells(tensor: list[str], dense: bool) -> Iterator[tuple[Lanes, str]]:
-        address = at(tensor, matrix, panel, row)
+        address = _at(code, tensor, matrix, panel, row)
         for _ in range(height):
             yield from ((lanes[v], code.offset(address, 4 * width * v * dense)) for v in range(vectors))
             address = code.offset(address, tensor[3])
@@ -156,8 +156,8 @@ def _write_tiles(
     with code.loop(count) as matrix, code.loop(panels) as panel, code.loop(rows, height) as row:
         kind = _ROW if dense_bias else _SCALAR
         totals = [code.variable(each.load(kind, address)) for each, address in cells(bias, dense_bias)]
-        starts = [at(left, matrix, code.offset(row, r), 0) for r in range(height)]
-        first = at(right, matrix, panel, 0)
+        starts = [_at(code, left, matrix, code.offset(row, r), 0) for r in range(height)]
+        first = _at(code, right, matrix, panel, 0)
         with code.loop(terms) as k:
             line, along = code.offset(first, k, right[3]), code.emit(f"mul i64 {k}, {left[3]}")
             factors = [lanes[v].load(_ROW, code.offset(line, 4 * width * v)) for v in range(vectors)]
@@ -186,7 +186,7 @@ def _pack(lanes: int, packed: Tensor, source: Tensor) -> Iterator[Call]:
 
 
 def _write_pack(code: Code, height: int, width: int) -> None:
-    sizes, (to, *to_strides), (of, *of_strides) = code.words(4), code.words(5), code.words(5)
+    sizes, packed, source = code.words(4), code.words(5), code.words(5)
     lanes = Lanes(code, width)
     with (
         code.loop(sizes[0]) as matrix,
@@ -194,13 +194,10 @@ def _write_pack(code: Code, height: int, width: int) -> None:
         code.loop(sizes[2], height) as row,
         code.loop(sizes[3], width) as column,
     ):
-        for index, to_stride, of_stride in zip(
-            (matrix, panel, row, column), to_strides, of_strides, strict=True
-        ):
-            to, of = code.offset(to, index, to_stride), code.offset(of, index, of_stride)
-        lines = [lanes.load(_ROW, code.offset(of, i, of_strides[3])) for i in range(height)]
+        to, of = (_at(code, x, matrix, panel, row, column) for x in (packed, source))
+        lines = [lanes.load(_ROW, code.offset(of, i, source[4])) for i in range(height)]
         for i, line in enumerate(_transposed(lines) if height > 1 else lines):
-            lanes.store(line, _ROW, code.offset(to, i, to_strides[2]))
+            lanes.store(line, _ROW, code.offset(to, i, packed[3]))
 
 
 def _transposed(lines: list[Vector]) -> list[Vector]:

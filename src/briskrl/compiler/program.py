@@ -112,7 +112,6 @@ class Program:
         memory.numpy().fill(0)  # Torch would start its threads for that.
         storage = memory.untyped_storage()
         self._places.update({block: (storage, start) for block, start in starts.items()})
-        self.nbytes = end
 
     def _locate(self, tensor: Tensor) -> Any:
         """The tensor in this program's memory, or a `_View` if it is part of an input."""
@@ -186,7 +185,7 @@ class Program:
             arguments = [numbering, run_table, table(calls), mail, self._threads, fork, thread]
             return pairs_of([Call((threads.write_fork,), arguments)])
 
-        run_table = kernels[_write_table,]
+        run_table = self._run_table = kernels[_write_table,]
         self._mail = torch.zeros(self._threads, threads.MAILBOX_BYTES, dtype=torch.uint8)
         mail = self._mail.data_ptr()
         groups = [list(group) for _, group in groupby(stages, lambda stage: bool(stage.shares))]
@@ -205,7 +204,6 @@ class Program:
         self._words = np.array(words, np.int64)
         self._words[own] += (base := self._words.ctypes.data)
         self._parts = [int(base + part) if type(part) is _Place else part for part in parts]
-        self._run_table = run_table
 
 
 def _draws_first(operations: Sequence[Operation]) -> list[Operation]:

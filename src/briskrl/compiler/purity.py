@@ -41,45 +41,54 @@ _OTHERS = [
     np.clip,
     np.prod,
     np.ndarray,
+    torch.Size,
+    torch.device,
+    torch.dtype,
+    torch._C.TensorBase,
+    torch._C._FunctionBase,
+    types.UnionType,
 ]
-_TORCH_TYPES = [torch.Size, torch.device, torch.dtype, torch._C.TensorBase, torch._C._FunctionBase]
 _PURE = {
     *map(id, (getattr(builtins, name) for name in _BUILTINS.split())),
     *map(id, (getattr(torch, name) for name in _TORCH_QUESTIONS.split())),
-    *map(id, [*_OTHERS, *_TORCH_TYPES, types.UnionType]),
+    *map(id, _OTHERS),
 }
-_PURE_MODULES = {"math", "itertools", "_operator", "torch._C._nn", "torch._C._linalg", "torch._C._special"}
-_PURE_MODULES |= {"torch._C._fft"}
+_PURE_MODULES = {
+    "math",
+    "itertools",
+    "_operator",
+    "torch._C._nn",
+    "torch._C._linalg",
+    "torch._C._special",
+    "torch._C._fft",
+}
 # Objects that never change, and lead to nothing that does.
 CONSTANTS: tuple[type, ...] = (
-    *(
-        type(None),
-        type(...),
-        type(NotImplemented),
-        range,
-        slice,
-        enum.Enum,
-        types.UnionType,
-        types.GenericAlias,
-    ),
-    *(
-        np.dtype,
-        np.ufunc,
-        torch.dtype,
-        torch.device,
-        torch.layout,
-        torch.memory_format,
-        torch.finfo,
-        torch.iinfo,
-    ),
-    *(
-        types.MethodDescriptorType,
-        types.WrapperDescriptorType,
-        types.GetSetDescriptorType,
-        operator.itemgetter,
-    ),
-    *(types.ClassMethodDescriptorType, types.MemberDescriptorType, type(dis.Positions.lineno)),
-    *(torch._ops.OpOverload, torch._ops.OpOverloadPacket),
+    type(None),
+    type(...),
+    type(NotImplemented),
+    range,
+    slice,
+    enum.Enum,
+    types.UnionType,
+    types.GenericAlias,
+    np.dtype,
+    np.ufunc,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+    torch.finfo,
+    torch.iinfo,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.GetSetDescriptorType,
+    operator.itemgetter,
+    types.ClassMethodDescriptorType,
+    types.MemberDescriptorType,
+    type(dis.Positions.lineno),
+    torch._ops.OpOverload,
+    torch._ops.OpOverloadPacket,
 )
 
 # Methods that get at a tensor's values, or a generator's state, without any operator that a recording would see.

@@ -236,10 +236,10 @@ class Recording(Log):
 def _views_other_memory(operator: Any, args: Any) -> bool:
     if operator._opname not in ("as_strided", "as_strided_"):
         return False
-    return len(args) > 3 or _extent(*args[1:3]) > _extent(args[0].shape, args[0].stride())
+    return len(args) > 3 or last_offset(*args[1:3]) > last_offset(args[0].shape, args[0].stride())
 
 
-def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+def last_offset(shape: Sequence[int], strides: Sequence[int]) -> int:
     return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=False))
 
 

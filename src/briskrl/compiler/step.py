@@ -19,13 +19,11 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from briskrl import tree
-from briskrl.compiler import choosing
-from briskrl.compiler.arguments import Arguments
-from briskrl.compiler.calling import MISS
+from briskrl.compiler.calling import MISS, Arguments
 from briskrl.compiler.guards import Guard
 from briskrl.compiler.recording import Refusal, is_ordinary
 from briskrl.compiler.trial import Trial, active
-from briskrl.compiler.versions import Native, Version, to_arrays
+from briskrl.compiler.versions import NO_GRAPHS, Native, Version, off_cpu, on_cpu, to_arrays
 from briskrl.compiler.watching import Transparent, describe
 from briskrl.devices import to_torch
 
@@ -46,9 +44,8 @@ _WATCHERS = (
     torch._C._are_functorch_transforms_active,
     torch._C._is_tracing,
     torch.is_anomaly_enabled,
-    partial(
-        getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", bool), False
-    ),  # which older torch lacks
+    # Older versions of torch lack this one.
+    partial(getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", bool), False),
 )
 _MODES = torch.is_grad_enabled, torch.is_inference_mode_enabled
 _TORCH_STATE = *_WATCHERS, *_MODES, torch.get_num_threads, torch.get_default_dtype
@@ -254,15 +251,14 @@ class Step(Transparent):
             self._keep(key, Version(trial, _TOO_LARGE))
             return _PLAIN
         self._unsettled = self._unsettled + 1 if refusal and trial.may_settle else 0
-        on_cpu = all(x.is_cpu for x in (*trial.inputs, *trial.recording.outside()))
         if refusal and 0 < self._unsettled <= _FIRST_CALLS:
             self._latest = refusal
         elif refusal:
             self._keep(key, Version(trial, refusal))
-        elif not on_cpu:
-            self._keep(key, choosing.off_cpu(trial, call, self.cuda_graphs or _RUN.get()[1]))
+        elif not all(x.is_cpu for x in (*trial.inputs, *trial.recording.outside())):
+            self._keep(key, off_cpu(trial, call, self.cuda_graphs or _RUN.get()[1]))
         else:
-            version = self._keep(key, choosing.on_cpu(trial, call, self._numbers, self._changing))
+            version = self._keep(key, on_cpu(trial, call, self._numbers, self._changing))
             if version.refusal:
                 return _PLAIN
             version.holds()  # which gives it the numbers
@@ -325,7 +321,7 @@ def _unfit(arguments: Arguments, graphs: bool) -> Refusal | None:
         return Refusal(
             "it", "is given a tensor that needs a gradient, or is sparse or complex", "Pass it detached"
         )
-    return None if all(x.is_cpu or (x.is_cuda and graphs) for x in arguments.tensors) else choosing.NO_GRAPHS
+    return None if all(x.is_cpu or (x.is_cuda and graphs) for x in arguments.tensors) else NO_GRAPHS
 
 
 def _torch_is_watching() -> bool:

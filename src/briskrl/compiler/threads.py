@@ -44,7 +44,8 @@ def write_fork(code: Code) -> None:
     with code.loop(threads) as i:
         _store(code, code.offset(mail, i, MAILBOX_BYTES), 0)
     code.call_address(fork, thread, code.emit("ptrtoint ptr %words to i64"), threads, "0")
-    code.fail_if("icmp eq i64 0, 0", _load(code, mail))  # The first mailbox takes the table's status.
+    # The first mailbox takes the table's status.
+    code.fail_if("icmp eq i64 0, 0", code.load_shared(mail))
 
 
 def write_thread(code: Code) -> None:
@@ -57,7 +58,7 @@ def write_thread(code: Code) -> None:
         code.fail_if("icmp eq i64 0, 0", "0")
     mailbox = code.offset(mail, number, MAILBOX_BYTES)
     with code.loop(str(2**63 - 1)):
-        _wait_for(code, mailbox)
+        code.wait_for(mailbox)
         offer = _take(code, mailbox)
         code.fail_if(f"icmp eq i64 {offer}, {_STOP}", "0")
         with code.when(f"icmp ne i64 {offer}, 0"):
@@ -78,20 +79,12 @@ def write_share(code: Code) -> None:
         with code.when(f"icmp ne i64 {offer}, 0"):
             code.call_address(run_table, offer)
         with code.when(f"icmp eq i64 {offer}, 0"):
-            _wait_for(code, code.offset(mailbox, _DONE))
+            code.wait_for(code.offset(mailbox, _DONE))
 
 
 def _store(code: Code, address: str, word: str | int) -> None:
     code.do(f"store atomic i64 {word}, ptr {code.pointer(address)} release, align 8")
 
 
-def _load(code: Code, address: str) -> str:
-    return code.emit(f"load atomic i64, ptr {code.pointer(address)} acquire, align 8")
-
-
 def _take(code: Code, address: str) -> str:
     return code.emit(f"atomicrmw xchg ptr {code.pointer(address)}, i64 0 acq_rel")
-
-
-def _wait_for(code: Code, address: str) -> None:
-    code.spin_while(lambda: f"icmp eq i64 {_load(code, address)}, 0")

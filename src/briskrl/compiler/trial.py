@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
-from briskrl.compiler.arguments import Arguments, Copies, is_number, members_of, parts_of
+from briskrl.compiler.calling import Arguments, Copies, is_number, members_of, parts_of
 from briskrl.compiler.guards import MISSING, VALUES, Guard, TensorState
 from briskrl.compiler.numbers import Number, Numbers, Substitutions
 from briskrl.compiler.recording import Recording, Refusal, memory_of

@@ -1,20 +1,24 @@
-"""The ways in which a function can run. Each holds for as long as its guards do."""
+"""The ways in which a function can run, and the choice among them. Each holds for as long as its guards do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from briskrl.compiler.arguments import Arguments, Copies, maker, members_of, parts_of
-from briskrl.compiler.calling import Source
+from briskrl.compiler.calling import Arguments, Copies, Source, maker, members_of, parts_of
 from briskrl.compiler.graphs import Graphed
 from briskrl.compiler.guards import Guards, TensorState, layout_check
 from briskrl.compiler.numbers import Number
 from briskrl.compiler.program import Program, bind
 from briskrl.compiler.recording import Refusal, memory_of
 from briskrl.compiler.trial import Trial
+
+_ALWAYS_CHANGING = "progress"  # `train` sets this attribute of an algorithm before every round.
+# Torch avoids these in a second trial, and a step must not round differently once one of its numbers has changed.
+_FUSED = "aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention"
+NO_GRAPHS = Refusal("it", "runs on a GPU, where a step is only compiled with cuda_graphs=True", "")
 
 
 class Version:
@@ -148,6 +152,72 @@ class Native(Version):
         )
 
 
+def off_cpu(trial: Trial, call: tuple[Any, Any], graphs: bool) -> Version:
+    if not graphs:
+        return Version(trial, NO_GRAPHS)
+    if trial.recording.reads_values or trial.recording.literals or trial.arguments.generators:
+        line = trial.recording.reads_values or "it"
+        return Version(
+            trial, Refusal(line, "moves values between Python and the GPU", "Keep them in tensors")
+        )
+    return Graph(trial, call)
+
+
+def on_cpu(trial: Trial, call: tuple[Any, Any], given: dict[int, Any], changed: Container[Any]) -> Version:
+    """Undoes the trial. A second one, with the numbers whose guards have `changed` as inputs, may do better."""
+    numbers = [guard for guard in trial.guards if guard.is_number]
+    certain = [guard for guard in numbers if guard.name == _ALWAYS_CHANGING]
+    changing = certain + [guard for guard in numbers if guard.place in changed and guard not in certain]
+    fused = any(str(operation).startswith(_FUSED) for operation in trial.recording.operations)
+    if not (changing or fused or trial.recording.reads_values or trial.unexplained_literals):
+        return _lowered(trial)
+    trial.undo()
+    for sources in [changing, certain] if changing != certain else [certain]:
+        second = Trial(trial.function, call, given, False, sources)
+        try:
+            second.run()
+            failed = (
+                second.watcher.refusal
+                or second.numbers.escaped
+                or second.watcher.lines != trial.watcher.lines
+            )
+        except Exception:
+            failed = True
+        except BaseException:
+            second.undo()
+            raise
+        if not (failed or second.recording.reads_values or second.unexplained_literals):
+            return _lowered(second)
+        second.undo()
+    for guard in changing:
+        del trial.watcher.guards[guard.place]
+    if line := second.recording.reads_values:
+        refusal = Refusal(
+            line, "reads a tensor's value in Python", "Keep it a tensor, and choose with torch.where"
+        )
+    elif second.watcher.refusal:
+        refusal = second.watcher.refusal
+    elif failed and certain:
+        problem = f"needs {_ALWAYS_CHANGING}, which keeps changing, as a Python number"
+        refusal = Refusal(
+            second.watcher.last_line(), problem, "Work the result out outside the step, and pass it in"
+        )
+    else:
+        line = second.watcher.last_line() if failed else trial.recording.literal_line
+        refusal = Refusal(line, "turns tensors into Python numbers", "Use torch.stack, or keep them tensors")
+    return Version(trial, refusal)
+
+
+def _lowered(trial: Trial) -> Version:
+    try:
+        return Native(trial)
+    except Exception as error:
+        trial.undo()
+        return Version(
+            trial, Refusal("it", f"met an error in the compiler ({error!r})", "Please report this")
+        )
+
+
 def _may_have_grad(state: TensorState) -> bool:
     tensor = state.tensor
     has_one = state.grad is not None or tensor.grad is not None
@@ -176,9 +246,8 @@ def _fresh(source: Source, result: Any, as_arrays: bool) -> str:
         return f"{source.name(result.compute)}()" if type(result) is Number else source.name(result)
     if not isinstance(place := result.place, Tensor) or _unknown_to_numpy(place.dtype):
         return f"{source.name(bind)}({source.name(place)}, inputs).clone()" + ".numpy()" * as_arrays
-    copy = source.name(
-        np.from_dlpack(place).copy
-    )  # After `.numpy()`, a user's tensor could never be resized.
+    # After `.numpy()`, a user's tensor could never be resized.
+    copy = source.name(np.from_dlpack(place).copy)
     return f"{copy}()" if as_arrays else f"{source.name(torch.from_numpy)}({copy}('K'))"
 
 
