@@ -1096,7 +1096,7 @@ def test_a_step_inside_another_becomes_part_of_it():
     inner = briskrl.jit(lambda x: x * config.scale)
     outer = briskrl.jit(lambda x: counter.add(inner(x)), strict=True)
     assert [outer(torch.ones(1)) for config.scale in (1.0, 1.0, 5.0)] == [1, 2, 7]
-    assert "not been compiled" in inner.explain()
+    assert "inside another step" in inner.explain()
 
 
 def test_a_step_inside_a_function_that_cannot_be_compiled_is_compiled_by_itself():

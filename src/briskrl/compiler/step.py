@@ -147,7 +147,7 @@ class Step(Transparent):
         lines += [f"Plain torch, because {self._latest}"] if self._latest else []
         return (
             "\n".join(lines)
-            or "It has not been called, or only with jit turned off or under a mode such as autocast."
+            or "It has not been called, or only inside another step, with jit off or under a mode such as autocast."
         )
 
     def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], as_arrays: bool) -> Any:
