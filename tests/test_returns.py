@@ -88,6 +88,22 @@ def test_estimators_equal_their_definitions_with_a_gamma_for_each_step(steps, se
     np.testing.assert_equal(inputs, tuple(before))
 
 
+def test_vtrace_cuts_both_its_advantage_and_its_target_by_lambda():
+    # The ratios are 1/2 and 1. The last error is 4, and the first is 1 + 0.5 * 2 = 2.
+    steps = [1, 6], [0, 2], [2, 0], [False, True], [False, False]
+    advantage, target = returns.vtrace(*steps, log_ratio=np.log([0.5, 1]), gamma=0.5, lam=0.5)
+    assert advantage.tolist() == [0.5 * (2 + 0.25 * 4), 4] and target.tolist() == [1.5, 6]
+
+
+@pytest.mark.parametrize("lam", [0, 0.7, np.linspace(0, 1, 20)])
+def test_on_policy_vtrace_is_gae(lam):
+    *steps, log_ratio = random_inputs((20, 3))
+    steps[1][1:] = np.where((steps[3] | steps[4])[:-1], steps[1][1:], steps[2][:-1])
+    np.testing.assert_allclose(
+        returns.vtrace(*steps, log_ratio=0 * log_ratio, lam=lam), returns.gae(*steps, lam=lam)
+    )
+
+
 def test_a_nan_stays_out_of_terminated_steps_and_earlier_episodes():
     reward, value, next_value, terminated, truncated, log_ratio = random_inputs((20, 3))
     next_value[terminated] = np.nan
@@ -167,6 +183,12 @@ def test_bad_inputs_are_refused_by_name():
         returns.td0(zeros, zeros, zeros[0])
     with pytest.raises(ValueError, match="gamma must be from 0 to 1, not nan"):
         returns.td0(zeros, zeros, zeros, gamma=np.nan)
+    with pytest.raises(ValueError, match=r"gamma must be from 0 to 1, not -1.0 at \[2\]"):
+        returns.gae(zeros, zeros, zeros, zeros, zeros, gamma=[1, 0, -1, 0.5])
+    with pytest.raises(ValueError, match=r"lam must be from 0 to 1, not nan at \[0, 0\]"):
+        returns.td_lambda(zeros, zeros, zeros, zeros, lam=zeros + np.nan)
+    with pytest.raises(ValueError, match="max_c must be at least 0, not -1"):
+        returns.vtrace(zeros, zeros, zeros, zeros, zeros, log_ratio=zeros, max_c=-1)
     with pytest.raises(ValueError, match="leading axis"):
         returns.td0(1, 1, NO)
 

@@ -104,8 +104,13 @@ def vtrace(
     `rho = min(ratio, max_rho)`, `c = lam * min(ratio, max_c)`, and `delta` and the ends of episodes as in `gae`:
 
         target[t] - value[t] = rho[t] * delta[t] + gamma * c[t] * (target[t + 1] - value[t + 1])
-        advantage[t] = rho[t] * (reward[t] + gamma * target[t + 1] - value[t])
+        advantage[t] = rho[t] * (delta[t] + gamma * lam * (target[t + 1] - value[t + 1]))
+
+    With `lam=1` that is the paper's advantage. With any `lam`, and ratios of 1, both results are those of `gae`.
     """
+    for name, limit in {"max_rho": max_rho, "max_c": max_c}.items():
+        if not np.all(limit >= 0):
+            raise ValueError(f"{name} must be at least 0, not {limit}.")
     like, (value, next_value, reward, terminated, truncated, log_ratio, gamma, lam) = _align(
         value=value,
         next_value=next_value,
@@ -122,7 +127,9 @@ def vtrace(
     decay = gamma * lam * ratio.clip(max=max_c)
     target = value + _sum_errors(rho * reward, rho * value, next_value, terminated, done, rho * gamma, decay)
     next_target = np.where(done, next_value, np.concatenate([target[1:], next_value[-1:]]))
-    advantage = rho * (td0(reward, next_target, terminated, gamma=gamma) - value)
+    if np.any(lam != 1):
+        next_target = lam * next_target + (1 - lam) * next_value
+    advantage = rho * (reward + gamma * np.where(terminated, 0, next_target) - value)
     return _to(like, advantage), _to(like, target)
 
 
@@ -218,8 +225,13 @@ def _align(**inputs: Array) -> tuple[Any, list[Array]]:
         if dtype is None:
             dtype = np.promote_types(np.asarray(data).dtype, np.float32)
         array = inputs[name] = np.asarray(data, bool if name in ("terminated", "truncated") else dtype)
-        if array.ndim or name not in ("gamma", "lam"):
+        if name not in ("gamma", "lam"):
             shapes.add(array.shape)
+        elif array.ndim:
+            shapes.add(array.shape)
+            if not (array.min(initial=0) >= 0 and array.max(initial=1) <= 1):
+                at = np.argwhere(~((array >= 0) & (array <= 1)))[0].tolist()
+                raise ValueError(f"{name} must be from 0 to 1, not {array[*at]} at {at}.")
         elif not 0 <= data <= 1:
             raise ValueError(f"{name} must be from 0 to 1, not {data}.")
     if () in shapes:
