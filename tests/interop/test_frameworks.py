@@ -127,3 +127,99 @@ def test_torchrl_specs_match_nested_spaces():
 def test_only_our_pool_can_be_adapted():
     with pytest.raises(TypeError, match="make_vec"):
         briskrl.as_sb3(gym.make_vec("CartPole-v1"))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_stable_baselines3_gets_the_attributes_and_errors_of_its_own_vector_environment(workers):
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    makers = [partial(Counter, length) for length in (2, 3, 4)]
+    with closing(briskrl.as_sb3(briskrl.make_vec(makers, workers=workers))) as ours:
+        for envs in (DummyVecEnv(makers), ours):
+            assert envs.get_attr("length", -1) == [4]
+            envs.set_attr("length", 7, indices=[-2])
+            assert envs.get_attr("length", (-1, 0, 1)) == [4, 2, 7]
+            assert envs.env_method("observe", indices=-1) == [-100]
+            for call in (envs.get_attr, envs.env_method):
+                with pytest.raises(AttributeError, match="width"):
+                    call("width")
+            with pytest.raises(IndexError):
+                envs.set_attr("length", 9, indices=3)
+            assert envs.get_attr("length") == [2, 7, 4]
+
+
+@pytest.mark.parametrize(("workers", "seed"), [(0, 3), (1, np.array([7, 5, 9]))])
+def test_tianshou_collects_what_it_does_from_its_own_vector_environment_after_seed(workers, seed):
+    from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
+    from tianshou.data import Collector, VectorReplayBuffer
+    from tianshou.env import DummyVectorEnv
+    from tianshou.utils.net.common import Net
+
+    def collected(envs, seed):
+        policy = DiscreteQLearningPolicy(
+            model=Net(state_shape=4, action_shape=2), action_space=envs.action_space[0]
+        )
+        collector = Collector(policy, envs, VectorReplayBuffer(900, 3))
+        seeds = envs.seed(seed)
+        collector.collect(n_episode=5, random=True, reset_before_collect=True)
+        batch, _ = collector.buffer.sample(0)
+        return seeds, batch.obs, batch.act, batch.obs_next
+
+    expected = collected(DummyVectorEnv([partial(gym.make, "CartPole-v1")] * 3), np.array(seed).tolist())
+    with closing(briskrl.as_tianshou(briskrl.make_vec("CartPole-v1", 3, workers=workers))) as envs:
+        np.testing.assert_equal(collected(envs, seed), expected)
+        with pytest.raises(AttributeError, match="width"):
+            envs.get_env_attr("width")
+
+
+class Echo(gym.Env):
+    """Observes its last action."""
+
+    def __init__(self, space):
+        self.observation_space = self.action_space = space
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return action, 0.0, False, False, {}
+
+
+@pytest.mark.parametrize("ids", [[2, 0], [-1], [0, 1, 2]])
+@pytest.mark.parametrize("form", [list, np.array])
+@pytest.mark.parametrize("nested", [False, True])
+def test_tianshou_steps_any_environments_with_an_action_for_each(ids, form, nested):
+    space = gym.spaces.Dict(arm=gym.spaces.Discrete(9)) if nested else gym.spaces.Discrete(9)
+    actions = [{"arm": 5 + i} if nested else 5 + i for i in ids]
+    with closing(briskrl.as_tianshou(briskrl.make_vec(partial(Echo, space), 3, workers=0))) as envs:
+        envs.reset()
+        obs, *_, infos = envs.step(form(actions), ids)
+        assert obs.tolist() == actions and [info["env_id"] for info in infos] == [i % 3 for i in ids]
+        with pytest.raises(ValueError, match="one action for each"):
+            envs.step(form(actions * 2), ids)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchrl_steps_some_environments_as_it_does_its_own(workers):
+    from torchrl.envs import GymWrapper, SerialEnv
+
+    def made(length):
+        return gym.wrappers.FlattenObservation(Counter(length))
+
+    def played(env):
+        episodes = env.rollout(9, break_when_any_done=False, break_when_all_done=True)["next"]
+        start = env.reset()
+        step = env.rand_step(start.clone().set("_step", torch.tensor([False, True])))["next"]
+        return [
+            (episodes["observation"] - episodes["observation"][:, :1]).flatten(1).tolist(),
+            episodes["done"].flatten(1).tolist(),
+            (step["observation"] - start["observation"]).flatten().tolist(),
+            step["reward"].flatten().tolist(),
+        ]
+
+    expected = [[[0, 1, 1, 1], [0, 1, 2, 3]], [[0, 1, 1, 1], [0, 0, 0, 1]], [0, 1], [0, 1]]
+    theirs = SerialEnv(2, [lambda n=n: GymWrapper(made(n), categorical_action_encoding=True) for n in (2, 4)])
+    ours = briskrl.as_torchrl(briskrl.make_vec([partial(made, 2), partial(made, 4)], workers=workers))
+    for env in (theirs, ours):
+        with closing(env):
+            assert played(env) == expected

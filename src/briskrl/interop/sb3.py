@@ -8,6 +8,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from briskrl.envs.infos import unbatch
 from briskrl.envs.sources import wrapper_names
 from briskrl.envs.vector import VectorEnv
+from briskrl.interop import attributes
 
 
 class Sb3Pool(VecEnv):
@@ -41,17 +42,16 @@ class Sb3Pool(VecEnv):
         return obs, reward.astype(np.float32), terminated | truncated, infos
 
     def env_method(self, method_name: Any, *args: Any, indices: Any = None, **kwargs: Any) -> list[Any]:
-        return list(self.envs.pool.call(method_name, args, kwargs, list(self._get_indices(indices))))
+        return list(self.envs.pool.call(method_name, args, kwargs, attributes.env_ids(self.envs, indices)))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        return self.env_method("get_wrapper_attr", attr_name, indices=indices)
+        return attributes.get_attr(self.envs, attr_name, indices)
 
     def has_attr(self, attr_name: str) -> bool:
         return all(self.env_method("has_wrapper_attr", attr_name))
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        ids = list(self._get_indices(indices))
-        self.envs.pool.set_attr(attr_name, [value] * len(ids), ids)
+        attributes.set_attr(self.envs, attr_name, value, indices)
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
         # By name, so that no worker has to import Stable-Baselines3 and torch.

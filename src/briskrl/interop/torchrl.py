@@ -44,8 +44,15 @@ class TorchRLPool(EnvBase):
             value = tensordict["action", *map(str, leaf.path)]
             return value.numpy(force=True) if leaf.numeric else value
 
-        obs, *outcome, _ = self.envs.step(tree.map(pick, self.envs.pool.action_spec))
-        return self._tensordict(obs, outcome_entries(*outcome))
+        action, chosen = tree.map(pick, self.envs.pool.action_spec), tensordict.get("_step", None)
+        if chosen is None or chosen.all():
+            obs, *outcome, _ = self.envs.step(action)
+            return self._tensordict(obs, outcome_entries(*outcome))
+        # The other rows keep their observation and flags, and get no reward.
+        chosen, result = chosen.reshape(-1).cpu(), self._skip_tensordict(tensordict).cpu()
+        obs, *outcome, _ = self.envs.step_some(action, chosen.nonzero()[:, 0].tolist())
+        result[chosen] = self._tensordict(obs, outcome_entries(*outcome))[chosen]
+        return result
 
     def _tensordict(self, obs: Tree, outcome: dict[str, Any]) -> Any:
         arrays = tree.map(
