@@ -16,8 +16,8 @@ class PPOWithPrediction(briskrl.algos.PPO):
 
     def loss(self, batch):
         loss, metrics = super().loss(batch)
-        features, _ = self.policy.module.trunk(batch["obs"])
-        error = nn.functional.mse_loss(self.predictor(features), batch["next_obs"])
+        prediction = self.predictor(self.learner.features(batch))
+        error = (batch["weight"] * (prediction - batch["next_obs"]).square().mean(1)).mean()
         return loss + 0.1 * error, metrics | {"prediction_error": error}
 
 

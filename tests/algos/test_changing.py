@@ -191,3 +191,65 @@ def test_a_field_of_the_users_own_settings_keeps_its_meaning():
     algo, data = build(type("Sub", (algos.PPO,), {"Settings": Own}), jit=-2.5)
     assert (algo.settings.optimizer, algo.settings.jit) == ("mine", -2.5)
     assert isinstance(algo.learner.optimizer, briskrl.nn.Adam) and "kl" in algo.update(data)
+
+
+def flat(module):
+    return nn.utils.parameters_to_vector(module.parameters()).detach()
+
+
+@pytest.mark.parametrize("value", [None, {}, [1], nn.Tanh()])
+def test_outside_the_built_in_update_the_actors_optimiser_leaves_the_critics_alone(value):
+    algo, batch = build(algos.SAC)
+    actor, critics = flat(algo.policy.module), flat(algo.learner.critics)
+    for _ in range(2):
+        algo.learner.actor_optimizer.minimize(algo.actor_loss(batch)[0])
+        algo.anything = value
+    assert torch.equal(flat(algo.learner.critics), critics) and not torch.equal(
+        flat(algo.policy.module), actor
+    )
+
+
+def test_attributes_of_a_subclass_leave_the_update_compiled():
+    class Remembering(algos.DQN):
+        def update(self, batch):
+            self._metrics = self._scheduled = self._holders = self.latest = super().update(batch)
+            return self.latest
+
+    algo, batch = build(Remembering, jit=True, target_every_updates=1)
+    for _ in range(40):
+        algo.update(batch)
+    assert algo._compiled_step.explain().count("native code for") == 1
+
+
+def test_a_state_loads_although_the_users_optimiser_is_only_made_later():
+    (algo, data), (other, _) = (build(with_extra("ppo", loss=2)) for _ in range(2))
+    algo.mine = torch.optim.SGD([algo.extra], lr=1)
+    algo.update(data)
+    other.load_state_dict(algo.state_dict())
+    assert torch.equal(flat(other), flat(algo))
+
+
+def test_a_gradient_that_waits_for_the_users_optimiser_is_kept():
+    algo, data = build(with_extra("ppo", loss=2), **PLAIN_SGD)
+    algo.mine, algo.extra.grad = torch.optim.SGD([algo.extra], lr=1), torch.ones(())
+    algo.update(data)
+    assert (algo.extra.item(), algo.extra.grad.item()) == (0, 1)
+
+
+def test_an_optimiser_in_the_place_of_a_built_in_one_follows_the_schedule():
+    algo, _ = build(algos.PPO, lr=0.5, lr_schedule="linear")
+    algo.learner.optimizer = briskrl.nn.Adam(algo.parameters(), 0.5)
+    algo.progress = 0.75
+    assert algo.learner.optimizer.lr.item() == 0.125
+
+
+@pytest.mark.parametrize("recurrent", [None, "gru"])
+def test_the_features_of_a_batch_are_those_that_the_value_came_from(recurrent):
+    class Checking(algos.PPO):
+        def loss(self, batch):
+            value = self.learner.model.critic(self.learner.features(batch)).squeeze(1)
+            loss, metrics = super().loss(batch)
+            return loss, metrics | {"gap": (value - batch["value"]).abs().max()}
+
+    algo, data = build(Checking, recurrent=recurrent, sequence_length=5)
+    assert algo.update(data)["gap"] < 1e-5

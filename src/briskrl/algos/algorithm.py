@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -19,6 +20,7 @@ from briskrl.nn.trunk import Network
 Metrics: TypeAlias = dict[str, Any]
 
 _TORCH_OPTIMIZERS = "_torch_optimizers"  # their key in a `state_dict`
+_HOLDERS = "_Algorithm__holders"
 
 
 class Algorithm(nn.Module):
@@ -30,13 +32,15 @@ class Algorithm(nn.Module):
     settings: Any
     progress: float
     device: torch.device
+    _optimizer_names: tuple[str, ...] = ()  # where a built-in algorithm has its optimisers
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self._scheduled: list[Optimizer] = []
-        self._holders: dict[str, Any] | None = None  # see `_find_holders`
-        self._metrics: Metrics = {}
-        vars(self).update(settings=settings, progress=0.0)
+        # These names are mangled, so that a subclass may have its own of the same names.
+        self.__scheduled: list[Optimizer] = []
+        self.__metrics: Metrics = {}
+        self.settings, self.progress = settings, 0.0
+        self.__holders: dict[str, Any] | None = None  # see `_find_holders`
         jit, name = builtin_value(settings, "jit"), f"The update of {type(self).__name__}"
         self._compiled_step = Step(self._gradient_step, jit, settings.cuda_graphs, name)
 
@@ -44,28 +48,34 @@ class Algorithm(nn.Module):
         """An optimiser with the settings `optimizer`, `lr`, `lr_schedule` and `max_grad_norm`. `eps` is for Adam."""
         make, lr = builtin_value(self.settings, "optimizer"), self.settings.lr
         optimizer = Adam(parameters, lr, eps=eps) if make is None else TorchOptimizer(make, parameters, lr)
-        self._scheduled.append(optimizer)
+        self.__scheduled.append(optimizer)
         optimizer.max_grad_norm = self.settings.max_grad_norm
-        self._follow_schedule()
+        optimizer.set_lr(scheduled(self.settings.lr_schedule, self.progress, lr))
         return optimizer
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "settings" and name in vars(self):
+        if _HOLDERS not in vars(self):  # The constructor has not got that far.
+            return super().__setattr__(name, value)
+        if name == "settings":
             _warn_of_fixed(self.settings, value)
-            for optimizer in self._scheduled if value.max_grad_norm != self.settings.max_grad_norm else ():
+            for optimizer in self._optimizers() if value.max_grad_norm != self.settings.max_grad_norm else ():
                 optimizer.max_grad_norm = value.max_grad_norm
         if name in ("settings", "progress"):
             vars(self)[name] = value
-            return self._follow_schedule()
+            for optimizer in self._optimizers():
+                optimizer.set_lr(scheduled(self.settings.lr_schedule, self.progress, self.settings.lr))
+            return
+        is_part = isinstance(value, nn.Module | nn.Parameter)
+        if is_part or any(_holders_in([value, vars(self).get(name)], name, set())):
+            vars(self)[_HOLDERS] = None
         super().__setattr__(name, value)
-        if name == "device" or isinstance(value, nn.Module | nn.Parameter):
+        if is_part or name == "device":
             self._move_parts()
-        if isinstance(value, nn.Module | nn.Parameter | torch.optim.Optimizer | list | tuple | dict):
-            vars(self)["_holders"] = None
 
-    def _follow_schedule(self) -> None:
-        for optimizer in vars(self).get("_scheduled", ()):
-            optimizer.set_lr(scheduled(self.settings.lr_schedule, self.progress, self.settings.lr))
+    def _optimizers(self) -> set[Optimizer]:
+        """Those from `make_optimizer`, and any that a subclass has put in the place of a built-in one."""
+        placed = (attrgetter(name)(self) for name in self._optimizer_names)
+        return {*self.__scheduled, *(each for each in placed if isinstance(each, Optimizer))}
 
     def _move_parts(self) -> None:
         if "device" in vars(self):
@@ -83,21 +93,20 @@ class Algorithm(nn.Module):
 
     def _run_gradient_step(self, *args: Any) -> Metrics:
         """`_gradient_step` as a compiled step. It returns the latest value of every metric."""
-        if self._holders is None:
-            self._move_parts()
+        if self.__holders is None:
             self._find_holders()
         if self._reseed:
             self._reseed(self.device)
-        self._metrics.update(self._compiled_step(*args))
+        self.__metrics.update(self._compiled_step(*args))
         if getattr(self.settings, "prioritized", False):
-            if "priority" not in self._metrics:
+            if "priority" not in self.__metrics:
                 raise ValueError(
                     'prioritized=True needs the metric "priority" from the loss: the size of each transition\'s '
                     "error. Return it, or pass on the metrics of the method that you override."
                 )
             # A module's own way to assign would take a tenth of a small update.
-            vars(self)["priority"] = self._metrics.pop("priority")
-        return self._metrics.copy()
+            vars(self)["priority"] = self.__metrics.pop("priority")
+        return self.__metrics.copy()
 
     def _evaluate(self, loss: Any, batch: Any) -> tuple[Tensor, Metrics]:
         """`loss(batch)`, checked, and with its metrics detached."""
@@ -116,18 +125,30 @@ class Algorithm(nn.Module):
     def _optimizer_with_added(self, parameters: Parameters, eps: float = 1e-8) -> Optimizer:
         """`make_optimizer` for `parameters` and for those that a subclass adds."""
         optimizer = self.make_optimizer(parameters, eps=eps)
-        optimizer.added = self._added_parameters
+        optimizer.added, optimizer.left_alone = self._added_parameters, self._left_alone
         return optimizer
 
     def _added_parameters(self) -> list[Tensor]:
-        """Those that no optimiser was given, be it a built-in one or a user's own, and that are no target's."""
-        held = {id(weight) for holder in (self._holders or {}).values() for weight in _held_by(holder)}
-        return [weight for weight in self.parameters() if id(weight) not in held]
+        """Those that none of briskrl's optimisers was given, and that are no target's."""
+        ours = {id(weight) for weight in self._held_by(Optimizer | Target)}
+        return [weight for weight in self.parameters() if id(weight) not in ours]
+
+    def _left_alone(self) -> list[Tensor]:
+        """The added ones in a torch optimiser. They stay in our checkpoints, since it may be made at any time."""
+        theirs = {id(weight) for weight in self._held_by(torch.optim.Optimizer)}
+        return [weight for weight in self._added_parameters() if id(weight) in theirs] if theirs else []
+
+    def _held_by(self, kind: Any) -> list[Tensor]:
+        if self.__holders is None:
+            self._find_holders()
+        holders: Any = self.__holders
+        return [weight for each in holders.values() if isinstance(each, kind) for weight in _weights_of(each)]
 
     def _find_holders(self) -> dict[str, Any]:
         """Finds the optimisers and targets, by name. A compiled step cannot, for it would read every attribute."""
-        holders = vars(self)["_holders"] = dict(_holders_in(self, "", set()))
-        for optimizer in self._scheduled:
+        self._move_parts()
+        holders = vars(self)[_HOLDERS] = dict(_holders_in(self, "", set()))
+        for optimizer in self.__scheduled:
             optimizer.follow_parameters()
         return {name: holder for name, holder in holders.items() if isinstance(holder, torch.optim.Optimizer)}
 
@@ -137,7 +158,6 @@ class Algorithm(nn.Module):
             state[prefix + _TORCH_OPTIMIZERS] = {name: each.state_dict() for name, each in found.items()}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        self._move_parts()
         stored = state.pop(prefix + _TORCH_OPTIMIZERS, {})
         for name, optimizer in self._find_holders().items():
             if name in stored:
@@ -151,12 +171,12 @@ def _holders_in(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, An
     elif isinstance(value, nn.Module | dict | list | tuple) and id(value) not in seen:
         seen.add(id(value))
         if isinstance(value, nn.Module):
-            value = {key: part for key, part in vars(value).items() if key != "_holders"}
+            value = {key: part for key, part in vars(value).items() if key != _HOLDERS}
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _holders_in(part, f"{name}.{key}" if name else str(key), seen)
 
 
-def _held_by(holder: Any) -> Any:
+def _weights_of(holder: Any) -> Any:
     if isinstance(holder, torch.optim.Optimizer):
         return [weight for group in holder.param_groups for weight in group["params"]]
     return holder.given() if isinstance(holder, Optimizer) else holder.parameters()

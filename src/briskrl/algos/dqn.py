@@ -52,6 +52,7 @@ class QLearning(Algorithm):
         self.model = QActor(trunk, body, head, has_mask(obs_space, action_space))
         self._set_up(self.model, choose_device(settings.device, self.model), self.random)
         self.optimizer = self._optimizer_with_added(self.model.parameters)  # and any that a subclass adds
+        self._optimizer_names = ("optimizer",)
         self.target, self.target_is_due = Target(self.model), Every()
         self.epsilon = settings.epsilon_start
 
@@ -96,7 +97,7 @@ class QLearning(Algorithm):
         next_action = masked(expected_returns, allowed).argmax(1)
         score, next_score = _pick(scores, self._action_index(rows.action)), _pick(target_scores, next_action)
         errors = self.errors(score, rows, next_score)  # each transition's loss
-        loss = (rows.weight * errors).mean()
+        loss = (rows.weight * errors if settings.prioritized or settings.recurrent else errors).mean()
         metrics = {"critic_loss": loss}
         if settings.prioritized:  # The loop gives each transition this priority in the buffer.
             metrics["priority"] = self.priorities(errors.detach()).view_as(batch.weight)

@@ -103,6 +103,7 @@ class IQL(ActorCriticAlgorithm):
         with self.learner.random.as_global():
             self.value = mlp(self.learner.actor.trunk.size, settings.hidden, 1, settings.activation)
         self.value_optimizer = self._optimizer_with_added(self._value_parameters)
+        self._optimizer_names += ("value_optimizer",)
 
     def update(self, batch: Batch) -> Metrics:
         return self._run_gradient_step(batch)

@@ -200,6 +200,7 @@ class ActorCriticAlgorithm(Algorithm):
         self._set_up(learner.actor, learner.device, learner.random)
         learner.actor_optimizer = self._optimizer_with_added(learner.actor_parameters)
         learner.critic_optimizer = self._optimizer_with_added(learner.critic_parameters)
+        self._optimizer_names = "learner.actor_optimizer", "learner.critic_optimizer"
 
 
 def priority_metric(settings: Any, squared_errors: Tensor) -> Metrics:

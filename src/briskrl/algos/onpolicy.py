@@ -40,10 +40,11 @@ class OnPolicy(Algorithm):
         self.learner = learner = OnPolicyLearner(obs_space, action_space, settings, network)
         self._set_up(learner.model.actor, choose_device(settings.device, learner.model))
         learner.optimizer = self._optimizer_with_added(learner.model.parameters, eps=1e-5)
+        self._optimizer_names = ("learner.optimizer",)
 
 
 class OnPolicyLearner(nn.Module):
-    """An actor-critic with its running statistics. Its methods take a rollout of tensors."""
+    """An actor-critic with its running statistics. A rollout that its methods take holds tensors."""
 
     optimizer: Optimizer
 
@@ -80,6 +81,12 @@ class OnPolicyLearner(nn.Module):
         self.model.actor.trunk.normalizer.update(rollout.obs, rollout.valid)
         if not self.recurrent:
             yield
+
+    def features(self, batch: Minibatch) -> Tensor:
+        """What the policy and the value function take for each row: the encoder's output, or its memory's."""
+        obs, *memory = batch["inputs"]
+        features, _ = self.model.actor.trunk(obs, *memory[:2])
+        return features[memory[2]] if memory else features
 
     def scaled_rewards(self, rollout: Rollout, gamma: float) -> Tensor:
         if self.returns is None:

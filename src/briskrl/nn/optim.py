@@ -27,6 +27,7 @@ class Optimizer(nn.Module):
         self.max_grad_norm = max_grad_norm
         self.given = partial(list, list(parameters)) if isinstance(parameters, Iterable) else parameters
         self.added: Callable[[], Iterable[Tensor]] = list  # by a subclass of an algorithm
+        self.left_alone: Callable[[], Iterable[Tensor]] = list  # which another optimiser trains
         self._known: list[Tensor] = []
         if not self._listed():
             raise ValueError(
@@ -40,7 +41,7 @@ class Optimizer(nn.Module):
         `stepped`, a list that several optimisers can share, and to which this call adds those that it moves.
         """
         self.follow_parameters()
-        skipped = set(map(id, stepped or ()))
+        skipped = set(map(id, (*(stepped or ()), *self.left_alone())))
         trained = [
             i for i, weight in enumerate(self._known) if weight.requires_grad and id(weight) not in skipped
         ]
@@ -111,11 +112,12 @@ class TorchOptimizer(Optimizer):
 
     def _step(self, gradients: dict[int, Tensor]) -> None:
         excess = self._excess(torch.cat([gradient.flatten() for gradient in gradients.values()]))
+        before = [weight.grad for weight in self._known]  # which a user's own optimiser may be waiting for
         for i, weight in enumerate(self._known):
             weight.grad = gradients[i] / excess if i in gradients and excess is not None else gradients.get(i)
         self.optimizer.step()
-        for weight in self._known:
-            weight.grad = None
+        for weight, gradient in zip(self._known, before, strict=True):
+            weight.grad = gradient
 
     def get_extra_state(self) -> dict[str, Any]:
         self.follow_parameters()
