@@ -59,10 +59,9 @@ def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
 
 
 def huber_error(value: Tensor, target: Tensor) -> Tensor:
-    """DQN's loss (Mnih et al. 2015): half the squared error up to 1, and linear beyond."""
+    """DQN's loss (Mnih et al. 2015): `error ** 2 / 2` while `abs(error) < 1`, and `abs(error) - 1 / 2` beyond."""
     _same_shape(value=value, target=target)
-    error = (value - target).abs()
-    return torch.where(error < 1, 0.5 * error.square(), error - 0.5)
+    return torch.nn.functional.huber_loss(value, target, reduction="none")
 
 
 def categorical_target(reward: Tensor, discount: Tensor, next_probs: Tensor, support: Tensor) -> Tensor:

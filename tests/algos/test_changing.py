@@ -123,9 +123,9 @@ def test_an_added_part_moves_to_the_device():
     assert {weight.device.type for weight in algo.parameters()} == {"meta"}
 
 
-def test_a_metric_of_a_delayed_actor_keeps_its_latest_value():
+def test_a_delayed_actors_metrics_come_from_the_updates_that_train_it():
     algo, data = build(with_extra("td3", actor_loss=8), **PLAIN_SGD, actor_every_updates=2)
-    assert [algo.update(data).get("slope_8") for _ in range(5)] == [None, 0, 0, -16, -16]
+    assert [algo.update(data).get("slope_8") for _ in range(4)] == [None, 0, None, -16]
 
 
 def test_a_loss_that_is_not_a_scalar_and_metrics_is_refused():
@@ -143,9 +143,8 @@ def test_prioritized_replay_refuses_a_loss_that_drops_the_priority():
         def loss(self, batch):
             return super().loss(batch)[0], {}
 
-    algo, data = build(Forgetful, prioritized=True)
-    with pytest.raises(ValueError, match='needs the metric "priority"'):
-        algo.update(data)
+    with pytest.raises(ValueError, match='metric "priority"'):
+        briskrl.train(Forgetful, "CartPole-v1", steps=64, warmup_steps=16, prioritized=True, jit=False)
 
 
 @pytest.mark.parametrize("jit", [False, True])
@@ -218,6 +217,7 @@ def test_attributes_of_a_subclass_leave_the_update_compiled():
     algo, batch = build(Remembering, jit=True, target_every_updates=1)
     for _ in range(40):
         algo.update(batch)
+        algo.state_dict()
     assert algo._compiled_step.explain().count("native code for") == 1
 
 

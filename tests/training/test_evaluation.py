@@ -56,4 +56,4 @@ def test_with_jit_off_a_users_marked_policy_is_plain_in_evaluations_too():
     settings = {"steps": 8, "num_envs": 1, "rollout_steps": 8, "eval_every_steps": 8, "workers": 0}
     *_, run = briskrl.train_iter(Marked, Counter, jit=False, progress=False, **settings)
     assert run.metrics["test_return"] == 2
-    assert "jit turned off" in step.explain()
+    assert "with jit off" in step.explain()

@@ -38,9 +38,8 @@ class Algorithm(nn.Module):
         super().__init__()
         # These names are mangled, so that a subclass may have its own of the same names.
         self.__scheduled: list[Optimizer] = []
-        self.__metrics: Metrics = {}
         self.settings, self.progress = settings, 0.0
-        self.__holders: dict[str, Any] | None = None  # see `_find_holders`
+        self.__holders: tuple[Any, ...] | None = None  # see `_find_holders`
         jit, name = builtin_value(settings, "jit"), f"The update of {type(self).__name__}"
         self._compiled_step = Step(self._gradient_step, jit, settings.cuda_graphs, name)
 
@@ -92,21 +91,16 @@ class Algorithm(nn.Module):
         raise NotImplementedError
 
     def _run_gradient_step(self, *args: Any) -> Metrics:
-        """`_gradient_step` as a compiled step. It returns the latest value of every metric."""
+        """`_gradient_step` as a compiled step."""
         if self.__holders is None:
             self._find_holders()
         if self._reseed:
             self._reseed(self.device)
-        self.__metrics.update(self._compiled_step(*args))
-        if getattr(self.settings, "prioritized", False):
-            if "priority" not in self.__metrics:
-                raise ValueError(
-                    'prioritized=True needs the metric "priority" from the loss: the size of each transition\'s '
-                    "error. Return it, or pass on the metrics of the method that you override."
-                )
+        metrics = self._compiled_step(*args)
+        if "priority" in metrics and getattr(self.settings, "prioritized", False):
             # A module's own way to assign would take a tenth of a small update.
-            vars(self)["priority"] = self.__metrics.pop("priority")
-        return self.__metrics.copy()
+            vars(self)["priority"] = metrics.pop("priority")
+        return metrics
 
     def _evaluate(self, loss: Any, batch: Any) -> tuple[Tensor, Metrics]:
         """`loss(batch)`, checked, and with its metrics detached."""
@@ -141,13 +135,14 @@ class Algorithm(nn.Module):
     def _held_by(self, kind: Any) -> list[Tensor]:
         if self.__holders is None:
             self._find_holders()
-        holders: Any = self.__holders
-        return [weight for each in holders.values() if isinstance(each, kind) for weight in _weights_of(each)]
+        return [x for holder in self.__holders or () if isinstance(holder, kind) for x in _weights_of(holder)]
 
     def _find_holders(self) -> dict[str, Any]:
         """Finds the optimisers and targets, by name. A compiled step cannot, for it would read every attribute."""
         self._move_parts()
-        holders = vars(self)[_HOLDERS] = dict(_holders_in(self, "", set()))
+        holders = dict(_holders_in(self, "", set()))
+        if tuple(holders.values()) != self.__holders:
+            vars(self)[_HOLDERS] = tuple(holders.values())  # Only then, since the step is compiled again.
         for optimizer in self.__scheduled:
             optimizer.follow_parameters()
         return {name: holder for name, holder in holders.items() if isinstance(holder, torch.optim.Optimizer)}

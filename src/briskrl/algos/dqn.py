@@ -66,7 +66,8 @@ class QLearning(Algorithm):
             self.model.head.epsilon.fill_(epsilon)
         with_target = self.target_is_due(settings.target_every_updates)  # true at calls n, 2n, ...
         metrics = self._run_gradient_step(batch, with_target)  # `_gradient_step`, compiled
-        return metrics | {"epsilon": epsilon}
+        metrics["epsilon"] = epsilon
+        return metrics
 
     def _gradient_step(self, batch: Batch, with_target: bool) -> Metrics:
         settings = self.settings

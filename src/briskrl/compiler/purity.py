@@ -8,6 +8,7 @@ import operator
 import re
 import sys
 import types
+import weakref
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +39,7 @@ _OTHERS = [
     OrderedDict,
     defaultdict,
     types.SimpleNamespace,
+    weakref.ref,  # TorchRL puts a function that makes one into torch's distributions.
     np.clip,
     np.prod,
     np.ndarray,

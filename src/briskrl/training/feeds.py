@@ -202,7 +202,8 @@ def _priority(algo: Any) -> Any:
     if not hasattr(algo, "priority"):
         raise ValueError(
             f"prioritized=True needs {type(algo).__name__}.update to set `self.priority` to the size of each "
-            "transition's error. Set it, or turn prioritized off."
+            "transition's error. A built-in algorithm takes that from its loss's metric \"priority\", so pass it on "
+            "in a subclass. Or turn prioritized off."
         )
     return algo.priority
 
