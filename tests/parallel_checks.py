@@ -2,12 +2,12 @@
 
 import dataclasses
 import os
-import signal
 import time
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
+from processes import SIGKILL
 from reference import ODD_SPACES, Wanderer, assert_replays, assert_same
 from toys import Counter
 
@@ -104,7 +104,7 @@ def assert_lost_actor_is_replaced(**options):
         rollouts = [next(many)]
         while {i for rollout in rollouts for i in rollout.env_ids} != {0, 1, 2}:
             rollouts.append(next(many))
-        os.kill(many.call(lambda env: os.getpid())[2], signal.SIGKILL)
+        os.kill(many.call(lambda env: os.getpid())[2], SIGKILL)
         for _ in range(8):
             many.update_policy()
             rollouts.append(next(many))

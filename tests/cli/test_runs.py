@@ -1,16 +1,13 @@
 import json
-import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
 
 import av
 import numpy as np
-import onnxruntime
-import psutil
 import pytest
+from processes import KILLED_CODE, SIGKILL, descendants, in_own_terminal, press_ctrl_c, running
 from stored import EXAMPLES, checkpoints, rows, tensors
 
 import briskrl
@@ -28,7 +25,6 @@ normalize_obs = true
 [env_kwargs]
 max_episode_steps = 5
 """
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
 @pytest.fixture(autouse=True)
@@ -152,14 +148,14 @@ def test_plot_gives_seeds_one_line_and_a_band(clean, tmp_path, capsys):
 
 
 KILLER = """
-import os, signal, sys
+import os, sys
 sys.path.append({examples!r})
 from curriculum import curriculum
 
 def callback(run):
     curriculum(run)
     if run.agent.steps == 224:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), {kill:d})
 """
 DOCKING = str(EXAMPLES / "curriculum.py")
 OWN = {
@@ -178,19 +174,18 @@ OWN = {
 }
 
 
-@posix
 @pytest.mark.parametrize("kind", OWN)
 def test_users_own_code_trains_is_killed_resumes_and_exports(tmp_path, capsys, kind):
     def flags(*names):
         return [word for name in names if name in own for word in (f"--{name}", own[name])]
 
     own, settings = OWN[kind]
-    (tmp_path / "killer.py").write_text(KILLER.format(examples=str(EXAMPLES)))
+    (tmp_path / "killer.py").write_text(KILLER.format(examples=str(EXAMPLES), kill=SIGKILL))
     start = ["train", own.get("algo", "ppo"), own["env"], *flags("network"), *settings, "--steps", "320"]
     start += ["--checkpoint-every-steps", "160", "--log-every-steps", "32"]
     assert main([*start, "--run-dir", "unbroken", *flags("callback")]) == 0
     killed = [sys.executable, "-m", "briskrl", *start, "--run-dir", "run", "--callback", "killer.py:callback"]
-    assert subprocess.run(killed).returncode == -signal.SIGKILL
+    assert subprocess.run(killed).returncode == KILLED_CODE
     assert main(["resume", "run", *flags("callback")]) == 1
     assert "never imports them" in capsys.readouterr().err
 
@@ -204,6 +199,7 @@ def test_users_own_code_trains_is_killed_resumes_and_exports(tmp_path, capsys, k
         distances = [row["info/distance"] for row in rows(tmp_path / "run")]
         assert distances[1] < distances[5] < 1
 
+    onnxruntime = pytest.importorskip("onnxruntime")
     assert main(["export", "run", "policy.onnx", *flags("algo", "network")]) == 0
     agent = briskrl.load("run", own.get("network"), algo=own.get("algo"))
     obs = np.random.default_rng(0).normal(size=(20, *agent.observation_space.shape)).astype(np.float32)
@@ -219,20 +215,16 @@ def test_seeds_give_the_runs_that_each_seed_gives_alone(clean, tmp_path, capfd):
     assert "Over 2 of 2 seeds: mean return 5.00" in out
 
 
-@posix
 def test_ctrl_c_saves_the_running_seeds_and_leaves_no_process(tmp_path):
     command = [sys.executable, "-m", "briskrl", "train", "ppo", "CartPole-v1", *PPO, "--workers", "1"]
     command += ["--steps", "1e9", "--eval-every-steps", "0", "--run-dir", "many", "--seeds", "0", "1"]
-    with subprocess.Popen(command, start_new_session=True) as parent:
-        try:
-            while not checkpoints(tmp_path / "many/seed-0"):
-                assert parent.poll() is None
-                time.sleep(0.05)
-            family = psutil.Process(parent.pid).children(recursive=True)
-            os.killpg(parent.pid, signal.SIGINT)
-            assert parent.wait(30) == 130
-        finally:
-            parent.kill()
+    with in_own_terminal(command) as parent:
+        while not checkpoints(tmp_path / "many/seed-0"):
+            assert parent.poll() is None
+            time.sleep(0.05)
+        family = descendants(parent.pid)
+        press_ctrl_c(parent.pid)
+        assert parent.wait(60) == 130
     assert len(family) >= 2
-    assert [child for child in family if child.is_running() and child.status() != psutil.STATUS_ZOMBIE] == []
+    assert running(family) == []
     assert len(checkpoints(tmp_path / "many/seed-0")) == 2

@@ -1,7 +1,6 @@
 """Real actor processes. Starting one that holds a torch policy takes seconds, so few tests do."""
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -10,7 +9,6 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -24,14 +22,12 @@ from parallel_checks import (
     assert_lost_actor_is_replaced,
     jam,
 )
-from processes import children, resources
+from processes import KILLED, SIGKILL, children, descendants, in_own_terminal, press_ctrl_c, resources
 from reference import assert_same
 from toys import Counter
 
 from briskrl import EnvError, ParallelCollector, Rollout
 from briskrl.collect.rollout import join
-
-linux = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 
 
 def test_sync_gives_the_transitions_of_a_collector():
@@ -121,7 +117,6 @@ def test_the_environments_can_be_called_set_reset_and_wrapped():
         next(collector)
 
 
-@linux
 @pytest.mark.parametrize("sync", [True, False])
 def test_large_rollouts_can_be_kept_and_a_slow_consumer_holds_actors_back(sync, no_leaks):
     with ParallelCollector(partial(Camera, 250), steps=2, num_envs=2, actors=2, sync=sync) as collector:
@@ -138,10 +133,9 @@ def test_large_rollouts_can_be_kept_and_a_slow_consumer_holds_actors_back(sync, 
 
 
 hang = partial(Faulty, lambda: time.sleep(1000))
-die = partial(Faulty, lambda: os.kill(os.getpid(), signal.SIGKILL))
+die = partial(Faulty, lambda: os.kill(os.getpid(), SIGKILL))
 
 
-@linux
 @pytest.mark.parametrize(
     ("envs", "options", "error", "message"),
     [
@@ -152,7 +146,7 @@ die = partial(Faulty, lambda: os.kill(os.getpid(), signal.SIGKILL))
             RuntimeError,
             r"(?s)Gearbox: gear 2 is stuck.*in jam",
         ),
-        ([hang, Counter, Counter, die], {}, EnvError, "actor for environments 2 to 3 was killed by SIGKILL"),
+        ([hang, Counter, Counter, die], {}, EnvError, f"actor for environments 2 to 3 {KILLED}"),
         ([Counter, hang], {"timeout_s": 0.3}, EnvError, "Environment 1 did not return"),
         ([Counter, "Pendulum-v1"], {}, ValueError, "Environment 1 has the observation_space"),
         ([Counter] * 3 + ["Pendulum-v1"], {}, ValueError, "Environment 3 has .* but environment 2 has"),
@@ -160,7 +154,7 @@ die = partial(Faulty, lambda: os.kill(os.getpid(), signal.SIGKILL))
             [Counter] * 3 + [die],
             {"workers": 1},
             EnvError,
-            "worker for environments 2 to 3 was killed by SIGKILL inside environment 3",
+            f"worker for environments 2 to 3 {KILLED} inside environment 3",
         ),
     ],
 )
@@ -172,7 +166,13 @@ def test_a_failure_is_named_and_leaves_nothing_behind(envs, options, error, mess
     del caught
 
 
-@linux
+def test_asynchronous_actors_close_without_a_word(capfd):
+    with ParallelCollector(Counter, steps=2, num_envs=2, actors=2, sync=False) as collector:
+        next(collector)
+        time.sleep(0.3)  # Each has sent a rollout that is never received.
+    assert capfd.readouterr().err == ""
+
+
 def test_an_abandoned_iterator_closes_its_environments_and_leaves_nothing_behind(tmp_path, no_leaks):
     class Tidy(Counter):
         def close(self):
@@ -184,9 +184,8 @@ def test_an_abandoned_iterator_closes_its_environments_and_leaves_nothing_behind
     assert len(list(tmp_path.iterdir())) == 2
 
 
-@linux
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_no_actor_outlives_a_signal_to_a_script_with_no_main_guard(number):
+@pytest.mark.parametrize("ctrl_c", [True, False])
+def test_no_actor_outlives_a_signal_to_a_script_with_no_main_guard(ctrl_c):
     script = (
         "import time, briskrl, toys\n"
         "class Stuck(toys.Counter):\n"
@@ -194,12 +193,12 @@ def test_no_actor_outlives_a_signal_to_a_script_with_no_main_guard(number):
         "next(briskrl.ParallelCollector([toys.Counter, Stuck], steps=2, actors=2))"
     )
     options = {"cwd": Path(__file__).parents[1], "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, "-c", script], **options) as caller:
+    with in_own_terminal([sys.executable, "-c", script], **options) as caller:
         caller.stdout.readline()
-        actors = psutil.Process(caller.pid).children()
-        caller.send_signal(number)
-        assert len(actors) == 2
-        caller.communicate(timeout=5)  # the actors share its output, which ends only when they all have
+        actors = descendants(caller.pid)
+        press_ctrl_c(caller.pid) if ctrl_c else caller.terminate()
+        assert len(actors) >= 2
+        caller.communicate(timeout=10)  # the actors share its output, which ends only when they all have
 
 
 @pytest.mark.parametrize(

@@ -3,32 +3,42 @@
 import ctypes
 import os
 import shutil
-import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
+from processes import KILLED, SIGKILL, WINDOWS, descendants, in_own_terminal, press_ctrl_c, running
 from reference import pairs
 from toys import Counter
 
 from briskrl import Collector, EnvError, make_vec
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc and /dev/shm")
+from briskrl.envs import process
 
 
 def fail():
     raise KeyError("gearbox")
 
 
+def segfault():
+    """On Windows, ctypes would make an exception of it, so it happens in a thread that Python does not know."""
+    if WINDOWS:
+        ctypes.windll.kernel32.SetErrorMode(2)  # no dialog
+        ctypes.windll.kernel32.CreateThread(None, None, ctypes.c_void_p(8), None, 0, None)
+        time.sleep(1000)
+    ctypes.string_at(0)
+
+
 FAULTS = {
     "raise": fail,
-    "segfault": lambda: ctypes.string_at(0),
-    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "segfault": segfault,
+    "kill": lambda: os.kill(os.getpid(), SIGKILL),
     "exit": lambda: (threading.Timer(1000, print).start(), sys.exit(7)),
     "hang": lambda: time.sleep(1000),
 }
@@ -87,8 +97,8 @@ def test_the_pool_works_again_after_an_exception_and_a_reset():
 @pytest.mark.parametrize(
     ("fault", "fate"),
     [
-        ("segfault", "killed by SIGSEGV inside environment 3"),
-        ("kill", "killed by SIGKILL inside environment 3"),
+        ("segfault", ("crashed with code 0xC0000005" if WINDOWS else "SIGSEGV") + " inside environment 3"),
+        ("kill", f"{KILLED} inside environment 3"),
         ("exit", "exited with code 7"),
     ],
 )
@@ -175,30 +185,60 @@ time.sleep(1000)
 
 
 @pytest.mark.parametrize("state", ["idle", "stuck"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_ctrl_c_or_sigkill_of_the_caller_leaves_nothing(number, state):
-    restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+@pytest.mark.parametrize("ctrl_c", [True, False])
+def test_ctrl_c_or_sigkill_of_the_caller_leaves_nothing(ctrl_c, state):
     command = [sys.executable, "-c", CALLER, state]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=restore
-    ) as caller:
+    with in_own_terminal(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as caller:
         caller.stdout.readline()
-        workers = psutil.Process(caller.pid).children(recursive=True)
-        assert len(workers) == 2
-        files = [
-            m.path
-            for m in psutil.Process(caller.pid).memory_maps()
-            if "memfd:briskrl" in m.path or "/dev/shm" in m.path
-        ]
-        caller.send_signal(number)
-        stderr = caller.communicate(timeout=5)[1]  # ends when the workers, which share the pipes, have gone
-    assert stderr.count(b"Traceback") == (number == signal.SIGINT)
-    assert all(
-        not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in psutil.wait_procs(workers, 0.2)[1]
-    )
-    assert not any(os.path.exists(path) for path in files if "/dev/shm" in path)
+        workers = descendants(caller.pid)
+        maps = psutil.Process(caller.pid).memory_maps() if sys.platform == "linux" else []
+        press_ctrl_c(caller.pid) if ctrl_c else caller.kill()
+        stderr = caller.communicate(timeout=10)[1]  # ends when the workers, which share the pipes, have gone
+    assert stderr.count(b"Traceback") == ctrl_c
+    assert len(workers) >= 2 and running(workers) == []
+    assert not any(os.path.exists(m.path) for m in maps if "/dev/shm" in m.path)
 
 
+def test_a_program_that_an_environment_started_ends_with_its_crashed_worker():
+    def start(env):
+        return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"]).pid
+
+    with make_vec(partial(Faulty, "kill", "step"), 1, workers=1) as envs:
+        simulator = psutil.Process(envs.call(start)[0])
+        envs.reset()
+        with pytest.raises(EnvError, match=KILLED):
+            envs.step([0])
+    assert running([simulator]) == []
+
+
+def test_a_worker_that_dies_as_it_starts_is_reported(monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "nonsense")
+    with pytest.raises(EnvError, match="worker for environment 0 exited with code 1"):
+        make_vec(Counter, 1, workers=1)
+
+
+def test_a_default_timeout_for_sockets_does_not_reach_the_pipes():
+    socket.setdefaulttimeout(1e-6)
+    try:
+        with make_vec(Counter, 1, workers=1) as envs:
+            envs.reset()
+            assert envs.call(lambda env: bytes(10**6)) == (bytes(10**6),)
+    finally:
+        socket.setdefaulttimeout(None)
+
+
+def test_polling_as_on_macos_sees_a_reply_soon_after_it_comes(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(process, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(process, "time", SimpleNamespace(sleep=lambda s: now.__setitem__(0, now[0] + s)))
+    assert process.poll(lambda _: now[0] >= 1.4e-3, 0.05)
+    assert now[0] <= 1.4e-3 * 17 / 16
+    now[0] = 0.0
+    assert not process.poll(lambda _: False, 0.05)
+    assert 0.05 <= now[0] <= 0.05 * 17 / 16
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a mount namespace")
 def test_rollouts_larger_than_a_small_dev_shm_work():
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs a mount namespace")
@@ -254,14 +294,14 @@ def test_a_restart_truncates_broken_episodes_at_their_last_good_step(tmp_path, f
 def test_a_worker_lost_between_rollouts_starts_new_streams_until_no_restart_is_left(no_leaks):
     with Collector(partial(Counter, 9), steps=2, num_envs=2, workers=2, restarts=1) as collector:
         before = next(collector)
-        os.kill(collector.call(lambda env: os.getpid())[1], signal.SIGKILL)
+        os.kill(collector.call(lambda env: os.getpid())[1], SIGKILL)
         collector.set_attr("level", 3)
         after = next(collector)
         assert collector.get_attr("level") == (3, 3)
         assert (pairs(after, 0), pairs(after, 1)) == ([(2, 3), (3, 4)], [(0, 1), (1, 2)])
         assert (after.stream_id == before.stream_id).tolist() == [True, False]
         assert after.start_step.tolist() == [2, 0]
-        os.kill(collector.call(lambda env: os.getpid())[0], signal.SIGKILL)
-        with pytest.raises(EnvError, match="environment 0 was killed by SIGKILL"):
+        os.kill(collector.call(lambda env: os.getpid())[0], SIGKILL)
+        with pytest.raises(EnvError, match=f"environment 0 {KILLED}"):
             next(collector)
     del collector

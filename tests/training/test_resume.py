@@ -202,7 +202,6 @@ def test_a_new_total_is_remembered_and_other_changes_are_refused(tmp_path):
     assert resume().steps == 128
 
 
-@posix
 @pytest.mark.parametrize(("number", "ending"), [("SIGINT", KeyboardInterrupt), ("SIGTERM", SystemExit)])
 @pytest.mark.parametrize("place", ["env", "eval_env"])
 def test_a_signal_leaves_a_checkpoint_and_the_handlers_as_they_were(tmp_path, number, ending, place):
@@ -212,7 +211,7 @@ def test_a_signal_leaves_a_checkpoint_and_the_handlers_as_they_were(tmp_path, nu
         def step(self, action):
             Signalling.left -= 1
             if Signalling.left == 0:
-                os.kill(os.getpid(), getattr(signal, number))
+                signal.raise_signal(getattr(signal, number))
             return super().step(action)
 
     def count(run):
@@ -233,7 +232,6 @@ def test_a_signal_leaves_a_checkpoint_and_the_handlers_as_they_were(tmp_path, nu
     assert (tensors(tmp_path / "a"), rows(tmp_path / "a")) == (tensors(tmp_path / "b"), rows(tmp_path / "b"))
 
 
-@posix
 def test_a_programs_own_handler_runs_after_the_checkpoint_and_decides(tmp_path):
     seen = []
     before = signal.signal(signal.SIGTERM, lambda *_: seen.append(briskrl.load(tmp_path).steps))

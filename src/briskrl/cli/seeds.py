@@ -1,8 +1,10 @@
 """`briskrl train --seeds`: a process for each seed, as many at a time as there are cores."""
 
 import io
+import signal
 import statistics
 import sys
+import threading
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -51,7 +53,7 @@ def _run(waiting: dict[int, dict[str, Any]]) -> dict[int, float]:
                 if caught and not stopping:
                     waiting, stopping = {}, True
                     for _, process in running.values():
-                        process.popen.terminate()
+                        process.link.go.release()
                 for seed in list(waiting)[: usable_cores() - len(running)]:
                     process = Process(_serve)
                     running[process.link.pipe] = seed, process
@@ -70,8 +72,15 @@ def _run(waiting: dict[int, dict[str, Any]]) -> dict[int, float]:
 
 def _serve(link: Link) -> None:
     options = link.pipe.recv()
+    threading.Thread(target=_stop_when_told, args=(link,), daemon=True).start()
     sys.stdout, sys.stderr = (_Labelled(out, f"seed {options['seed']}: ") for out in (sys.stdout, sys.stderr))
     reported(lambda: link.pipe.send(train_and_evaluate(options)))
+
+
+def _stop_when_told(link: Link) -> None:
+    """The process signals itself, because on Windows a SIGTERM from outside kills it before it can save."""
+    link.go.acquire()
+    signal.raise_signal(signal.SIGTERM)
 
 
 class _Labelled(io.TextIOBase):

@@ -8,6 +8,8 @@ its name once both sides hold it.
 import _multiprocessing
 import _thread
 import contextlib
+import ctypes
+import errno
 import faulthandler
 import mmap
 import multiprocessing
@@ -15,18 +17,23 @@ import os
 import pickle
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from multiprocessing import reduction
-from multiprocessing.connection import Connection
-from multiprocessing.reduction import ForkingPickler
+from collections.abc import Callable, Iterator
+from functools import partial
 from time import perf_counter
 from typing import Any
+
+if sys.platform == "win32":
+    import _winapi
+    from multiprocessing.connection import PipeConnection as Connection
+else:
+    from multiprocessing.connection import Connection
 
 # Not `multiprocessing.Process`: it either forks, or runs the user's script again in every child.
 _BOOT = (
@@ -36,6 +43,7 @@ _BOOT = (
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _ORPHAN_GRACE_S = 3.0
 _COUNTING, _MAX_COUNT = 1, 1024
+_WINDOWS_CRASH = 0xC0000000  # Exit codes from here up are exceptions that nothing handled.
 _BURST = (False,) * 1000
 _yield_core = getattr(os, "sched_yield", lambda: None)
 
@@ -58,21 +66,46 @@ class Memory:
             self.buffer = mmap.mmap(self.handle, size)
 
     def send(self, connection: Any) -> None:
+        """Keep this object until the other side has received it. Otherwise Windows and macOS may free the memory."""
         if sys.platform == "win32":
             connection.send(self.handle)
         else:
-            reduction.send_handle(connection, self.handle, None)
+            # Not `multiprocessing.reduction`: on macOS and from Python 3.14 on, it waits for the other side to answer.
+            with _as_socket(connection) as channel:
+                socket.send_fds(channel, [b"m"], [self.handle])
         connection.send(self.size)
 
     @classmethod
     def receive(cls, connection: Any) -> "Memory":
-        handle = connection.recv() if sys.platform == "win32" else reduction.recv_handle(connection)
-        return cls(connection.recv(), handle)
+        if sys.platform == "win32":
+            name, size = connection.recv(), connection.recv()
+            # This raises if the sender has died and the memory is gone, where `mmap` would make new zeros.
+            held = _winapi.OpenFileMapping(_winapi.FILE_MAP_READ, False, name)
+            try:
+                return cls(size, name)
+            finally:
+                _winapi.CloseHandle(held)
+        with _as_socket(connection) as channel:
+            data, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
+        if not descriptors:
+            raise OSError(errno.EMFILE, "Too many open files. Raise `ulimit -n`.") if data else EOFError
+        os.set_inheritable(descriptors[0], False)
+        return cls(connection.recv(), descriptors[0])
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         # The mapping stays until the last array on it is gone.
         if isinstance(getattr(self, "handle", None), int):
             close(self.handle)
+
+
+@contextlib.contextmanager
+def _as_socket(connection: Any) -> Iterator[socket.socket]:
+    channel = socket.socket(fileno=connection.fileno())
+    try:
+        channel.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+        yield channel
+    finally:
+        channel.detach()
 
 
 def _nameless_file(size: int) -> int:
@@ -90,18 +123,10 @@ def _semaphore() -> Any:
     return _multiprocessing.SemLock(_COUNTING, 0, _MAX_COUNT, f"/briskrl-{secrets.token_hex(8)}", False)
 
 
-def _export(semaphore: Any) -> Any:
-    """What another process passes to `_adopt`."""
-    if sys.platform == "win32":
-        import _winapi
-
-        return reduction.DupHandle(semaphore.handle, _winapi.DUPLICATE_SAME_ACCESS)
-    return semaphore.name
-
-
 def _adopt(exported: Any) -> Any:
+    """The parent's semaphore, from its inherited handle on Windows and from its name elsewhere."""
     if sys.platform == "win32":
-        return _multiprocessing.SemLock._rebuild(exported.detach(), _COUNTING, _MAX_COUNT, None)
+        return _multiprocessing.SemLock._rebuild(exported, _COUNTING, _MAX_COUNT, None)
     semaphore = _multiprocessing.SemLock._rebuild(0, _COUNTING, _MAX_COUNT, exported)
     _unlink(semaphore)
     return semaphore
@@ -122,12 +147,27 @@ def spin(acquire: Callable[[bool], bool], seconds: float) -> bool:
     return True
 
 
+def poll(acquire: Callable[[bool], bool], seconds: float) -> bool:
+    """Tries a semaphore for `seconds`, and between tries sleeps for a sixteenth of the time that has passed."""
+    start = perf_counter()
+    while not acquire(False):
+        if (waited := perf_counter() - start) >= seconds:
+            return False
+        time.sleep(max(waited / 16, 20e-6))
+    return True
+
+
 class Link:
     """What the two processes share: a pipe, a semaphore each way, and a few words of memory."""
 
     def __init__(self, pipe: Any, go: Any, done: Any, memory: Memory) -> None:
         self.pipe, self.go, self.done, self.memory = pipe, go, done, memory
         self.words = memoryview(memory.buffer).cast("q")
+        # Takes `done` within a number of seconds. macOS has no timed wait, and Python's stand-in for it sleeps for
+        # whole milliseconds, which is longer than most steps.
+        self.take_done = (
+            partial(poll, done.acquire) if sys.platform == "darwin" else partial(done.acquire, True)
+        )
 
 
 class Process:
@@ -138,15 +178,19 @@ class Process:
         their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         _lifelines.add(self._lifeline)
         self.link = link = Link(pipe, _semaphore(), _semaphore(), Memory(256))
-        pipes: Sequence[Any] = (their_pipe, their_lifeline)
+        pipes = [their_pipe.fileno(), their_lifeline.fileno()]
         # In a group of its own, Ctrl-C reaches only the parent, which then stops the child in good order.
         options: dict[str, Any]
         if sys.platform == "win32":
-            options = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+            semaphores = [link.go.handle, link.done.handle]
+            for handle in pipes + semaphores:
+                os.set_handle_inheritable(handle, True)
+            inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": pipes + semaphores})
+            options = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP, "startupinfo": inherited}
         else:
-            pipes = [end.fileno() for end in pipes]
+            semaphores = [link.go.name, link.done.name]
             options = {"start_new_session": True, "pass_fds": [*pipes, link.memory.handle]}
-        setup = (serve, pipes, _export(link.go), _export(link.done), link.memory.handle)
+        setup = (serve, pipes, *semaphores, link.memory.handle)
         with their_pipe, their_lifeline:
             self.popen = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT],
@@ -156,7 +200,7 @@ class Process:
             )
             assert self.popen.stdin is not None
             with self.popen.stdin as stdin:
-                stdin.write(pickle.dumps(sys.path) + bytes(ForkingPickler.dumps(setup)))
+                stdin.write(pickle.dumps(sys.path) + pickle.dumps(setup))
 
     def send(self, *messages: bytes | Memory | None) -> None:
         """Sends those that are not None. If the child has died, `receive` says so."""
@@ -192,6 +236,8 @@ class Process:
         code = self.popen.poll()
         if code is None:
             return None
+        if code >= _WINDOWS_CRASH:
+            return f"crashed with code 0x{code:X}"
         names = {-number: number.name for number in signal.Signals}
         return f"was killed by {names[code]}" if code in names else f"exited with code {code}"
 
@@ -219,14 +265,30 @@ def _kill_group(leader: int) -> None:
             os.killpg(leader, signal.SIGKILL)
 
 
+def _end_children_with_us() -> None:
+    """Windows cannot kill a process group. It kills the members of a job when the job's only handle closes."""
+    if sys.platform == "win32":
+        kernel, handle = ctypes.WinDLL("kernel32"), ctypes.c_void_p
+        kernel.CreateJobObjectW.restype = handle
+        job = handle(kernel.CreateJobObjectW(None, None))
+        limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, which is class 9
+        limits[4] = 0x2000 | 0x800  # LimitFlags: KILL_ON_JOB_CLOSE and BREAKAWAY_OK
+        kernel.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+        kernel.AssignProcessToJobObject(job, handle(_winapi.GetCurrentProcess()))
+
+
 def _main() -> None:
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     serve, pipes, go, done, handle = pickle.load(sys.stdin.buffer)
-    if sys.platform != "win32":
-        for descriptor in (*pipes, handle):
-            os.set_inheritable(descriptor, False)
-        pipes = [Connection(descriptor) for descriptor in pipes]
+    if sys.platform == "win32":
+        _end_children_with_us()
+        for inherited in (*pipes, go, done):
+            os.set_handle_inheritable(inherited, False)
+    else:
+        for inherited in (*pipes, handle):
+            os.set_inheritable(inherited, False)
+    pipes = [Connection(end) for end in pipes]
     link = Link(pipes[0], _adopt(go), _adopt(done), Memory(256, handle))
     try:
         threading.Thread(target=_watch, args=(pipes[1], link), daemon=True).start()

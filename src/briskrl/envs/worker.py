@@ -114,7 +114,7 @@ class Worker(Member):
         self.process.send(command, memory)
 
     def ready(self, wait_s: float) -> bool:
-        if self.link.done.acquire(True, wait_s):
+        if self.link.take_done(wait_s):
             self.link.done.release()
             return True
         self.check()
@@ -125,7 +125,7 @@ class Worker(Member):
             return None
         link = self.link
         if not link.done.acquire(False) and not (self.spin_s and spin(link.done.acquire, self.spin_s)):
-            while not link.done.acquire(True, CHECK_EVERY_S):
+            while not link.take_done(CHECK_EVERY_S):
                 for worker in self.watch:
                     worker.check()
         if not link.words[REPLY]:
