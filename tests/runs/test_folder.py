@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 from collections import OrderedDict, deque
 from dataclasses import asdict
 from fractions import Fraction
@@ -23,6 +24,7 @@ from toys import Counter
 
 import briskrl
 from briskrl import jsonable
+from briskrl.runs import metrics
 from briskrl.runs.record import Record, decode_space, encode_space
 from briskrl.spaces import OneHot
 from briskrl.training.loop import Run
@@ -196,6 +198,50 @@ def test_metrics_and_events_have_each_step_once_after_a_crash(tmp_path):
     assert [(event.step, event.value) for event in events] == [
         (row["steps"], row["value_loss"]) for row in rows(tmp_path)
     ]
+
+
+def test_a_run_resumes_while_a_reader_has_its_metrics_open(folder):
+    with (folder / "metrics.csv").open():
+        assert resume(folder, 192).steps == 192
+        assert [row["steps"] for row in rows(folder)] == [32, 64, 96, 128, 160, 192]
+    assert [path.name for path in folder.glob("metrics*")] == ["metrics.csv"]
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows locks files against writers")
+@pytest.mark.parametrize(("locked_at", "freed_at"), [(128, 192), (160, 192), (128, None)])
+def test_no_row_is_lost_while_a_spreadsheet_has_the_metrics_locked(folder, locked_at, freed_at):
+    import _winapi
+
+    def spreadsheet(steps):
+        if steps == locked_at:  # It shares the file with readers alone.
+            path, reading = str(folder / "metrics.csv"), _winapi.GENERIC_READ
+            held.append(_winapi.CreateFile(path, reading, 1, 0, _winapi.OPEN_EXISTING, 0, 0))
+        if steps == freed_at:
+            _winapi.CloseHandle(held.pop())
+
+    held = []
+    spreadsheet(128)
+    with pytest.warns(UserWarning, match="has locked .*metrics.csv.*metrics-latest.csv"):
+        resume(folder, 224, callback=lambda run: spreadsheet(run.agent.steps))
+    if freed_at is None:
+        assert (len(rows(folder)), len(metrics.read(folder))) == (4, 7)
+        spreadsheet(None)
+        resume(folder)
+    assert [row["steps"] for row in rows(folder)] == [32, 64, 96, 128, 160, 192, 224]
+    assert [path.name for path in folder.glob("metrics*")] == ["metrics.csv"]
+
+
+def test_a_kill_while_the_metrics_are_copied_into_place_loses_none(folder):
+    shutil.copy(folder / "metrics.csv", folder / "metrics-latest.csv")
+    (folder / "metrics.csv").write_text("ste")
+    resume(folder, 160)
+    assert [row["steps"] for row in rows(folder)] == [32, 64, 96, 128, 160]
+
+
+def test_a_resume_waits_for_a_program_that_has_the_record_open_for_a_moment(folder):
+    reader = (folder / "run.json").open()
+    threading.Timer(1, reader.close).start()
+    assert resume(folder, 160).steps == 160
 
 
 def test_code_named_in_a_run_is_asked_for_and_never_imported(folder, tmp_path):

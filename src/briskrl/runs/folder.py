@@ -23,7 +23,7 @@ import torch
 from briskrl import jsonable, tree
 from briskrl.replay import ReplayBuffer
 from briskrl.runs import metrics, record
-from briskrl.runs.interruptions import sync_folder, write_synced, writing
+from briskrl.runs.interruptions import rename, sync_folder, write_synced, writing
 
 LATEST, BEST = "checkpoints", "best"
 AGENT_KEYS = ("algo", "steps", "updates")  # what an agent needs of a checkpoint
@@ -104,7 +104,7 @@ class Checkpoints:
                 partial.mkdir(parents=True)
                 _write(partial, state, self.allow_pickle)
                 sync_folder(partial)
-                partial.rename(path)
+                rename(partial, path)
                 sync_folder(self.folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)

@@ -5,16 +5,19 @@ import importlib.util
 import io
 import os
 import time
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from briskrl.collect.rollout import Rollout
 from briskrl.envs import infos
 from briskrl.runs.interruptions import replace_file, writing
 
 FILE = "metrics.csv"
+# Where this exists, it has all the rows, and `FILE` may not: on Windows, a spreadsheet locks the file that it shows.
+_STAND_IN = "metrics-latest.csv"
 _FLUSH_EVERY_S = 1.0
 
 Row = Mapping[str, float]
@@ -22,8 +25,11 @@ Row = Mapping[str, float]
 
 def read(folder: Path) -> list[dict[str, str]]:
     """The whole rows. A line that a kill cut short is left out."""
-    path = folder / FILE
-    text = path.read_text("utf-8-sig") if path.exists() else ""
+    text = ""
+    for path in (folder / _STAND_IN, folder / FILE):
+        with suppress(FileNotFoundError):
+            text = path.read_text("utf-8-sig")
+            break
     reader = csv.DictReader(io.StringIO(text))
     if reader.fieldnames and "steps" not in reader.fieldnames:
         raise ValueError(
@@ -63,7 +69,8 @@ class Writer:
     """
 
     def __init__(self, folder: Path, steps: int) -> None:
-        self.path = folder / FILE
+        self.path = folder / FILE  # or the stand-in, while that file is locked
+        self._warned = False
         rows = [row for row in read(folder) if row["steps"] and float(row["steps"]) <= steps]
         self.columns = list(rows[0]) if rows else ["steps"]
         self._rewrite(rows)
@@ -81,7 +88,7 @@ class Writer:
     def sync(self) -> None:
         """A checkpoint must not reach the disk ahead of the rows that it follows."""
         self._flush()
-        with writing(self.path), self.path.open("ab") as file:
+        with writing(self.path), self._open() as file:
             os.fsync(file.fileno())
 
     def close(self) -> None:
@@ -95,7 +102,7 @@ class Writer:
             self.columns += added
             self._rewrite(read(self.path.parent))
         with writing(self.path):
-            with self.path.open("a", encoding="utf-8", newline="") as file:
+            with self._open() as file:
                 csv.DictWriter(file, self.columns).writerows(row for _, row in waiting)
             if self.events:
                 self.events.add(waiting)
@@ -105,7 +112,42 @@ class Writer:
         writer = csv.DictWriter(text, self.columns, extrasaction="ignore")
         writer.writeheader()
         writer.writerows(rows)
+        self.path = self.path.with_name(_STAND_IN)
         replace_file(self.path, text.getvalue())
+        self._move_back()
+
+    def _open(self) -> IO[str]:
+        if self.path.name == _STAND_IN:
+            self._move_back()
+        try:
+            return self.path.open("a", encoding="utf-8", newline="")
+        except PermissionError:
+            self._rewrite(read(self.path.parent))
+            return self.path.open("a", encoding="utf-8", newline="")
+
+    def _move_back(self) -> None:
+        """Makes the stand-in's rows those of `FILE`, unless another program has locked that."""
+        target = self.path.with_name(FILE)
+        with writing(target):
+            try:
+                try:
+                    self.path.replace(target)
+                except (
+                    PermissionError
+                ):  # Windows lets a file that is being read be written, but not replaced.
+                    with target.open("r+b") as file:
+                        file.write(self.path.read_bytes())
+                        file.truncate()
+                        os.fsync(file.fileno())
+                    self.path.unlink()
+                self.path = target
+            except PermissionError:
+                if not self._warned:
+                    self._warned = True
+                    warnings.warn(
+                        f"Another program has locked {target}. Until it lets go, the metrics are in {_STAND_IN}.",
+                        stacklevel=2,
+                    )
 
 
 class _Events:
