@@ -17,14 +17,13 @@ _LIGHT_PRODUCTS = 2_000_000
 
 
 def resolve(device: str | torch.device) -> torch.device:
-    """A device that exists on this machine. "auto" is CUDA, then MPS, then the CPU."""
+    """A device that exists on this machine. "auto" is CUDA or else the CPU: MPS is untested, so it must be named."""
     present: dict[str, Any] = {
         "cuda": torch.cuda.is_available,
         "mps": torch.backends.mps.is_available,
-        "cpu": lambda: True,
     }
     if device == "auto":
-        return torch.device(next(kind for kind, exists in present.items() if exists()))
+        return torch.device("cuda" if present["cuda"]() else "cpu")
     try:
         chosen = torch.device(device)
     except RuntimeError:

@@ -15,6 +15,8 @@ def adam(
     """One step. `state` is the means, squares and counts. Every tensor is flat. Gradients are divided by `scale`."""
     means, squares, counts = state
     torch._foreach_add_(counts, 1)
+    if lr.is_mps:  # Torch's fused kernel for MPS has ignored `grad_scale`, which would turn clipping off.
+        gradients, scale = gradients if scale is None else [x / scale for x in gradients], None
     options = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
     torch._fused_adam_(
         weights, gradients, means, squares, [], counts, lr=lr, eps=eps, grad_scale=scale, **options
