@@ -9,7 +9,13 @@ MYOSUITE_PYTHON := .venv-myosuite/bin/python
 PEERS_PYTHON := .venv-peers/bin/python
 unless-given = $(if $(filter file,$(origin $1)),$2)
 
-.PHONY: demo test test-myosuite bench bench-quick compare
+# uv installs for another platform, and can choose the oldest versions. pip does neither.
+UV := .venv-uv/bin/uv
+NEWEST_PYTHON := 3.15
+# These have no wheels for that Python yet.
+NOT_ON_NEWEST := ale_py,Box2D,cpprb,envpool,h5py,minari,onnxruntime,ray,tensordict,tianshou,torchrl
+
+.PHONY: demo test test-myosuite test-windows test-oldest test-newest bench bench-quick compare
 
 demo: .venv/base
 	$(BIN)/briskrl train ppo CartPole-v1 --steps 100_000
@@ -24,6 +30,14 @@ test: .venv/dev
 # MyoSuite needs an older Gymnasium than the other tests do, and so an environment of its own.
 test-myosuite: .venv-myosuite/ready
 	.venv-myosuite/bin/pytest tests/envs/test_foreign.py -k myosuite
+
+# These three take too long for `.ci/run`. `TESTS=...` gives pytest other arguments.
+test-windows: .venv-windows/ready
+	scripts/windows-python -m pytest $(or $(TESTS),@tests/platform.txt)
+
+test-newest: OPTIONS := --without $(NOT_ON_NEWEST)
+test-oldest test-newest: test-%: .venv-%/ready
+	PYTHONDONTWRITEBYTECODE= .venv-$*/bin/python -m pytest $(OPTIONS) $(or $(TESTS),--numprocesses 2 --dist worksteal)
 
 # Where MyoSuite or the fastest peers cannot be installed, their cells say so and the rest go on.
 bench bench-quick: $(call unless-given,BENCH_PYTHON,.venv/bench)
@@ -53,6 +67,38 @@ compare: $(call unless-given,BENCH_PYTHON,.venv/base)
 	$(PYTHON) -m venv .venv-myosuite
 	.venv-myosuite/bin/pip install --quiet myosuite psutil hypothesis pytest pytest-timeout
 	.venv-myosuite/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
+
+# Needs Wine and micromamba. Unpacked on Linux, the Python has a lib/ that hides its Lib/. Wine 8 lacks functions
+# that the module _wmi and later versions of safetensors ask for.
+.venv-windows/ready: pyproject.toml constraints.txt | $(UV)
+	rm -rf .venv-windows
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-windows/python --channel conda-forge --platform win-64 python=3.12
+	rm -rf .venv-windows/python/lib .venv-windows/python/DLLs/_wmi.pyd
+	$(UV) pip install --quiet --python .venv-uv --target .venv-windows/python/Lib/site-packages \
+		--python-platform windows --python-version 3.12 --only-binary :all: --constraint constraints.txt \
+		--requirement pyproject.toml $(addprefix --extra ,atari box2d export mujoco plot) \
+		safetensors==0.4.2 hypothesis pytest pytest-timeout
+	touch $@
+
+# Each requirement of the package and of its users' extras is at its lower bound. The tools and peers fit around them.
+.venv-oldest/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --clear --seed --python 3.11 .venv-oldest
+	$(UV) pip compile --quiet --python .venv-oldest --resolution lowest-direct --no-deps pyproject.toml \
+		$(addprefix --extra ,atari box2d export mujoco offline plot ray) --output-file .venv-oldest/bounds.txt
+	$(UV) pip install --quiet --python .venv-oldest --constraint .venv-oldest/bounds.txt --editable ".[dev]"
+	touch $@
+
+# Needs micromamba. Every library is at its latest version, torch too.
+.venv-newest/ready: pyproject.toml | $(UV)
+	rm -rf .venv-newest
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-newest --channel conda-forge python=$(NEWEST_PYTHON) pip
+	$(UV) pip install --quiet --python .venv-newest/bin/python --editable ".[mujoco,plot]" gym==0.26.2 hatchling \
+		hypothesis onnx onnxscript opencv-python-headless pytest pytest-timeout pytest-xdist stable-baselines3
 	touch $@
 
 # RLtools, SBX and rejax hold Gymnasium at an older version. gymnax goes in without its own pins.

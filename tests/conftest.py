@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import pytest
@@ -11,6 +12,28 @@ os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without", default="", help="skip the tests that fail for lack of these modules: a,b")
+
+
+def skip_if_a_module_is_lacking(report, node):
+    if report.failed:
+        names = re.findall(r"(?:No module named '|This needs )(\w+)", report.longreprtext + report.capstderr)
+        if lacking := set(names) & set(node.config.getoption("without").split(",")):
+            report.outcome, report.longrepr = "skipped", (str(node.path), 0, f"needs {min(lacking)}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return skip_if_a_module_is_lacking((yield), collector)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return skip_if_a_module_is_lacking((yield), item)
 
 
 @pytest.fixture
