@@ -7,6 +7,7 @@ import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_PROCESS_BYTES = 20 * 10**6  # the least that an interpreter with NumPy and Gymnasium keeps to itself
 
 
 def usable_cores() -> int:
@@ -33,10 +34,12 @@ def cpu_use() -> list[tuple[float, float]]:
 
 def free_memory() -> int:
     """Bytes that can still be allocated."""
-    free = psutil.virtual_memory().available
+    free, process = psutil.virtual_memory().available, psutil.Process()
+    if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:  # `ulimit -v`
+        free = min(free, cap - process.memory_info().vms)
     for group in _cgroups():
         for limit in _numbers(group / "memory.max", group / "memory/memory.limit_in_bytes"):
-            free = min(free, limit - psutil.Process().memory_info().rss)
+            free = min(free, limit - process.memory_info().rss)
     return free
 
 
@@ -44,6 +47,12 @@ def check_memory(what: str, nbytes: int, remedy: str) -> None:
     """Refuses an allocation that the system would grant now and kill the process for later."""
     if nbytes > (free := free_memory()):
         raise MemoryError(f"{what} needs {size(nbytes)} of memory, but {size(free)} is free. {remedy}")
+
+
+def check_processes(name: str, count: int) -> None:
+    check_memory(
+        f"{name}={count:,}", count * _PROCESS_BYTES, f"Lower {name}: this machine has {usable_cores()} cores."
+    )
 
 
 def size(nbytes: float) -> str:

@@ -38,7 +38,7 @@ def test_values_are_read_as_people_type_them(name, given, value):
     ("values", "message"),
     [
         ({"gama": 0.9}, "Unknown setting 'gama'. Did you mean 'gamma'"),
-        ({"lr": math.nan}, "lr must be a finite number of at least 0, not nan"),
+        ({"lr": math.nan}, "lr must be a finite number from 0 to 1,000,000, not nan"),
         ({"lr": "inf"}, "lr must be a finite number"),
         ({"lr": "fast"}, "lr must be a finite number"),
         ({"gamma": 1.5}, "gamma must be a finite number from 0 to 1, not 1.5"),

@@ -192,7 +192,7 @@ def _n_step(batch: Batch, n: int) -> tuple[Tensor, Tensor, Tensor]:
     steps = torch.arange(len(batch.reward), device=batch.reward.device)[:, None]
     last = torch.minimum(steps + (n - 1), (batch.index >= 0).sum(0) - 1)
     reward, discount = batch.reward, batch.discount
-    for k in range(1, n):
+    for k in range(1, min(n, len(steps))):
         goes_on = steps + k <= last
         reward = torch.where(goes_on, reward + discount * batch.reward.roll(-k, 0), reward)
         discount = torch.where(goes_on, discount * batch.discount.roll(-k, 0), discount)

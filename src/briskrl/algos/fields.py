@@ -13,6 +13,47 @@ from briskrl.errors import count, unknown
 _BOOLEANS = {"true": True, "false": False}
 # A user's class may have had a field of such a name first, with another meaning.
 _ADDED_LATER = ("jit", "optimizer")
+_MOST_ITEMS = 4096
+
+# For each of our settings, the names that other libraries have for it. Where two claim a name, the first that an
+# algorithm has is meant.
+_OTHER_NAMES = {
+    "steps": "total_timesteps timesteps total_frames total_steps",
+    "rollout_steps": "n_steps num_steps rollout_fragment_length",
+    "n_step": "n_steps estimation_step",
+    "num_envs": "n_envs",
+    "lr": "learning_rate",
+    "gamma": "discount discount_factor",
+    "lam": "gae_lambda lambda lambda_ lmbda",
+    "epochs": "n_epochs update_epochs num_epochs",
+    "minibatch_size": "batch_size mini_batch_size",
+    "clip": "clip_range clip_coef clip_epsilon clip_param eps_clip",
+    "entropy_weight": "ent_coef entropy_coef entropy_coeff",
+    "alpha": "ent_coef",
+    "value_weight": "vf_coef value_coef vf_loss_coeff",
+    "hidden": "net_arch hidden_sizes fcnet_hiddens policy_kwargs",
+    "activation": "activation_fn",
+    "optimizer": "optimizer_class",
+    "normalize_advantages": "normalize_advantage norm_adv",
+    "warmup_steps": "learning_starts init_random_frames start_timesteps",
+    "update_every_steps": "train_freq train_frequency",
+    "updates_per_round": "gradient_steps",
+    "target_every_updates": "target_update_interval target_network_frequency target_update_freq",
+    "actor_every_updates": "policy_delay policy_frequency",
+    "critics": "n_critics",
+    "epsilon_start": "exploration_initial_eps start_e",
+    "epsilon_end": "exploration_final_eps end_e",
+    "epsilon_share": "exploration_fraction",
+    "target_noise": "target_policy_noise policy_noise",
+    "noise": "action_noise exploration_noise",
+    "eval_every_steps": "eval_freq",
+    "eval_episodes": "n_eval_episodes",
+}
+
+
+def meanings(name: str) -> list[str]:
+    """The settings that another library's `name` may stand for."""
+    return [ours for ours, theirs in _OTHER_NAMES.items() if name in theirs.split()]
 
 
 def setting(default: Any, help: str, *, least: float | None = None, most: float = math.inf) -> Any:
@@ -47,11 +88,16 @@ def convert(name: str, value: Any, kind: Any, about: typing.Mapping[str, Any]) -
             raise unknown(name, value, map(str, options))
         return chosen
     if origin is tuple:
+        if isinstance(value, typing.Mapping):
+            remedy = " The policy and the value have the same widths. For others, pass network=." * (
+                name == "hidden"
+            )
+            raise ValueError(f"{name} must be one list, not {value!r}.{remedy}")
         if word is not None:
             value = value.strip().strip("()[]").replace(",", " ").split()
-        return tuple(
-            convert(name, x, options[0], about) for x in (value if hasattr(value, "__len__") else [value])
-        )
+        items = value if hasattr(value, "__len__") else [value]
+        count(f"The length of {name}", len(items), 0, _MOST_ITEMS)
+        return tuple(convert(name, x, options[0], about) for x in items)
     if kind is bool:
         if word not in _BOOLEANS and value not in (True, False):
             raise ValueError(f"{name} must be true or false, not {value!r}.")
@@ -68,11 +114,13 @@ def _number(name: str, value: Any, kind: type, about: typing.Mapping[str, Any]) 
     least = about["least"] if about["least"] is not None else 1 if kind is int else 0
     most = about.get("most", math.inf)
     if kind is int:
-        value = count(name, value, least)
+        value = count(name, value, least, most)
     real = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
     if not real or not least <= value <= most:
         limits = (
-            f" from {least} to {most}" if most < math.inf else f" of at least {least}" * (least > -math.inf)
+            f" from {least:,} to {most:,}"
+            if most < math.inf
+            else f" of at least {least}" * (least > -math.inf)
         )
         raise ValueError(f"{name} must be a finite number{limits}, not {value!r}.")
     return kind(value)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
-from briskrl.algos.fields import convert, describe, setting
+from briskrl.algos.fields import convert, describe, meanings, setting
 from briskrl.errors import unknown
 
 Schedule: TypeAlias = Literal["constant", "linear", "cosine"]
@@ -62,24 +62,24 @@ class Settings:
     seed: int = setting(0, "seeds the environments, the weights and every draw", least=0, most=2**63 - 1)
     device: str = setting("auto", 'cpu, cuda, cuda:N or mps; "auto" keeps small networks on the CPU')
     threads: int | Literal["auto"] = setting(
-        "auto", 'torch threads while training; "auto" is 1 for small networks'
+        "auto", 'torch threads while training; "auto" is 1 for small networks', most=1024
     )
     num_envs: int = setting(8, "copies of the environment")
     workers: int | Literal["auto"] = setting("auto", "processes that step them; 0 is this one", least=0)
     optimizer: Callable[..., Any] | str | None = setting(
         None, "a name in torch.optim, such as AdamW, or a function of (parameters, lr=); by default Adam"
     )
-    lr: float = setting(3e-4, "the optimiser's learning rate")
+    lr: float = setting(3e-4, "the optimiser's learning rate", most=10**6)
     lr_schedule: Schedule = setting("constant", "how the learning rate falls to 0 over the run")
     gamma: float = setting(0.99, "discount", most=1)
-    hidden: tuple[int, ...] = setting((64, 64), "widths of the layers after the encoder")
+    hidden: tuple[int, ...] = setting((64, 64), "widths of the layers after the encoder", most=2**16)
     activation: Literal["tanh", "relu", "elu", "silu"] = setting("tanh", "activation of those layers")
     max_grad_norm: float = setting(0.5, "longer gradients are scaled down to this norm; 0 turns it off")
     normalize_obs: bool = setting(True, "standardise every Box that is not an image, by running statistics")
     recurrent: Literal["lstm", "gru"] | None = setting(
         None, "memory between the encoder and the hidden layers"
     )
-    recurrent_size: int = setting(64, "width of that memory")
+    recurrent_size: int = setting(64, "width of that memory", most=2**14)
     sequence_length: int = setting(32, "consecutive steps that a recurrent network's gradient runs through")
     jit: bool | Literal["auto"] = setting(
         "auto", "run acting and updates as native code; with true, what cannot be compiled is an error"
@@ -101,7 +101,7 @@ class Settings:
     eval_every_steps: int | Literal["auto"] = setting(
         "auto", 'steps between evaluations; "auto" is a tenth of the run, and 0 is never', least=0
     )
-    eval_episodes: int = setting(10, "episodes in each of them")
+    eval_episodes: int = setting(10, "episodes in each of them", most=10**6)
     target_return: float | None = setting(None, "stop when an evaluation reaches this mean", least=-math.inf)
     checkpoint_every_steps: int | Literal["auto"] = setting(
         "auto", 'steps between checkpoints; "auto" is by the clock, and 0 only at the end', least=0
@@ -123,7 +123,7 @@ class Settings:
         names = [field.name for field in fields(cls)]
         for name in values:
             if name not in names:
-                raise unknown("setting", name, names)
+                raise unknown("setting", name, names, meanings(name))
         return cls(**values)
 
 
@@ -133,7 +133,7 @@ class OnPolicySettings(Settings):
 
     learns_from = "rollouts"
 
-    rollout_steps: int = setting(128, "steps of each environment between updates")
+    rollout_steps: int = setting(128, "steps of each environment between updates", most=10**8)
     lam: float = setting(0.95, "GAE's lambda", most=1)
     entropy_weight: float = setting(0.0, "weight of the entropy bonus")
     value_weight: float = setting(0.5, "weight of the value loss")
@@ -148,7 +148,7 @@ class OnPolicySettings(Settings):
 class PPOSettings(OnPolicySettings):
     lr: float = 1e-3
     lr_schedule: Schedule = "linear"
-    epochs: int = setting(10, "passes over each rollout")
+    epochs: int = setting(10, "passes over each rollout", most=10**5)
     minibatch_size: int = setting(256, "most transitions in one gradient step")
     clip: float = setting(0.2, "how far the probability ratio may move from 1")
     clip_schedule: Schedule = setting("constant", "how clip falls to 0 over the run")
@@ -179,8 +179,8 @@ class BatchSettings(Settings):
     activation: Literal["tanh", "relu", "elu", "silu"] = "relu"
     max_grad_norm: float = 0.0
     normalize_obs: bool = False
-    batch_size: int = setting(256, "transitions in one update, or sequences if recurrent")
-    n_step: int = setting(1, "most steps of real rewards in a target")
+    batch_size: int = setting(256, "transitions in one update, or sequences if recurrent", most=10**8)
+    n_step: int = setting(1, "most steps of real rewards in a target", most=10**6)
     tau: float = setting(0.005, "share of the way that a target network moves when it is updated", most=1)
     frame_stack: int = setting(1, "frames on the first axis of an observation; each is then stored once")
 
@@ -193,8 +193,8 @@ class OffPolicySettings(BatchSettings):
 
     buffer_size: int = setting(1_000_000, "the newest transitions that are kept")
     warmup_steps: int = setting(1000, "steps of random actions before the first update", least=0)
-    update_every_steps: int = setting(1, "steps between rounds of updates")
-    updates_per_round: int = setting(1, "updates in each round")
+    update_every_steps: int = setting(1, "steps between rounds of updates", most=10**8)
+    updates_per_round: int = setting(1, "updates in each round", most=10**7)
     prioritized: bool = setting(False, "draw transitions by the size of their last error")
     priority_alpha: float = setting(0.6, "exponent of those priorities", most=10)
     priority_beta: float = setting(0.4, "exponent of the importance weights, which rises to 1", most=1)
@@ -231,7 +231,7 @@ class RainbowSettings(DQNSettings):
     noisy: bool = True
     epsilon_end: float = 0.0
     epsilon_share: float = 0.0
-    atoms: int = setting(51, "returns that the distribution is over", least=2)
+    atoms: int = setting(51, "returns that the distribution is over", least=2, most=10**5)
     min_return: float = setting(-100.0, "the lowest of those discounted returns", least=-math.inf)
     max_return: float = setting(100.0, "the highest", least=-math.inf)
 
@@ -243,7 +243,7 @@ class RainbowSettings(DQNSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TD3Settings(OffPolicySettings):
-    critics: int = setting(2, "critics, of which a target takes the lowest")
+    critics: int = setting(2, "critics, of which a target takes the lowest", most=10**4)
     actor_every_updates: int = setting(2, "updates between those of the actor and the target networks")
     noise: float = setting(0.1, "deviation of the exploration noise, for actions from -1 to 1")
     noise_schedule: Schedule = setting("constant", "how that noise falls to 0 over the run")
@@ -262,7 +262,7 @@ class DDPGSettings(TD3Settings):
 class SoftSettings(BatchSettings):
     """For an algorithm that also maximises its policy's entropy."""
 
-    critics: int = setting(2, "critics in the ensemble")
+    critics: int = setting(2, "critics in the ensemble", most=10**4)
     alpha: float = setting(1.0, "weight of the entropy; if it is learned, the first", least=1e-12)
     learn_alpha: bool = setting(True, "steer alpha so that the entropy meets target_entropy")
     target_entropy: float = setting(-1.0, "for each dimension of an action from -1 to 1", least=-math.inf)
@@ -318,12 +318,14 @@ class OfflineSettings(BatchSettings):
 @dataclass(frozen=True, kw_only=True)
 class CQLSettings(SoftSettings, OfflineSettings):
     penalty_weight: float = setting(5.0, "weight of the conservative penalty")
-    penalty_actions: int = setting(10, "actions that the penalty draws from each of its three sources")
+    penalty_actions: int = setting(
+        10, "actions that the penalty draws from each of its three sources", most=10**4
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class IQLSettings(OfflineSettings):
-    critics: int = setting(2, "critics, of which the value learns from the lowest")
+    critics: int = setting(2, "critics, of which the value learns from the lowest", most=10**4)
     expectile: float = setting(
         0.7, "of the dataset's action values that a state's value is; 0.5 is the mean", most=1
     )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from briskrl.algos.fields import meanings
 from briskrl.errors import unknown
 
 _CODE = {
@@ -36,7 +37,9 @@ class Parser(argparse.ArgumentParser):
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         args, extra = self.parse_known_args([_spelled(arg) for arg in argv])
         if extra:
-            raise unknown("option", extra[0].partition("=")[0], self._option_string_actions)
+            flag = extra[0].partition("=")[0]
+            meant = map(flag_of, meanings(flag.lstrip("-").replace("-", "_")))
+            raise unknown("option", flag, self._option_string_actions, meant)
         return vars(args)
 
     def add_run(self, best: bool = False) -> None:
@@ -72,6 +75,10 @@ def add_environment(parser: argparse.ArgumentParser) -> None:
 
 def json_object(text: str) -> dict[str, Any]:
     with suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
+        try:
+            value = json.loads(text)
+        except RecursionError:
+            raise argparse.ArgumentTypeError("the JSON is nested too deeply. Flatten it") from None
+        if isinstance(value, dict):
             return value
     raise argparse.ArgumentTypeError(f"""{text} is not a JSON object, such as '{{"gravity": -5}}'""")

@@ -32,6 +32,7 @@ def split(
         processes, local = min(machine.usable_cores(), num_envs), not isolated
     else:
         processes = min(errors.count('workers, unless it is "auto",', workers, least=0), num_envs)
+        machine.check_processes("workers", processes)
         processes, local = max(processes, 1), processes == 0
     if isolated and local:
         raise ValueError(

@@ -20,13 +20,14 @@ from briskrl.envs import legacy, transport
 Factory = Callable[[], gym.Env[Any, Any]]
 Wrapper = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
 
+_MOST_COPIES = 100_000  # of a Python environment. A batched one, such as `TorchPendulum`, may hold more.
 _EXTRAS = {"gymnasium.envs.mujoco": ("mujoco", "mujoco"), "gymnasium.envs.box2d": ("Box2D", "box2d")}
 
 
 def factories(
     env: Any, num_envs: int = 1, env_kwargs: Mapping[str, Any] | None = None, wrappers: Iterable[Wrapper] = ()
 ) -> list[Factory]:
-    num_envs = errors.count("num_envs", num_envs)
+    num_envs = errors.count("num_envs", num_envs, most=_MOST_COPIES)
     wrappers = wrapper_list(wrappers)
     if isinstance(env, list | tuple):
         if not env or num_envs not in (1, len(env)):

@@ -20,7 +20,7 @@ class TorchPendulum(VectorEnv[Any, Any, Any]):
 
     def __init__(self, num_envs: int, device: str | torch.device = "cpu") -> None:
         self.metadata = {"torch": True, "autoreset_mode": AutoresetMode.SAME_STEP}
-        self.num_envs, self.device = errors.count("num_envs", num_envs), devices.resolve(device)
+        self.num_envs, self.device = errors.count("num_envs", num_envs, most=10**8), devices.resolve(device)
         high = np.array([1, 1, _MAX_SPEED], np.float32)
         self.single_observation_space = spaces.Box(-high, high)
         self.single_action_space = spaces.Box(-_MAX_TORQUE, _MAX_TORQUE, (1,))

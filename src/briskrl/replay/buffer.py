@@ -21,6 +21,8 @@ from briskrl.replay.storage import Storage
 from briskrl.replay.transitions import Prepared, Transitions, layout_of
 from briskrl.tree import Tree
 
+_MOST_ROWS = 10**8  # of a batch
+
 
 class ReplayBuffer:
     """The newest `capacity` transitions of any number of streams.
@@ -130,8 +132,8 @@ class ReplayBuffer:
         Episodes with fewer than L steps stored are passed over. With `pad=True` they are drawn too, and their
         last step repeats to the end of the column, with a `weight` of 0 and an `index` of -1.
         """
-        length = None if sequence is None else count("sequence", sequence)
-        request = count("batch_size", batch_size), length, bool(pad)
+        length = None if sequence is None else count("sequence", sequence, 1, _MOST_ROWS)
+        request = count("batch_size", batch_size, 1, _MOST_ROWS), length, bool(pad)
         device = resolve(device)
         with self._lock:
             staged = self._prefetcher.take(request, device) or stage(

@@ -4,6 +4,7 @@ The command line reads these before it shows its help, so nothing heavy is impor
 """
 
 import json
+import re
 import tomllib
 from collections.abc import Mapping
 from functools import partial
@@ -14,12 +15,22 @@ from briskrl.algos.settings import own_fields
 from briskrl.errors import unknown
 
 CODE = ("algo", "env", "eval_env", "network", "wrappers", "callback")  # the arguments that can name code
+_MOST_BYTES, _MOST_DEPTH = 2**20, 100  # of a config file
 
 
 def read_config(path: Path) -> dict[str, Any]:
     """The file's values, under keys spelled as keyword arguments are."""
+    if path.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"The file is over the limit of {_MOST_BYTES:,} bytes. Is it the right one?")
     try:
-        written = tomllib.loads(path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig")
+        # The time to parse a dotted key grows with the square of its length.
+        if max(part.count(".") for part in re.split("[,\n]", text)) > 10 * _MOST_DEPTH:
+            raise RecursionError
+        written = tomllib.loads(text)
+        _check_depth(written)
+    except RecursionError:
+        raise ValueError(f"The file is nested deeper than the limit of {_MOST_DEPTH}. Flatten it.") from None
     except UnicodeDecodeError:
         raise ValueError("The file is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
@@ -34,6 +45,13 @@ def read_config(path: Path) -> dict[str, Any]:
             raise ValueError(f"{name} is set twice, the second time as {key!r}. Keep one.")
         values[name] = value
     return values
+
+
+def _check_depth(value: Any, depth: int = 0) -> None:
+    if depth > _MOST_DEPTH:
+        raise RecursionError
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_depth(part, depth + 1)
 
 
 def config_text(title: str, values: Mapping[str, Any]) -> str:

@@ -37,6 +37,8 @@ _MANIFEST, _STATE, _TENSORS = "manifest.json", "state.json", "tensors.safetensor
 
 def refuse_existing(path: Path) -> None:
     if (path / record.FILE).exists():
+        if not (metrics.read(path) or any((path / name).exists() for name in (LATEST, BEST))):
+            return  # It failed in its first round, as on a refused setting, so there is nothing to lose.
         raise FileExistsError(f"{path} holds a run already. Resume it, or choose another folder.")
     for name in (record.CONFIG, metrics.FILE, LATEST, BEST):
         if (path / name).exists():

@@ -79,7 +79,10 @@ def evaluate(
     Each environment owes a fixed share of them: taking the first to end would favour the short ones. An
     episode longer than `max_episode_steps` is an error, since a deterministic policy can circle for ever.
     """
-    episodes, max_episode_steps = count("episodes", episodes), count("max_episode_steps", max_episode_steps)
+    episodes, max_episode_steps = (
+        count("episodes", episodes, most=10**8),
+        count("max_episode_steps", max_episode_steps),
+    )
     options = {"workers": workers, "env_kwargs": env_kwargs, "wrappers": wrappers, "timeout_s": timeout_s}
     with _evaluation_collector(agent, env, min(episodes, _NUM_ENVS), seed=seed, **options) as collector:
         collector.deterministic = deterministic

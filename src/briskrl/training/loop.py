@@ -28,7 +28,7 @@ from briskrl.nn import ActorPolicy, Randomness
 from briskrl.nn.trunk import Network, is_small
 from briskrl.runs.metrics import InfoMeans
 from briskrl.spaces import observes_mask
-from briskrl.training import presets
+from briskrl.training import limits, presets
 from briskrl.training.agent import Agent, observe_mask
 from briskrl.training.evaluation import Evaluation, can_copy, can_wrap
 from briskrl.training.feeds import FEEDS
@@ -77,6 +77,7 @@ class Run:
             if settings.device == "auto" and hasattr(self.envs, "env_device"):
                 chosen["device"] = str(self.envs.env_device)
             self.settings = settings_class.of(**chosen)
+            limits.check_memory(self.settings, *spaces)
             # Users' code may draw from torch's global generators: these stand in for them.
             self._random: Any = nn.ModuleList([Randomness(torch_seeds[0])])
             self.threads = 1  # while weights are drawn, so that they do not depend on the machine

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from briskrl import algos, jsonable
+from briskrl.algos.fields import meanings
 from briskrl.algos.settings import CHANGEABLE, own_fields
 from briskrl.errors import EnvError, unknown
 from briskrl.nn.optim import TorchOptimizer
@@ -154,7 +155,7 @@ def _arguments(record: Record, given: dict[str, Any]) -> dict[str, Any]:
         allowed.add("optimizer")
     for name in given.keys() - allowed:
         if name not in defaults:
-            raise unknown("setting", name, defaults)
+            raise unknown("setting", name, defaults, meanings(name))
         raise ValueError(f"{name} cannot change when a run resumes. These can: {', '.join(changeable)}.")
     # A setting that is newer than the run gets its plain default, and not today's preset.
     settings = settings_class.of(**{name: x for name, x in arguments.items() if name in defaults})

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from briskrl import errors, tree
+from briskrl import errors, machine, tree
 from briskrl.collect.actors import policy_copy
 from briskrl.collect.actors.actor import put_rows
 from briskrl.collect.actors.on_processes import Processes
@@ -85,6 +85,8 @@ class ParallelCollector(BaseCollector):
             raise ValueError(
                 f"{actors} actors need at least as many environments, but num_envs is {self.num_envs}."
             )
+        if backend == "process":
+            machine.check_processes("actors", self.actors)
         if restarts is None:
             restarts = _RAY_RESTARTS_EACH * self.actors if backend == "ray" else 0
         restarts = errors.count("restarts", restarts, least=0)
