@@ -20,6 +20,7 @@ MISS: Any = object()
 _DICTS, _FLAGS, _GENERATOR = {dict, OrderedDict}, {bool, str, type(None)}, np.random.Generator
 _FASTCALL = 0x80
 _NEW_FUNCTION = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+_DEFINITIONS: dict[bool, np.ndarray] = {}
 _NAME = ctypes.create_string_buffer(b"kernel")
 
 
@@ -154,11 +155,13 @@ def builtin(kernel: int, words: int, slots: int = 0, keeps_lock: bool = False) -
     return _NEW_FUNCTION(c_function("PyCFunction_NewEx"))(_definition(keeps_lock).ctypes.data, own, None)
 
 
-@cache
 def _definition(keeps_lock: bool) -> np.ndarray:
-    """A `PyMethodDef`, which must outlive its functions."""
-    recipe = _write_builtin, keeps_lock
-    return np.array([ctypes.addressof(_NAME), host().compile([recipe])[recipe], _FASTCALL, 0], np.int64)
+    """A `PyMethodDef`, which must outlive its functions. `cache` would drop one of two that threads make at once."""
+    if keeps_lock not in _DEFINITIONS:
+        recipe = _write_builtin, keeps_lock
+        words = [ctypes.addressof(_NAME), host().compile([recipe])[recipe], _FASTCALL, 0]
+        _DEFINITIONS.setdefault(keeps_lock, np.array(words, np.int64))
+    return _DEFINITIONS[keeps_lock]
 
 
 def _write_builtin(code: Code, keeps_lock: bool) -> None:
