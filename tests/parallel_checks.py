@@ -11,7 +11,7 @@ from processes import SIGKILL
 from reference import ODD_SPACES, Wanderer, assert_replays, assert_same
 from toys import Counter
 
-from briskrl import Collector, ParallelCollector
+from briskrl import Collector, EnvError, ParallelCollector
 
 
 class Slow(Counter):
@@ -39,6 +39,22 @@ class Faulty(Counter):
 
     def step(self, action):
         self.fault()
+
+
+class Unclosable(Counter):
+    def close(self):
+        jam()
+
+
+def assert_an_error_in_close_is_raised(kind=ParallelCollector, **options):
+    import pytest  # here, since every actor imports this file
+
+    collector = kind([Counter, Unclosable], steps=1, **options)
+    next(collector)
+    with pytest.raises(EnvError, match="gear 2 is stuck") as caught:
+        collector.close()
+    assert caught.value.env_ids == (1,)
+    collector.close()
 
 
 def jam(*_):

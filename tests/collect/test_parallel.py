@@ -17,6 +17,7 @@ from parallel_checks import (
     Camera,
     Faulty,
     Slow,
+    assert_an_error_in_close_is_raised,
     assert_async_is_exact,
     assert_like_collector,
     assert_lost_actor_is_replaced,
@@ -26,8 +27,14 @@ from processes import KILLED, SIGKILL, children, descendants, in_own_terminal, p
 from reference import assert_same
 from toys import Counter
 
-from briskrl import EnvError, ParallelCollector, Rollout
+from briskrl import Collector, EnvError, ParallelCollector, Rollout
 from briskrl.collect.rollout import join
+
+
+def test_an_error_in_an_environments_close_is_raised_as_it_is_with_workers(no_leaks, capfd):
+    assert_an_error_in_close_is_raised(Collector, workers=2)
+    assert_an_error_in_close_is_raised(actors=2)
+    assert capfd.readouterr().err == ""
 
 
 def test_sync_gives_the_transitions_of_a_collector():

@@ -22,6 +22,7 @@ with ParallelCollector(Counter, steps=3, actors=1, backend="ray") as first:
     with pytest.raises(ValueError, match="4 actors need 4 CPUs, but the Ray cluster has 3"):
         ParallelCollector(Counter, steps=1, num_envs=4, actors=4, backend="ray")
     assert_like_collector(backend="ray")
+    assert_an_error_in_close_is_raised(actors=1, backend="ray")
     assert_async_is_exact(backend="ray")
     assert_lost_actor_is_replaced(backend="ray")
     with pytest.raises(RuntimeError, match="Gearbox: gear 2 is stuck"):

@@ -7,7 +7,7 @@ from multiprocessing import connection
 from typing import Any
 
 from briskrl.collect.actors.actor import Actor, put_rows
-from briskrl.collect.actors.pool import ActorHandle
+from briskrl.collect.actors.pool import CLOSE, ActorHandle, Command
 from briskrl.envs import transport
 from briskrl.envs.block import Block, Plan
 from briskrl.envs.process import Link, Memory, Process
@@ -73,11 +73,19 @@ class ProcessActor(ActorHandle):
     def begin_closing(self) -> bool:
         if self.busy and not connection.wait([self.pipe], 0):
             return False
-        self.process.send(pickle.dumps(None))
+        if not self.busy:  # Otherwise the pipe holds another reply, and the actor closes as it ends.
+            self.command = Command(CLOSE)
+            self.send(None, None)
         return True
 
     def finish_closing(self, deadline: float) -> None:
-        self.process.wait(seconds_until(deadline))
+        try:
+            while not self.busy and seconds_until(deadline):
+                if connection.wait([self.pipe], CHECK_EVERY_S) or self.process.death():
+                    return self.take_reply(self.receive)
+        finally:
+            self.process.send(pickle.dumps(None))
+            self.process.wait(seconds_until(deadline))
 
     def interrupt(self) -> None:
         super().interrupt()

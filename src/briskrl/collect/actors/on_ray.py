@@ -11,7 +11,7 @@ import numpy as np
 
 from briskrl import errors
 from briskrl.collect.actors.actor import Actor, put_rows
-from briskrl.collect.actors.pool import ActorHandle
+from briskrl.collect.actors.pool import CLOSE, ActorHandle, Command
 from briskrl.envs.block import Block, Plan
 from briskrl.envs.supervision import seconds_until
 
@@ -98,18 +98,22 @@ class RayActor(ActorHandle):
 
     def begin_closing(self) -> bool:
         # If the user has shut Ray down, the actor is gone, and any call would start Ray again.
-        self.closed = self.handle.close.remote() if ray.is_initialized() else None
+        self.closed = self.handle.run.remote(CLOSE, None, None) if ray.is_initialized() else None
         return not self.busy
 
     def finish_closing(self, deadline: float) -> None:
-        if self.closed is not None:
-            ray.wait([self.closed], timeout=seconds_until(deadline))
+        if self._has_closed(deadline):
+            self.command, self.reply = Command(CLOSE), self.closed
+            self.take_reply(self.receive)
+
+    def _has_closed(self, deadline: float) -> bool:
+        return self.closed is not None and bool(ray.wait([self.closed], timeout=seconds_until(deadline))[0])
 
     def interrupt(self) -> None:
         """A busy actor cannot be interrupted. It closes after its command, if that ends in time."""
 
     def reap(self, deadline: float) -> None:
-        self.finish_closing(deadline)
+        self._has_closed(deadline)
         if ray.is_initialized():
             ray.kill(self.handle)
 

@@ -35,6 +35,9 @@ class Command:
     error: Exception | None = None
 
 
+CLOSE = transport.pack(("close", ()))
+
+
 class ActorHandle(Member):
     """What the caller knows of one actor. Each back end has a subclass that reaches it."""
 
