@@ -57,7 +57,7 @@ class SoftQ(Algorithm):
 
         self.optimizer.minimize(loss)
         self.target.update(settings.tau)
-        self.actor.head.epsilon.fill_(max(1 - 3 * self.progress, 0.05))
+        self.actor.head.epsilon.fill_(max(1 - 3 * self.exploration_progress(), 0.05))
         return {"loss": loss.detach()}
 
 

@@ -1,18 +1,24 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 
 import av
+import gymnasium as gym
 import numpy as np
 import pytest
 from processes import KILLED_CODE, SIGKILL, descendants, in_own_terminal, press_ctrl_c, running
-from stored import EXAMPLES, checkpoints, rows, tensors
+from stored import EXAMPLES, QUICK, checkpoints, rows, tensors
+from toys import Counter
 
 import briskrl
 from briskrl.cli import main
+from briskrl.runs.arguments import read_config
 from briskrl.runs.plots import plot
+from briskrl.runs.record import Record
 
 SMALL = ["--workers", "0", "--hidden", "8", "--device", "cpu", "--quiet"]
 PPO = [*SMALL, "--num-envs", "2", "--rollout-steps", "16", "--epochs", "1"]
@@ -137,7 +143,7 @@ def test_plot_gives_seeds_one_line_and_a_band(clean, tmp_path, capsys):
         (30, 4),
     }
     assert [text.get_text() for text in legend.texts] == [
-        "ppo on $x_{$, lr=0.1 (2 runs)",
+        "ppo on $x_{$, lr=0.1 (mean of 2 runs, with a band from the lowest to the highest)",
         "ppo on $x_{$, lr=0.2",
     ]
     assert plot([tmp_path / "all/b"], "return", "seconds").axes[0].lines[0].get_xdata().tolist() == [1, 2, 4]
@@ -145,6 +151,98 @@ def test_plot_gives_seeds_one_line_and_a_band(clean, tmp_path, capsys):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert main(["plot", "all", "--metric", "retrun"]) == 1
     assert "Did you mean 'return'?" in capsys.readouterr().err
+
+
+TINY = QUICK | {"steps": 2, "num_envs": 1, "rollout_steps": 2, "epochs": 1, "jit": False}
+
+
+def test_plot_keeps_apart_runs_that_differ_in_a_partial_or_a_closure(tmp_path):
+    def closure(length):
+        return lambda: Counter(length)
+
+    log = []
+    for i, (env, seed) in enumerate(
+        [
+            (partial(Counter, 1), 0),
+            (partial(Counter, 2), 0),
+            (closure(1), 0),
+            (closure(2), 0),
+            (closure(2), 1),
+        ]
+    ):
+        briskrl.train(
+            "ppo", env, seed=seed, run_dir=tmp_path / str(i), callback=lambda run: log.append(1), **TINY
+        )
+    figure = plot([tmp_path], "return", "steps")
+    assert [line.get_ydata().tolist() for line in figure.axes[0].lines] == [[1], [2], [1], [2]]
+    labels = [text.get_text() for text in figure.legends[0].texts]
+    assert labels[1].endswith("env=toys:Counter(2)")
+    assert "length=2) (mean of 2 runs" in labels[3]
+
+
+def test_env_kwargs_go_over_those_of_a_file_and_of_a_run_key_by_key(tmp_path, capsys):
+    def mean(*flags):
+        capsys.readouterr()
+        assert main(["eval", "run", "--json", "--episodes", "1", *flags]) == 0
+        return json.loads(capsys.readouterr().out)["mean"]
+
+    barto = '{"sutton_barto_reward": true}'  # 0 for each step, and -1 for a fall
+    assert train(tmp_path / "run", "--env-kwargs", barto, config=CLEAN) == 0
+    assert Record.read(tmp_path / "run").arguments["env_kwargs"] == {
+        "max_episode_steps": 5,
+        "sutton_barto_reward": True,
+    }
+    assert mean("--env-kwargs", '{"sutton_barto_reward": false}') == 5
+    assert mean("--env-kwargs", '{"max_episode_steps": 3}') == 0
+    assert mean("--env-kwargs", '{"max_episode_steps": 3}', "--env", "CartPole-v0") == 3
+    assert mean("--env-kwargs", "{}") > 5
+
+
+def takes_anything(**kwargs):
+    return Counter()
+
+
+@pytest.mark.filterwarnings("error:config.toml")
+def test_a_runs_config_gives_back_any_text_and_null(tmp_path):
+    env_kwargs = {"é\x7f": ["".join(map(chr, range(160))), "\U0001f600", None, 1e-300, {"a": 2**70}]}
+    briskrl.train("ppo", takes_anything, env_kwargs=env_kwargs, run_dir="first", **TINY)
+    (tmp_path / "sim.py").write_text("import toys\nmake = lambda **kwargs: toys.Counter()")
+    assert main(["train", "ppo", "sim.py:make", "--config", "first/config.toml", "--run-dir", "again"]) == 0
+    assert Record.read(tmp_path / "again").settings == Record.read(tmp_path / "first").settings
+    assert Record.read(tmp_path / "again").settings["env_kwargs"] == env_kwargs
+
+
+@pytest.mark.parametrize(
+    "value", [{1: 2}, np.float32(0.1), np.ones(2), (1, 2), b"a", "\udc80", print, {(1, 2): 3}], ids=ascii
+)
+def test_what_a_config_cannot_hold_gives_a_warning_when_it_is_written(tmp_path, value):
+    with pytest.warns(UserWarning, match="config.toml cannot hold env_kwargs exactly"):
+        briskrl.train("ppo", takes_anything, env_kwargs={"x": value}, run_dir="run", **TINY)
+    assert read_config(tmp_path / "run/config.toml")["steps"] == 2
+
+
+def test_eval_and_export_say_what_to_pass(clean, tmp_path, capsys):
+    shutil.copytree(clean, "many/seed-0")
+    assert main(["eval", "many"]) == 1
+    assert f"such as {os.path.join('many', 'seed-0')}" in capsys.readouterr().err
+
+    gym.register("Elsewhere-v0", Counter)
+    briskrl.train("ppo", "Elsewhere-v0", run_dir="run", **TINY)
+    del gym.registry["Elsewhere-v0"]
+    for command in ("eval", "resume"):
+        assert main([command, "run"]) == 1
+        assert (
+            "package:Elsewhere-v0 or file.py:Elsewhere-v0.\nGive the environment with --env"
+            in capsys.readouterr().err
+        )
+    (tmp_path / "theirs.py").write_text(
+        "import gymnasium, toys\ngymnasium.register('Elsewhere-v0', toys.Counter)"
+    )
+    assert main(["eval", "run", "--env", "theirs:Elsewhere-v0", "--episodes", "1"]) == 0
+    del gym.registry["Elsewhere-v0"]
+
+    with pytest.raises(TypeError, match="takes an agent, not this ActorPolicy"):
+        briskrl.export(briskrl.load(clean).policy, "policy.onnx")
 
 
 KILLER = """

@@ -69,12 +69,12 @@ def test_a_mistake_is_one_line_and_a_failure(arguments, message, capsys):
 
 @pytest.mark.parametrize(
     ("arguments", "shown"),
-    [("--help", "train"), ("train ppo --help", "--minibatch-size"), ("resume --help", "--steps")],
+    [("--help", "train"), ("train ppo --help", "as file.py:name;"), ("resume --help", "--steps")],
 )
 def test_help_imports_nothing_heavy(arguments, shown):
     command = [sys.executable, "-X", "importtime", "-m", "briskrl", *arguments.split()]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert shown in result.stdout
+    assert shown in " ".join(result.stdout.split())
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "briskrl.cli" in imported
     assert not imported & {"torch", "numba", "gymnasium", "numpy"}

@@ -33,6 +33,7 @@ class Algorithm(nn.Module):
     progress: float
     device: torch.device
     _optimizer_names: tuple[str, ...] = ()  # where a built-in algorithm has its optimisers
+    _progress_reached = 0.0  # before the run was resumed
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
@@ -42,6 +43,10 @@ class Algorithm(nn.Module):
         self.__holders: tuple[Any, ...] | None = None  # see `_find_holders`
         jit, name = builtin_value(settings, "jit"), f"The update of {type(self).__name__}"
         self._compiled_step = Step(self._gradient_step, jit, settings.cuda_graphs, name)
+
+    def exploration_progress(self) -> float:
+        """`progress`, except that it does not go back when a run is resumed with a higher total."""
+        return max(self.progress, self._progress_reached)
 
     def make_optimizer(self, parameters: Parameters, *, eps: float = 1e-8) -> Optimizer:
         """An optimiser with the settings `optimizer`, `lr`, `lr_schedule` and `max_grad_norm`. `eps` is for Adam."""

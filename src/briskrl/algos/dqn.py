@@ -59,7 +59,7 @@ class QLearning(Algorithm):
     def update(self, batch: Batch) -> Metrics:
         settings = self.settings
         # The probability of a random action falls during the first `epsilon_share` of the run, and then stays.
-        elapsed = self.progress / settings.epsilon_share if settings.epsilon_share else 1.0
+        elapsed = self.exploration_progress() / settings.epsilon_share if settings.epsilon_share else 1.0
         epsilon = scheduled(settings.epsilon_schedule, elapsed, settings.epsilon_start, settings.epsilon_end)
         if epsilon != self.epsilon:
             self.epsilon = epsilon

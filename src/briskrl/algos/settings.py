@@ -67,7 +67,8 @@ class Settings:
     num_envs: int = setting(8, "copies of the environment")
     workers: int | Literal["auto"] = setting("auto", "processes that step them; 0 is this one", least=0)
     optimizer: Callable[..., Any] | str | None = setting(
-        None, "a name in torch.optim, such as AdamW, or a function of (parameters, lr=); by default Adam"
+        None,
+        "a name in torch.optim, such as AdamW, or a function of (parameters, lr=), as file.py:name; by default Adam",
     )
     lr: float = setting(3e-4, "the optimiser's learning rate", most=10**6)
     lr_schedule: Schedule = setting("constant", "how the learning rate falls to 0 over the run")

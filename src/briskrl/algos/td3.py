@@ -32,7 +32,7 @@ class DeterministicActorCritic(ActorCriticAlgorithm):
 
     def update(self, batch: Batch) -> Metrics:
         settings = self.settings
-        noise = scheduled(settings.noise_schedule, self.progress, settings.noise)  # of exploration
+        noise = scheduled(settings.noise_schedule, self.exploration_progress(), settings.noise)
         self.learner.actor.head.deviation.fill_(noise)
         with_actor = self.actor_is_due(settings.actor_every_updates)  # true at calls n, 2n, ...
         return self._run_gradient_step(batch, with_actor)  # `_gradient_step`, compiled

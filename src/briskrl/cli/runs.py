@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import briskrl
 from briskrl.cli import only_our_output
 from briskrl.cli.options import Parser, json_object
-from briskrl.runs.arguments import load_object
+from briskrl.runs.arguments import load_object, merged_env_kwargs
 
 
 def run_eval(argv: Sequence[str]) -> None:
@@ -27,12 +27,12 @@ def run_eval(argv: Sequence[str]) -> None:
         "--env-kwargs",
         metavar="JSON",
         type=json_object,
-        help="arguments of the environment, if not the run's",
+        help="arguments of the environment, which go over the run's",
     )
     parser.add_code("algo", "env", "network", "wrappers")
     args = parser.read(argv)
 
-    with only_our_output() if args["json"] else nullcontext():
+    with only_our_output() if args["json"] else nullcontext(), naming_the_flag():
         agent = _stored_agent(args)
         env, options = _environment(args)
         seed, deterministic = args["seed"], not args["stochastic"]
@@ -63,6 +63,17 @@ def run_eval(argv: Sequence[str]) -> None:
     print(json.dumps(report | {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}))
 
 
+@contextmanager
+def naming_the_flag() -> Iterator[None]:
+    """A run holds only its environment's id, and not the package that registered it."""
+    try:
+        yield
+    except ValueError as error:
+        if str(error).startswith("Unknown environment"):
+            error.add_note("Give the environment with --env.")
+        raise
+
+
 def _stored_agent(args: dict[str, Any]) -> Any:
     return briskrl.load(
         **{name: args[name] for name in args.keys() & {"run_dir", "algo", "network", "best", "allow_pickle"}}
@@ -90,6 +101,8 @@ def _environment(args: dict[str, Any], prefer_eval_env: bool = False) -> tuple[A
     eval_env = record.recall(["eval_env"], args).get("eval_env") if prefer_eval_env else None
     names = ["wrappers", "workers", "timeout_s"] + ["env", "env_kwargs"] * (eval_env is None)
     options = record.recall(names, args | {"workers": None})
+    if "env_kwargs" in args and "env_kwargs" in options and record.is_named("env", options["env"]):
+        options["env_kwargs"] = merged_env_kwargs(record.arguments.get("env_kwargs"), args["env_kwargs"])
     options["wrappers"] = [load_object(wrapper) for wrapper in options.get("wrappers", ())]
     return options.pop("env", eval_env), options
 

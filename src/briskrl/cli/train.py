@@ -14,8 +14,8 @@ from briskrl import algos
 from briskrl.algos.fields import convert, describe
 from briskrl.algos.settings import CHANGEABLE, Settings
 from briskrl.cli.options import Parser, add_environment, flag_of, json_object
-from briskrl.cli.runs import conclude, train_and_evaluate
-from briskrl.runs.arguments import CODE, load_algo, names_code, read_config
+from briskrl.cli.runs import conclude, naming_the_flag, train_and_evaluate
+from briskrl.runs.arguments import CODE, load_algo, merged_env_kwargs, names_code, read_config
 
 # What a config file may hold besides settings, with its type.
 _COLLECTING = {"timeout_s": float | None, "restarts": int}
@@ -38,7 +38,10 @@ def run_train(argv: Sequence[str]) -> int | None:
         in_file = read_config(file.expanduser()) if file else {}
         if names_code(in_file.get("optimizer"), settings_class):
             raise ValueError("A config file cannot name code. Give this optimizer on the command line.")
+        env_kwargs = given.pop("env_kwargs", None)
         options = _checked(settings_class, in_file | given)
+        if env_kwargs is not None:
+            options["env_kwargs"] = merged_env_kwargs(options.get("env_kwargs"), env_kwargs)
     except ValueError as error:
         raise ValueError(f"{error} (With --config {file})" if file else str(error)) from None
     options |= {"progress": not flags.pop("quiet", False)} | flags
@@ -59,10 +62,16 @@ def run_resume(argv: Sequence[str]) -> None:
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     parser.add_argument("--dataset", metavar="X", help="an offline run's dataset, if it has moved")
     parser.add_code(*CODE, "optimizer")
-    _add_settings(parser, Settings, "These may change. --steps is the new total.", CHANGEABLE)
+    _add_settings(
+        parser,
+        Settings,
+        "These may change. --steps is the new total, which the schedules of lr and clip then follow.",
+        CHANGEABLE,
+    )
     options = parser.read(argv)
 
-    conclude(briskrl.resume(progress=not options.pop("quiet", False), **options), options)
+    with naming_the_flag():
+        conclude(briskrl.resume(progress=not options.pop("quiet", False), **options), options)
 
 
 def _checked(settings_class: type[algos.Settings], values: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ def _counter(name: str) -> Any:
 class BaseCollector:
     _source: Any  # a pool of workers or of actors, or another library's vector environment
     num_envs: int
+    _check_attr: Callable[[str, Any], None] | None = None  # a stored run's, which refuses what it cannot save
     restarts: int = _counter("restarts")
     broken_episodes: int = _counter("broken_episodes")
 
@@ -55,6 +56,9 @@ class BaseCollector:
 
     def set_attr(self, name: str, values: Sequence[Any] | Any) -> None:
         """Sets an attribute of each environment, again after a restart. A list or tuple has a value for each."""
+        if self._check_attr:
+            each = list(values) if isinstance(values, list | tuple) else values
+            self._check_attr(f"The value of set_attr({name!r}), which is saved with the run,", each)
         self._source.set_attr(name, values)
 
     def state_dict(self) -> dict[str, Any]:

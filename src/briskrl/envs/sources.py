@@ -112,7 +112,10 @@ def resolve(name: str) -> EnvSpec | Callable[..., Any]:
     if not (versions := _registered(last)):
         if re.match(r"ALE/|\w+NoFrameskip-v\d", last):
             errors.require("ale_py", "atari")
-        raise errors.unknown("environment", last, gym.registry)
+        raise ValueError(
+            f"{errors.unknown('environment', last, gym.registry)} If a package or a file of yours registers it, "
+            f"write package:{last} or file.py:{last}."
+        )
     spec = gym.registry[versions[-1]]
     for prefix, (package, extra) in _EXTRAS.items():
         if str(spec.entry_point).startswith(prefix) and not importlib.util.find_spec(package):

@@ -26,6 +26,11 @@ def export(agent: Agent, path: str | os.PathLike[str]) -> None:
     The input is "obs" and the output "action", or for nested spaces one for each leaf, such as "obs.arm.0". A
     recurrent agent also takes "state", which is zeros at an episode's start, and gives "next_state".
     """
+    if not hasattr(agent, "policy"):
+        raise TypeError(
+            f"export takes an agent, not this {type(agent).__name__}. Pass what `train` or `briskrl.load(run_dir)` "
+            "returns, or `briskrl.Agent(policy, observation_space, action_space)`."
+        )
     for module in ("onnx", "onnxscript"):
         require(module, "export")
     actor = getattr(agent.policy, "module", None)

@@ -1,5 +1,8 @@
 """Random numbers that belong to an algorithm or a run, and leave the caller's alone."""
 
+import os
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
@@ -7,6 +10,43 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+_PATIENCE_S = 120.0
+
+
+class _Turns:
+    """A process has one global generator, so threads that stand in for it take turns.
+
+    A thread may be waiting for another during its turn, as when two runs play each other. So a turn that lasts
+    too long ends all waiting, for good.
+    """
+
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        self.lock, self.taken, self.given_up = threading.RLock(), 0, False
+
+    def take(self) -> Any:
+        """Returns the lock to release, if there is one."""
+        while not self.given_up:
+            lock, before = self.lock, self.taken
+            if lock.acquire(timeout=_PATIENCE_S):
+                self.taken += 1
+                return lock
+            if self.taken == before and not self.given_up:
+                self.given_up = True
+                warnings.warn(
+                    f"Another thread has held torch's random generator for {_PATIENCE_S:g} s. Runs in threads now "
+                    "share it, so their seeds no longer decide their results. Give each run a process.",
+                    stacklevel=2,
+                )
+        return None
+
+
+_turns = _Turns()
+if hasattr(os, "register_at_fork"):  # A forked child lacks the thread that held the lock.
+    os.register_at_fork(after_in_child=_turns.renew)
 
 
 class Randomness(nn.Module):
@@ -36,13 +76,18 @@ class Randomness(nn.Module):
         device = self.generator.device
         cuda = device.type == "cuda"
         shared = torch.cuda.default_generators[device.index or 0] if cuda else torch.default_generator
-        callers = shared.get_state()
-        shared.set_state(self.generator.get_state())
+        lock = _turns.take()
         try:
-            yield
+            callers = shared.get_state()
+            shared.set_state(self.generator.get_state())
+            try:
+                yield
+            finally:
+                self.generator.set_state(shared.get_state())
+                shared.set_state(callers)
         finally:
-            self.generator.set_state(shared.get_state())
-            shared.set_state(callers)
+            if lock:
+                lock.release()
 
     def get_extra_state(self) -> Tensor:
         return self.generator.get_state()

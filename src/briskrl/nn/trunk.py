@@ -43,6 +43,7 @@ class Trunk(nn.Module):
         self.encoder = encoder(obs_space) if network is None else _build(network, obs_space, action_space)
         output = self._probe(obs_space)
         self.shapes = {name: x.shape for name, x in output.items()} if isinstance(output, dict) else None
+        self.unread = set(self.shapes or ())  # the outputs that no `branch` has picked
         self.size = output.shape[1] if self.shapes is None else 0
         if recurrent and self.shapes is not None:
             raise ValueError("recurrent= needs a network that returns features, not a dict of outputs.")
@@ -67,6 +68,7 @@ class Trunk(nn.Module):
             raise ValueError(
                 f'This algorithm needs "{name}" of shape [batch, {size}], but the network {found}.'
             )
+        self.unread.discard(name)
         return Pick(name, size)
 
     @torch.no_grad()

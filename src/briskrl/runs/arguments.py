@@ -6,11 +6,15 @@ The command line reads these before it shows its help, so nothing heavy is impor
 import json
 import re
 import tomllib
+import typing
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from briskrl.algos.fields import convert, describe
 from briskrl.algos.settings import own_fields
 from briskrl.errors import unknown
 
@@ -54,21 +58,49 @@ def _check_depth(value: Any, depth: int = 0) -> None:
         _check_depth(part, depth + 1)
 
 
-def config_text(title: str, values: Mapping[str, Any]) -> str:
+def config_text(title: str, values: Mapping[str, Any], names: Mapping[str, str], settings_class: type) -> str:
+    """A config file of `values`. `names` are those of the user's objects, which it can only mention."""
     lines = [f"# The settings of {title!r}, for `briskrl train --config`. Resuming does not read this file."]
+    lines += [
+        f"# {name} was {names[name]!r}, which a file cannot hold." for name in names if name not in CODE
+    ]
+    kinds, changed = typing.get_type_hints(settings_class), ["env_kwargs"] * ("env_kwargs" in names)
     for name, value in values.items():
-        try:
-            lines.append(f"{name} = {_literal(value)}")
-        except TypeError:
-            lines.append(f"# {name} cannot be written as TOML.")
+        line, exact = f"# {name} cannot be written as TOML.", False
+        with suppress(TypeError, ValueError):
+            written = f"{name} = {_literal(value)}"
+            (again,) = tomllib.loads(written.encode().decode()).values()
+            line = written
+            if name in kinds:
+                again = convert(name, again, kinds[name], describe(settings_class, name))
+            exact = repr(json.loads(again) if name == "env_kwargs" else again) == repr(value)
+        lines.append(line)
+        changed += [name] * (not exact)
+    if changed:
+        warnings.warn(
+            f"config.toml cannot hold {', '.join(changed)} exactly, so `--config` with that file may give another "
+            "run. Resuming is not affected. It holds plain numbers, text and lists, and dicts whose keys are text.",
+            stacklevel=2,
+        )
     return "\n".join(lines) + "\n"
 
 
 def _literal(value: Any) -> str:
     # TOML has no null. So None is the word that settings read, and a dict is JSON text, as in a flag.
-    if isinstance(value, dict):
-        value = json.dumps(value, ensure_ascii=False)
-    return json.dumps("none" if value is None else value, ensure_ascii=False)
+    dumps = partial(json.dumps, ensure_ascii=False, default=_plain)
+    value = "none" if value is None else dumps(value) if isinstance(value, dict) else value
+    return dumps(value).replace("\x7f", r"\u007f")  # the one character that only TOML wants escaped
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError
+    return value.tolist()
+
+
+def merged_env_kwargs(env_kwargs: Mapping[str, Any] | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The flag's arguments of the environment, over those of a file or a run. `{}` stands for none at all."""
+    return {**(env_kwargs or {}), **given} if given else {}
 
 
 def load_object(spec: Any) -> Any:

@@ -4,8 +4,11 @@ A checkpoint appears whole or not at all. It is a folder of `tensors.safetensors
 buffer, and `manifest.json` with the version and the checksums of the first two. A zip has its own.
 """
 
+import itertools
 import json
 import os
+import pickle
+import re
 import shutil
 import time
 import warnings
@@ -33,6 +36,9 @@ _AUTO_SHARE = 0.02  # of the time, which spaces out the checkpoints of a large b
 
 VERSION = 2  # `nn.Adam` migrates its state from version 1, in which nothing else differs.
 _MANIFEST, _STATE, _TENSORS = "manifest.json", "state.json", "tensors.safetensors"
+_PLAIN_DATA = "Use numbers, text, arrays, tensors, lists, tuples and dicts there"
+_NAME = re.compile(r"[0-9]{6,}-steps-[0-9]+")  # of a checkpoint. Anything else there is the user's.
+_BUFFER = re.compile(r"replay-[0-9]+\.zip")
 
 
 def refuse_existing(path: Path) -> None:
@@ -63,6 +69,37 @@ class Folder:
         self._best = Checkpoints(self.path / BEST, allow_pickle)
         self._best_return: float | None = None
         self._next_s = 0.0
+        self._written = ""
+
+    def write_record(self, run: record.Record, settings_class: type) -> None:
+        run.write(self.path, settings_class)
+        self._written = run.written
+
+    def check(self) -> None:
+        """Raises if the folder is no longer this run's. Its lock went with it, so another run may be there now."""
+        with suppress(FileNotFoundError):
+            if self._written.encode() in (self.path / record.FILE).read_bytes():
+                return
+        raise FileNotFoundError(
+            f"The run's folder {self.path}, or its {record.FILE}, was deleted, moved or replaced during training, so "
+            "the run cannot be saved. Resume a copy of it, or train again."
+        )
+
+    def check_storable(self, what: str, value: Any) -> None:
+        """Raises what the next checkpoint would."""
+
+        def special(part: Any) -> tuple[str, Any] | None:
+            return ("", None) if isinstance(part, torch.Tensor | ReplayBuffer) else _ordered_dict(part)
+
+        _encode(what, value, special, self.latest.allow_pickle)
+
+    def set_best_aside(self, steps: int) -> Path | None:
+        """Renames the best checkpoints, if there are any, so that the next evaluation is the best."""
+        if not self._best.folder.exists():
+            return None
+        names = (f"{BEST}-until-{steps}" + f"-{number}" * (number > 1) for number in itertools.count(1))
+        aside = next(self.path / name for name in names if not (self.path / name).exists())
+        return self._best.folder.rename(aside)
 
     def time_to_save(self) -> bool:
         return time.monotonic() >= self._next_s
@@ -80,6 +117,7 @@ class Folder:
             with suppress(ValueError), warnings.catch_warnings(action="ignore"):
                 self._best_return = (self._best.read(["test_return"]) or {}).get("test_return", float("-inf"))
         if test_return > self._best_return:
+            self.check()
             state = state_dict()
             self._best.write({key: state[key] for key in AGENT_KEYS} | {"test_return": test_return})
             self._best_return = test_return
@@ -112,7 +150,7 @@ class Checkpoints:
             shutil.rmtree(partial, ignore_errors=True)
         for old in older:
             if old != self._sound:
-                shutil.rmtree(old, ignore_errors=True)
+                _delete(old)
         self._sound = path
 
     def read(self, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
@@ -135,7 +173,17 @@ class Checkpoints:
         return None
 
     def _newest_first(self) -> list[Path]:
-        return sorted(self.folder.glob("[0-9]" * 6 + "*-steps-*"), key=_number, reverse=True)
+        found = [path for path in self.folder.glob("*-steps-*") if _NAME.fullmatch(path.name)]
+        return sorted(found, key=_number, reverse=True)
+
+
+def _delete(checkpoint: Path) -> None:
+    """Leaves any file that a user has put inside, and whatever a link leads to."""
+    with suppress(OSError):
+        for file in () if checkpoint.is_symlink() else list(checkpoint.iterdir()):
+            if file.name in (_MANIFEST, _STATE, _TENSORS) or _BUFFER.fullmatch(file.name):
+                file.unlink()
+        checkpoint.rmdir()
 
 
 def _number(path: Path) -> int:
@@ -157,21 +205,26 @@ def _write(folder: Path, state: dict[str, Any], allow_pickle: bool) -> None:
             name = f"replay-{len(list(folder.iterdir()))}.zip"
             value.save(folder / name, allow_pickle=allow_pickle)
             return "replay", name
-        return ("dict", [list(item) for item in value.items()]) if type(value) is OrderedDict else None
+        return _ordered_dict(value)
 
-    encoded = {}
-    for key, value in state.items():
-        try:
-            encoded[key] = jsonable.encode(value, special, allow_pickle)
-        except jsonable.Unstorable as error:
-            raise ValueError(
-                f"The run's {key} {error} Use numbers, text, arrays, tensors, lists, tuples and dicts "
-                "there, or pass allow_pickle=True."
-            ) from None
+    encoded = {key: _encode(f"The run's {key}", x, special, allow_pickle) for key, x in state.items()}
     files = {_STATE: json.dumps(encoded).encode(), _TENSORS: safetensors.torch.save(tensors)}
     manifest = {"version": VERSION, "crc32": {name: zlib.crc32(data) for name, data in files.items()}}
     for name, data in (files | {_MANIFEST: json.dumps(manifest).encode()}).items():
         write_synced(folder / name, data)
+
+
+def _ordered_dict(value: Any) -> tuple[str, Any] | None:
+    return ("dict", [list(item) for item in value.items()]) if type(value) is OrderedDict else None
+
+
+def _encode(what: str, value: Any, special: Callable[[Any], Any], allow_pickle: bool) -> Any:
+    try:
+        return jsonable.encode(value, special, allow_pickle)
+    except jsonable.Unstorable as error:
+        raise ValueError(f"{what} {error} {_PLAIN_DATA}, or pass allow_pickle=True.") from None
+    except (AttributeError, pickle.PicklingError, RecursionError, TypeError) as error:
+        raise ValueError(f"{what} cannot be saved: {error}. {_PLAIN_DATA}.") from error
 
 
 def _read(folder: Path, keys: Iterable[str] | None, allow_pickle: bool) -> dict[str, Any]:

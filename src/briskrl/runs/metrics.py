@@ -6,7 +6,7 @@ import io
 import os
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +18,7 @@ from briskrl.runs.interruptions import replace_file, writing
 FILE = "metrics.csv"
 # Where this exists, it has all the rows, and `FILE` may not: on Windows, a spreadsheet locks the file that it shows.
 _STAND_IN = "metrics-latest.csv"
+OWN = ("steps", "updates", "episodes", "return", "test_return", "best_return")  # every run's
 _FLUSH_EVERY_S = 1.0
 
 Row = Mapping[str, float]
@@ -28,9 +29,9 @@ def read(folder: Path) -> list[dict[str, str]]:
     text = ""
     for path in (folder / _STAND_IN, folder / FILE):
         with suppress(FileNotFoundError):
-            text = path.read_text("utf-8-sig")
+            text = path.read_bytes().decode("utf-8-sig")
             break
-    reader = csv.DictReader(io.StringIO(text))
+    reader = csv.DictReader(io.StringIO(text, newline=""))  # A name may hold a line end of any kind.
     if reader.fieldnames and "steps" not in reader.fieldnames:
         raise ValueError(
             f"{path} has no column `steps`. Save it with commas, and its header on the first line."
@@ -62,13 +63,50 @@ class InfoMeans:
         return {name: total / count for name, (total, count) in self.sums.items()}
 
 
+def apart(values: Mapping[str, Any], taken: Container[str]) -> dict[str, Any]:
+    """A user's metrics, with `user/` before each name that is taken."""
+    return {f"user/{name}" if name in taken else name: value for name, value in values.items()}
+
+
+class Assigned:
+    """The numbers that a user assigns to `run.metrics`. That stays a plain dict, which any logger can take."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, float] = {}
+        self._shown: dict[str, Any] = {}  # the dict that the user has
+        self._given: dict[str, float] = {}  # what it held before the user had it
+
+    def shown_with(self, measured: dict[str, float]) -> dict[str, float]:
+        self._take()
+        self._given = measured | apart(self.values, {*measured, *OWN})
+        self._shown.update(self._given)
+        return self._shown
+
+    def end_round(self) -> None:
+        """Later values go into another dict, since a user may keep each round's."""
+        if self._shown:
+            self._take()
+            self._shown, self._given = {}, {}
+
+    def _take(self) -> None:
+        for name, value in self._shown.items():
+            if name not in self._given or value is not self._given[name]:
+                try:
+                    self.values[str(name)] = float(value)
+                except (RuntimeError, TypeError, ValueError):
+                    warnings.warn(
+                        f"run.metrics[{name!r}] is not a number, so it is not logged.", stacklevel=2
+                    )
+
+
 class Writer:
     """Writes rows every second: as CSV, and as TensorBoard events where that is installed.
 
     It goes on after the row of `steps`. Later ones are dropped, since a resumed run makes them again.
     """
 
-    def __init__(self, folder: Path, steps: int) -> None:
+    def __init__(self, folder: Path, steps: int, check: Callable[[], None]) -> None:
+        self._check = check  # raises if the folder is no longer the run's
         self.path = folder / FILE  # or the stand-in, while that file is locked
         self._warned = False
         rows = [row for row in read(folder) if row["steps"] and float(row["steps"]) <= steps]
@@ -97,6 +135,9 @@ class Writer:
             self._flush()
 
     def _flush(self) -> None:
+        self._check()
+        if not self.path.exists():
+            self._rewrite([])
         waiting, self._waiting, self._flush_at = self._waiting, [], time.monotonic() + _FLUSH_EVERY_S
         if added := dict.fromkeys(name for _, row in waiting for name in row if name not in self.columns):
             self.columns += added

@@ -14,6 +14,7 @@ from briskrl.runs.record import Record
 
 _POINTS = 500
 _UNIMPORTANT = {"seed", "timeout_s", "restarts", *CHANGEABLE} - {"steps", "dataset"}
+_BAND = " (mean of {} runs, with a band from the lowest to the highest)"
 _AXES = {"steps": "steps", "seconds": "wall time, seconds"}
 
 
@@ -39,7 +40,7 @@ def plot(folders: Sequence[Path], metric: str, x: str) -> Any:
         figure = require("matplotlib.figure", "plot").Figure(figsize=(8, 5), dpi=130, layout="constrained")
         axes = figure.subplots()
         lines = [_draw(axes, curves) for curves in groups.values()]
-        labels = [_label(key, groups) + f" ({len(c)} runs)" * (len(c) > 1) for key, c in groups.items()]
+        labels = [_label(key, groups) + _BAND.format(len(c)) * (len(c) > 1) for key, c in groups.items()]
         figure.legend(lines, labels, loc="outside lower center", frameon=False, fontsize="small")
         axes.set(xlabel=_AXES[x], ylabel=metric)
         axes.xaxis.set_major_formatter(
@@ -60,6 +61,9 @@ def _runs(folders: Sequence[Path]) -> list[Path]:
 
 def _identity(run: Record) -> tuple[tuple[str, str], ...]:
     shaping = {name: x for name, x in (run.arguments | run.own).items() if name not in _UNIMPORTANT}
+    shaping |= {
+        name: f"{shaping[name]}({text})" for name, text in run.details.items() if text and name in shaping
+    }
     return ("", run.title), *sorted((name, str(value)) for name, value in shaping.items())
 
 

@@ -6,8 +6,10 @@ It holds spaces as plain values, so that a stored agent loads with no environmen
 import importlib.metadata
 import json
 import platform
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +18,7 @@ from gymnasium import Space, spaces
 
 from briskrl import jsonable
 from briskrl.runs.arguments import CODE, config_text, name_of
+from briskrl.runs.details import details_of
 from briskrl.runs.interruptions import replace_file
 from briskrl.spaces import OneHot
 
@@ -55,6 +58,11 @@ class Record:
     atari: bool
     versions: list[dict[str, str]]  # the libraries at the start, and at each resume that changed one
     rules: dict[str, str] = field(default_factory=RULES.copy)
+    # What tells those in `own` from others of their names. Text has none, and nor has a run of format 1.
+    details: dict[str, str] = field(default_factory=dict)
+    written: str = field(
+        default_factory=lambda: datetime.now(UTC).isoformat()
+    )  # by the start or the last resume
 
     @classmethod
     def of(cls, given: Mapping[str, Any], settings: Any, agent_spaces: list[Space[Any]], atari: bool) -> Self:
@@ -63,7 +71,13 @@ class Record:
         arguments |= {each.name: getattr(settings, each.name) for each in fields(settings)}
         plain = {name: x for name, x in arguments.items() if jsonable.can_encode(x)}
         own = {name: name_of(given.get(name, x)) for name, x in arguments.items() if name not in plain}
-        return cls(plain, own, jsonable.encode(agent_spaces, encode_space), atari, [_versions()])
+        objects = {name: given.get(name, arguments[name]) for name in own}
+        details = {
+            name: details_of(x, name == "callback") for name, x in objects.items() if not isinstance(x, str)
+        }
+        return cls(
+            plain, own, jsonable.encode(agent_spaces, encode_space), atari, [_versions()], details=details
+        )
 
     def __post_init__(self) -> None:
         # Here, so that it holds for a record that is read, whoever wrote it.
@@ -85,17 +99,18 @@ class Record:
                 if rule != RULES.get(name):
                     raise jsonable.Refused(f"has {name}={rule!r}, which this briskrl lacks. Upgrade briskrl.")
             arguments = {name: jsonable.decode(value) for name, value in stored["arguments"].items()}
-            return cls(arguments, stored["own"], stored["spaces"], stored["atari"], stored["versions"])
+            parts = {name: stored[name] for name in ("own", "spaces", "atari", "versions")}
+            return cls(arguments, **parts, details=stored.get("details", {}))
         except jsonable.Refused as error:
             raise ValueError(f"{path} {error}") from None
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, settings_class: type) -> None:
         arguments = {name: jsonable.encode(value) for name, value in self.arguments.items()}
         stored = {"version": VERSION} | vars(self) | {"arguments": arguments}
         replace_file(folder / FILE, json.dumps(stored, indent=1) + "\n")
-        replace_file(folder / CONFIG, config_text(self.title, self.settings))
+        replace_file(folder / CONFIG, config_text(self.title, self.settings, self.own, settings_class))
 
     @property
     def title(self) -> str:
@@ -106,6 +121,31 @@ class Record:
     def settings(self) -> dict[str, Any]:
         """What a config file holds."""
         return {name: value for name, value in self.arguments.items() if name not in CODE}
+
+    def is_named(self, argument: str, name: str) -> bool:
+        """Whether `name` is that of this argument's code. `sim.py:make`, `./sim.py:make` and `sim:make` are one."""
+        ours, theirs = name_of((self.arguments | self.own).get(argument, "")).split(", "), name.split(", ")
+        return len(ours) == len(theirs) and all(map(_same_code, ours, theirs))
+
+    def evaluates_as(self, other: Self) -> bool:
+        """Whether the two have the same environments, so that the returns of their evaluations compare."""
+        theirs = other.arguments | other.own
+        names = ["wrappers", "eval_env"] + ["env", "env_kwargs"] * ("eval_env" not in theirs)
+        for name in names:
+            if (
+                name in self.details.keys() & other.details.keys()
+                and self.details[name] != other.details[name]
+            ):
+                return False
+            if name == "env_kwargs":
+                first, second = (dict(sorted((x.arguments.get(name) or {}).items())) for x in (self, other))
+                if jsonable.encode(first) != jsonable.encode(second) or (name in self.own) != (
+                    name in other.own
+                ):
+                    return False
+            elif not self.is_named(name, name_of(theirs.get(name, ""))):
+                return False
+        return True
 
     def recall(self, names: Iterable[str], given: Mapping[str, Any]) -> dict[str, Any]:
         """These arguments, as `given` or else as recorded. One that is only a name here must be given."""
@@ -118,6 +158,13 @@ class Record:
                 f"{', '.join('--' + name.replace('_', '-') for name in missing)}."
             )
         return {name: found[name] for name in names if name in found}
+
+
+def _same_code(*names: str) -> bool:
+    """A script's module has no name of its own, and an id may come with or without its package."""
+    places, _, lasts = zip(*(name.rpartition(":") for name in names), strict=True)
+    modules = {re.split(r"[./\\]", place.removesuffix(".py"))[-1] for place in places} - {"", "__main__"}
+    return len(set(lasts)) == 1 and len(modules) <= 1
 
 
 def _versions() -> dict[str, str]:

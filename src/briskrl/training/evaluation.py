@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from briskrl import specs, tree
+from briskrl import devices, specs, tree
 from briskrl.algos.settings import Settings, builtin_value
 from briskrl.collect.collector import Collector
 from briskrl.compiler import run_settings
 from briskrl.envs.sources import Wrapper, exists
 from briskrl.errors import count
+from briskrl.nn import seeded
 from briskrl.training.agent import Agent
 
 _NUM_ENVS = 10
@@ -200,11 +201,11 @@ class Evaluator:
         self._seed = int(np.random.SeedSequence(settings.seed, spawn_key=(1,)).generate_state(1)[0] >> 2)
         self._collector = _evaluation_collector(agent, env, copies, seed=self._seed, **options)
 
-    def evaluate(self, interrupted: Callable[[], Any]) -> Evaluation | None:
+    def evaluate(self, threads: int, interrupted: Callable[[], Any]) -> Evaluation | None:
         assert self._collector
-        self._collector.reset(self._seed)
         try:
-            with run_settings(self._jit, False):
+            with seeded(self._seed), devices.threads(threads), run_settings(self._jit, False):
+                self._collector.reset(self._seed)
                 return _play(self._collector, self.episodes, _MAX_EPISODE_STEPS, interrupted)
         except _EndlessEpisode:
             self._turn_off(

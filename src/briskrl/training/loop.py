@@ -17,6 +17,7 @@ from torch import nn
 
 from briskrl import algos, devices, tree
 from briskrl import wrappers as built_in
+from briskrl.algos.algorithm import Algorithm
 from briskrl.algos.settings import Settings, builtin_value
 from briskrl.collect.actors.parallel import ParallelCollector
 from briskrl.collect.collector import Collector, Pauses
@@ -26,7 +27,7 @@ from briskrl.envs.sources import Wrapper, is_atari, wrapper_list
 from briskrl.errors import EnvError
 from briskrl.nn import ActorPolicy, Randomness
 from briskrl.nn.trunk import Network, is_small
-from briskrl.runs.metrics import InfoMeans
+from briskrl.runs.metrics import OWN, Assigned, InfoMeans, apart
 from briskrl.spaces import observes_mask
 from briskrl.training import limits, presets
 from briskrl.training.agent import Agent, observe_mask
@@ -104,6 +105,8 @@ class Run:
         self._stopped = False
         self._seconds = 0.0
         self._learned: dict[str, Any] = {}  # the latest value of each metric that an update has returned
+        self.assigned = Assigned()
+        self._progress_reached = 0.0  # the highest at any update. A higher total lowers `progress`.
 
     @property
     def finished(self) -> bool:
@@ -117,11 +120,15 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The counters, the mean return of the last 100 episodes, evaluations, infos, and the algorithm's."""
+        """The counters, the mean return of the last 100 episodes, evaluations, infos, and the algorithm's.
+
+        A number that is assigned to this dict is logged with them.
+        """
         counters = {"steps": self.agent.steps, "updates": self.agent.updates, "episodes": self.episodes}
         recent = {"return": float(np.mean(self.recent_returns))} if self.recent_returns else {}
         own = counters | recent | self.scores | self.infos.means
-        return own | {name: float(value) for name, value in self._learned.items() if name not in own}
+        learned = {name: float(value) for name, value in self._learned.items()}
+        return self.assigned.shown_with(own | apart(learned, {*own, *OWN}))
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -132,9 +139,12 @@ class Run:
     def advance(self) -> None:
         """One round of collecting and learning."""
         start = time.perf_counter()
-        self.algo.progress = self.agent.steps / self.settings.steps
+        self.assigned.end_round()
+        self.algo.progress = progress = self.agent.steps / self.settings.steps
         with self._own_torch(), run_settings(self._jit, self.settings.cuda_graphs):
             self.feed.advance(self)
+        if self.agent.updates and progress > self._progress_reached:
+            self._progress_reached = progress
         self._seconds += time.perf_counter() - start
 
     def collect(self) -> Rollout:
@@ -180,6 +190,8 @@ class Run:
             "episodes": self.episodes,
             "recent_returns": list(self.recent_returns),
             "learned": {name: float(value) for name, value in self._learned.items()},
+            "assigned": self.assigned.values,
+            "progress_reached": self._progress_reached,
             "scores": self.scores,
             "infos": self.infos.sums,
             "user_state": self.user_state,
@@ -197,6 +209,12 @@ class Run:
         self.recent_returns = deque(state["recent_returns"], self.recent_returns.maxlen)
         self._learned, self.scores = state["learned"], state["scores"]
         self.infos.sums, self.user_state = state["infos"], state["user_state"]
+        self.assigned.values, self._progress_reached = (
+            dict(state.get("assigned", {})),
+            state["progress_reached"],
+        )
+        if isinstance(self.algo, Algorithm):
+            self.algo._progress_reached = self._progress_reached
 
     def close(self) -> None:
         self.envs.close()
@@ -219,9 +237,10 @@ class Run:
         """This run's thread count and random state. Between rounds, torch's are the caller's."""
         on_cpu, *on_gpu = self._random
         with (
-            devices.threads(self.threads),
             on_cpu.as_global(),
             on_gpu[0].as_global() if on_gpu else nullcontext(),
+            # Last, when it is this thread's turn: a new thread starts from the count that was last set in any.
+            devices.threads(self.threads),
         ):
             yield
 
@@ -273,6 +292,12 @@ def use_jit(policy: Any, settings: Settings) -> None:
     """For the policy of a user's algorithm, which also acts outside the loop: in evaluations, agents and actors."""
     if isinstance(policy, ActorPolicy) and (jit := builtin_value(settings, "jit")) != "auto":
         policy.step.mode = jit
+
+
+def use_eval_mode(policy: Any) -> None:
+    """For a policy that has finished learning, so that its module gives the actions that it does."""
+    if isinstance(policy, ActorPolicy):
+        policy.module.eval()
 
 
 class _Acting:

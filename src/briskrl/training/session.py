@@ -22,7 +22,7 @@ from briskrl.runs.folder import Folder
 from briskrl.runs.interruptions import deferred_signals, shelter
 from briskrl.runs.record import Record
 from briskrl.training.evaluation import Evaluator, can_wrap
-from briskrl.training.loop import Run
+from briskrl.training.loop import Run, use_eval_mode
 
 _STOPPING = "saving when this round ends. Ctrl-C again stops at once."
 _LIVE_EVERY_S = 0.2
@@ -60,6 +60,7 @@ class Session:
         stack.callback(self._evaluator.close)
         self._env_state = EnvState(run.envs, stored and can_wrap(env) and not run.settings.actors)
         self._kept: tuple[Folder, metrics.Writer] | None = None
+        self._user_keys: set[str] = set()
         self._open = False
         self._closed_at = self._logged_at = 0  # the steps of the last whole round, and of the last row
         self._saved: tuple[int, bool] | None = None
@@ -72,7 +73,14 @@ class Session:
         )
 
     def keep_in(self, folder: Folder) -> None:
-        self._kept = folder, self._stack.enter_context(closing(metrics.Writer(folder.path, self._logged_at)))
+        writer = self._stack.enter_context(
+            closing(metrics.Writer(folder.path, self._logged_at, folder.check))
+        )
+        self._kept, self.run.envs._check_attr = (folder, writer), folder.check_storable
+
+    def save_again(self, folder: Folder) -> None:
+        """For a state that changed as it was restored, before the record that would hide the reason is written."""
+        folder.save(self._state())
 
     def finish(self, progress: bool) -> None:
         with self._display(progress) as refresh:
@@ -83,6 +91,7 @@ class Session:
                             self._close_round()
                             refresh()
                     self._save(announce=bool(caught))
+        use_eval_mode(self.run.agent.policy)
 
     def rounds(self, progress: bool) -> Iterator[Run]:
         """Between two rounds the caller's code runs, so there the signal handlers are the caller's."""
@@ -129,7 +138,7 @@ class Session:
         if evaluator.every_steps and (
             self._due(evaluator.every_steps) or run.agent.steps >= run.settings.steps
         ):
-            run.evaluation = evaluator.evaluate(lambda: caught)
+            run.evaluation = evaluator.evaluate(run.threads, lambda: caught)
             if run.evaluation is None:
                 return not caught
             score = run.evaluation.mean
@@ -145,6 +154,10 @@ class Session:
         run = self.run
         if self._callback:
             self._callback(run)
+        run.assigned.end_round()
+        if self._kept and run.user_state.keys() != self._user_keys:  # The next checkpoint may be hours away.
+            self._kept[0].check_storable("The run's user_state", run.user_state)
+            self._user_keys = set(run.user_state)
         now = time.perf_counter()
         self._seconds, self._clock = self._seconds + now - self._clock, now
         if run.evaluation or run.finished:
@@ -167,8 +180,10 @@ class Session:
         run = self.run
         if self._kept:
             row = {name: x for name, x in run.metrics.items() if run.evaluation or name not in run.scores}
-            self._kept[1].add({"steps": run.agent.steps, "seconds": round(self._seconds, 3)} | row)
+            clock = {"steps": run.agent.steps, "seconds": round(self._seconds, 3)}
+            self._kept[1].add(clock | metrics.apart(row, ["seconds"]))
         run.infos.sums.clear()
+        run.assigned.end_round()
         self._logged_at = run.agent.steps
 
     def _save(self, announce: bool = False) -> None:
@@ -178,18 +193,21 @@ class Session:
         folder, writer = self._kept
         if self._saved != (run.agent.steps, self._open):
             writer.sync()
-            loop = {
-                "open": self._open,
-                "closed_at": self._closed_at,
-                "logged_at": self._logged_at,
-                "seconds": self._seconds,
-            }
-            state = run.state_dict() | self._env_state.state_dict() | {"loop": loop}
-            _check_weights(state["algo"], run.agent.steps)
-            folder.save(state)
+            folder.save(self._state())
             self._saved = run.agent.steps, self._open
         if announce:
             print(f"Saved at step {run.agent.steps:,}. The run to resume is {folder.path}", file=sys.stderr)
+
+    def _state(self) -> dict[str, Any]:
+        loop = {
+            "open": self._open,
+            "closed_at": self._closed_at,
+            "logged_at": self._logged_at,
+            "seconds": self._seconds,
+        }
+        state = self.run.state_dict() | self._env_state.state_dict() | {"loop": loop}
+        _check_weights(state["algo"], self.run.agent.steps)
+        return state
 
     def restore(self, state: dict[str, Any]) -> None:
         run, loop = self.run, state["loop"]

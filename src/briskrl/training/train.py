@@ -1,6 +1,8 @@
 """The ways to get an agent: train one, resume a stored run, or load a stored run's agent."""
 
 import os
+import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -12,17 +14,17 @@ from torch import nn
 
 from briskrl import algos, jsonable
 from briskrl.algos.fields import meanings
-from briskrl.algos.settings import CHANGEABLE, own_fields
+from briskrl.algos.settings import CHANGEABLE, own_fields, scheduled
 from briskrl.errors import EnvError, unknown
 from briskrl.nn.optim import TorchOptimizer
 from briskrl.nn.randomness import seeded
-from briskrl.nn.trunk import Network
+from briskrl.nn.trunk import Network, Trunk
 from briskrl.runs import metrics
 from briskrl.runs.arguments import CODE, load_algo, load_object, load_optimizer, names_code
 from briskrl.runs.folder import AGENT_KEYS, BEST, LATEST, Checkpoints, Folder, refuse_existing
 from briskrl.runs.record import Record, decode_space
 from briskrl.training.agent import Agent
-from briskrl.training.loop import COLLECTOR_OPTIONS, Run, use_jit
+from briskrl.training.loop import COLLECTOR_OPTIONS, Run, use_eval_mode, use_jit
 from briskrl.training.session import Session
 
 RunDir: TypeAlias = str | os.PathLike[str]
@@ -82,10 +84,11 @@ def _started(
             refuse_existing(path)
         # Before the folder is made, so that a mistake in the arguments leaves nothing behind.
         session = Session(stack, {"algo": algo, "env": env} | options, stored=path is not None)
+        _check_outputs(session.run, may_refuse=True)
         if path:
             folder = stack.enter_context(closing(Folder(path, allow_pickle)))
             refuse_existing(path)
-            session.record().write(path)
+            folder.write_record(session.record(), type(session.run.settings))
             session.keep_in(folder)
         yield session
 
@@ -106,6 +109,9 @@ def resume(
     Pass again whatever was your own code or object: `env`, `network`, `callback`, and among `options`, `algo`,
     `eval_env`, `wrappers`, `optimizer` or `dataset`. `options` may also change the settings that do not shape
     learning, such as `device`, `workers` and `eval_every_steps`.
+
+    The schedules of `lr` and `clip` follow the steps over the new total, so a higher one raises them again.
+    Exploration never rises. On another environment, the best checkpoint is chosen anew.
     """
     path = Path(run_dir).expanduser()
     named = {"steps": steps, "env": env, "network": network, "callback": callback}
@@ -121,23 +127,73 @@ def resume(
                 f"The run was not trained with this environment's spaces, {run.agent.observation_space} and "
                 f"{run.agent.action_space}. Pass the env, env_kwargs and wrappers that it had."
             )
+        _check_outputs(run, may_refuse=False)
         if state := folder.latest.read():
             if before.arguments["steps"] != run.settings.steps < state["steps"]:
                 raise ValueError(
                     f"steps is the run's new total, and it has taken {state['steps']:,} already."
                 )
-            with _fitting():
-                session.restore(state)
+            _restore(session, folder, state, before, record, progress)
         elif len(metrics.read(path)) > 1 and before.arguments["checkpoint_every_steps"] != 0:
             raise FileNotFoundError(
                 f"The checkpoints of {path} are gone, and starting over would erase its metrics. Restore them "
                 "from a copy, or train in another folder."
             )
         record.versions = before.versions + [new for new in record.versions if new != before.versions[-1]]
-        record.write(path)
+        folder.write_record(record, type(run.settings))
         session.keep_in(folder)
         session.finish(progress)
     return run.agent
+
+
+def _restore(
+    session: Session, folder: Folder, state: dict[str, Any], before: Record, record: Record, progress: bool
+) -> None:
+    """Restores `state`, and sees to what differs between the record `before` and the new one."""
+    settings, steps, total = session.run.settings, state["steps"], before.arguments["steps"]
+    outdated = "progress_reached" not in state and total != settings.steps
+    state.setdefault("progress_reached", min(steps / total, 1.0) if state["updates"] else 0.0)  # for format 1
+    with _fitting():
+        session.restore(state)
+    if not before.evaluates_as(record):
+        if aside := folder.set_best_aside(steps):
+            warnings.warn(
+                f"The run goes on with another environment, so its best is chosen anew. The old one is in {aside}.",
+                stacklevel=3,
+            )
+        outdated, session.run.scores = outdated or bool(session.run.scores), {}
+    if outdated:
+        session.save_again(folder)
+    for name in ("lr", "clip") if progress and total != settings.steps else ():
+        if (schedule := getattr(settings, f"{name}_schedule", None)) in ("linear", "cosine"):
+            old, new = (
+                scheduled(schedule, steps / end, getattr(settings, name)) for end in (total, settings.steps)
+            )
+            print(
+                f"{name} follows the steps over the new total: it goes from {old:.3g} to {new:.3g}.",
+                file=sys.stderr,
+            )
+
+
+def _check_outputs(run: Run, may_refuse: bool) -> None:
+    """A whole network's outputs that nothing reads. A user's algorithm may read any, and a stored run must go on."""
+    trunk = getattr(getattr(run.algo.policy, "module", None), "trunk", None)
+    if not (isinstance(trunk, Trunk) and trunk.unread and algos.builtin_name(type(run.algo))):
+        return
+    is_builtin = type(run.algo).__module__.startswith("briskrl.")
+    message = (
+        f"The built-in algorithm does not read {sorted(map(str, trunk.unread))} of the network's outputs."
+    )
+    if any(re.search("std|sigma|log_?(var|scale)", str(name).lower()) for name in trunk.unread):
+        message += (
+            " It learns one deviation for each action, which starts from the setting log_std and does not depend "
+            "on the observation. Leave that output out, or use sac, whose deviation does."
+        )
+        if is_builtin and may_refuse:
+            raise ValueError(message)
+    elif not is_builtin:
+        return
+    warnings.warn(message, stacklevel=2)
 
 
 def _arguments(record: Record, given: dict[str, Any]) -> dict[str, Any]:
@@ -202,6 +258,7 @@ def load(
     with _fitting():
         algorithm.load_state_dict(state["algo"])
     use_jit(algorithm.policy, settings)
+    use_eval_mode(algorithm.policy)
     agent = Agent(algorithm.policy, obs_space, action_space, atari=record.atari, seed=settings.seed)
     agent.steps, agent.updates = state["steps"], state["updates"]
     return agent
