@@ -7,6 +7,9 @@ from gymnasium import spaces
 
 __all__ = ["OneHot", "is_image"]
 
+STANDS_FOR_INFINITY = 1e30  # as a bound or a value, such as the largest float32 for "nothing seen"
+SQUARE_OVERFLOWS = 1e19  # in float32
+
 
 class OneHot(spaces.MultiBinary):
     """One of `n` choices, as a vector of `n - 1` zeros and a one."""
@@ -35,6 +38,16 @@ def is_image(space: spaces.Space[Any]) -> bool:
 def channels_last(space: spaces.Box) -> bool:
     """Whether an image is `[..., height, width, channels]`: channels are taken to be the shorter end."""
     return len(space.shape) > 2 and space.shape[-1] < space.shape[-3]
+
+
+def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest value of each element of a numeric space."""
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, np.int8), np.ones(space.shape, np.int8)
+    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.asarray(space.start), np.asarray(space.start + (counts - 1))
 
 
 def observes_mask(space: spaces.Space[Any]) -> bool:

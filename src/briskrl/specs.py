@@ -1,6 +1,7 @@
 """A Gymnasium space as the shapes and dtypes of its leaves."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,11 @@ class Leaf:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def element_name(self, root: str, index: Iterable[Any]) -> str:
+        """One element as a user would type it: `obs["arm"][2, 0]`."""
+        numbers = [int(i) for i in index]
+        return tree.name(root, self.path) + (str(numbers) if numbers else "")
 
     def pick(self, value: Tree, root: str) -> Any:
         """This leaf's part of a whole `value`, which errors call `root`."""

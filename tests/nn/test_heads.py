@@ -22,6 +22,8 @@ SPACES = [
     spaces.Box(0, np.inf, (2,)),
     spaces.Box(np.finfo(np.float32).min, np.finfo(np.float32).max, (2,)),
     spaces.Box(-3, 7, (2,), np.int32),
+    spaces.Box(0.1, 0.1, (2,), np.float64),
+    spaces.Box(2**40, 2**40 + 3, (2,), np.int64),
     spaces.Dict(arm=spaces.Box(-1, 1, (2,)), rest=spaces.Tuple([spaces.Discrete(3), OneHot(2)])),
 ]
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from briskrl import Rollout
+from briskrl import Rollout, jit
 from briskrl.nn import ObsNormalizer, ReturnNormalizer
 
 
@@ -19,6 +19,18 @@ def test_statistics_are_those_of_all_the_data_however_it_is_batched(sizes):
         normalizer.update(batch)
     expected = (data - data.mean(0)) / data.std(0)
     np.testing.assert_allclose(normalizer(torch.from_numpy(data)), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_statistics_are_exact_for_a_clock_and_for_values_whose_squares_overflow(compiled):
+    data = np.random.default_rng(0).normal([1.7e9, 0, 0], [30, 1e20, 1], (40, 3))
+    data[20:, 2] *= 1e25  # only after the first batches
+    normalizer = ObsNormalizer(spaces.Box(-np.inf, np.inf, (3,), np.float64))
+    update = jit(normalizer.update, strict=True) if compiled else normalizer.update
+    for batch in torch.from_numpy(data).split(10):
+        update(batch)
+    expected = (data - data.mean(0)) / data.std(0)
+    np.testing.assert_allclose(normalizer(torch.from_numpy(data)), expected, atol=1e-5)
 
 
 def test_images_and_categories_pass_through_and_outliers_are_clipped():

@@ -354,6 +354,8 @@ def stored_run(version, name, tmp_path):
     """A copy of the run, what its own version gave, and what a resume must be given again."""
     folder, env = shutil.copytree(FIXTURES / f"run-v{version}-{name}", tmp_path / "run"), RUNS[name][0]
     own = {"env": env} if callable(env) else {"algo": SUBCLASSES[name]} if name in SUBCLASSES else {}
+    if "dataset" in RUNS[name][1]:
+        own["dataset"] = RUNS[name][1]["dataset"]()
     return folder, json.loads((folder / "expected.json").read_text()), own
 
 
@@ -362,11 +364,14 @@ def test_runs_of_every_format_load_and_resume(version, name, tmp_path):
     folder, expected, own = stored_run(version, name, tmp_path)
     assert json.loads((folder / "run.json").read_text())["version"] == version
     agent = briskrl.load(folder, algo=own.get("algo"))
-    np.testing.assert_allclose(actions(agent, expected["obs"]), expected["actions"], atol=1e-5)
+    np.testing.assert_allclose(actions(agent, expected["obs"]), expected["actions"], rtol=0, atol=1e-5)
     before, resumed = rows(folder), resume(folder, 96, **own)
     assert resumed.steps == 96 and resumed.updates > agent.updates
     assert rows(folder)[: len(before)] == before
-    assert weights(briskrl.load(folder, algo=own.get("algo"))) == weights(resumed) != weights(agent)
+    loaded = briskrl.load(folder, algo=own.get("algo"))
+    assert weights(loaded) == weights(resumed) != weights(agent)
+    assert actions(loaded, expected["obs"]) == actions(resumed, expected["obs"])
+    assert Record.read(folder).rules == Record.read(FIXTURES / f"run-v{version}-{name}").rules
 
 
 @pytest.mark.parametrize(("name", "extra_trains"), [("ppo-subclass", True), ("sac-subclass", False)])

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from briskrl.algos.algorithm import Algorithm, Metrics, make_trunk
 from briskrl.algos.settings import SoftSettings
 from briskrl.nn import Actor, Adam, Ensemble, Randomness, Target, choose_device, has_mask, mlp
-from briskrl.nn.heads import ToBox
+from briskrl.nn.boxes import ToBox, is_bounded
+from briskrl.nn.heads import check_action_space
 from briskrl.nn.layers import EvalMode
 from briskrl.nn.optim import Optimizer
 from briskrl.nn.trunk import Network
@@ -26,14 +28,16 @@ DISCRETE, CONTINUOUS = _TAKERS
 
 def check_actions(algo: object, space: spaces.Space[Any], kind: str) -> Any:
     """`space`, if it is of the `kind` DISCRETE or CONTINUOUS. If not, the error names algorithms that take it."""
+    check_action_space(space)
     found = DISCRETE if isinstance(space, spaces.Discrete | OneHot) else ""
-    # Bounds such as the dtype's largest value stand for "none", as they do in `ToBox`.
-    if isinstance(space, spaces.Box) and (space.high.astype(float) / 2 - space.low / 2 < 5e8).all():
+    if isinstance(space, spaces.Box) and is_bounded(space).all():
         found = CONTINUOUS
     if found != kind:
+        distant = kind == CONTINUOUS and isinstance(space, spaces.Box) and space.is_bounded()
         raise ValueError(
             f"{type(algo).__name__} needs an action space that is {kind}, not {space}. "
-            f"For these actions, use {_TAKERS.get(found, '')}ppo, a2c or reinforce."
+            + "Bounds that are 1e9 or more apart count as none: narrow or rescale them. " * distant
+            + f"For these actions, use {_TAKERS.get(found, '')}ppo, a2c or reinforce."
         )
     return space
 
@@ -42,7 +46,7 @@ class ActionIndex:
     """Reads a batch's Discrete or OneHot actions as numbers from 0."""
 
     def __init__(self, space: Any) -> None:
-        self.start = None if isinstance(space, OneHot) else int(space.start)
+        self.start = None if isinstance(space, OneHot) else int(np.array(space.start).astype(np.int64))
 
     def __call__(self, action: Tensor) -> Tensor:
         return action.argmax(1) if self.start is None else action.long() - self.start
@@ -150,9 +154,7 @@ class ActorCriticLearner(nn.Module):
     def unit_action(self, action: Tensor) -> Tensor:
         """A batch's actions as the networks have them: `[batch, actions]`, from -1 to 1."""
         assert self.box is not None
-        return (action.float().reshape(-1, self.action_size) - self.box.centre) / self.box.radius.clamp(
-            min=1e-30
-        )
+        return self.box.inverse(action)
 
     def features(self, obs: Any) -> Tensor:
         return self.actor.trunk(obs)[0]

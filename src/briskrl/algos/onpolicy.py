@@ -24,6 +24,7 @@ Minibatch: TypeAlias = dict[str, Tree]
 
 # The most in one pass without a gradient. Larger batches of images, as floats, would need fresh pages each time.
 _PASS_ROWS, _PASS_NUMBERS = 4096, 2**22
+_NO_INDEX_SELECT = (torch.uint16, torch.uint32, torch.uint64)
 
 
 class OnPolicy(Algorithm):
@@ -220,7 +221,7 @@ def _take(data: Tree, rows: Tensor | slice) -> Tree:
         if isinstance(rows, slice):
             return leaf[rows]
         if isinstance(leaf, Tensor):
-            return leaf.index_select(0, rows)
+            return leaf[rows] if leaf.dtype in _NO_INDEX_SELECT else leaf.index_select(0, rows)
         return leaf[rows.cpu().numpy()]
 
     return tree.map(take, data)

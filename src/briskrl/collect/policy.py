@@ -136,8 +136,10 @@ class RandomActions:
 
     def fill(self, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
         for (space, batched), array in zip(self.spaces, arrays, strict=True):
-            if batched and array.dtype.kind == "i" and space.is_bounded():  # ten times faster than `sample`
-                array[:] = rng.integers(space.low, space.high, endpoint=True)
+            # This is ten times faster than `sample`, which also rounds the largest integers.
+            if batched and (array.dtype.kind == "i" or array.dtype == np.uint64) and space.is_bounded():
+                wide = np.uint64 if array.dtype == np.uint64 else np.int64
+                array[:] = rng.integers(space.low, space.high, endpoint=True, dtype=wide)
                 continue
             space.seed(int(rng.integers(2**62)))
             if batched:

@@ -161,7 +161,7 @@ def _leaf_writer(leaf: Leaf, target: Any, root: str, batch: tuple[int, ...]) -> 
 
 
 def is_discrete(leaf: Leaf) -> bool:
-    return leaf.numeric and not leaf.shape and not isinstance(leaf.space, gym.spaces.Box)
+    return isinstance(leaf.space, gym.spaces.Discrete)
 
 
 def action_reader(spec: Tree, arrays: list[np.ndarray]) -> Callable[[int], Tree]:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import specs, tree
-from briskrl.nn.layers import orthogonal
+from briskrl.nn.layers import check_width, orthogonal
 from briskrl.spaces import channels_last, is_image
 from briskrl.tree import Tree
 
@@ -17,6 +17,11 @@ from briskrl.tree import Tree
 def encoder(space: spaces.Space[Any]) -> nn.Module:
     """Convolutions for an image, one-hot for a category, the values of anything else, side by side."""
     layout = specs.of(space)
+    if not any(leaf.nbytes for leaf in tree.leaves(layout)):
+        raise ValueError(
+            f"The observation space {space} is empty, so a network has no input. For a task with nothing to "
+            "observe, give the environment Discrete(1)."
+        )
     return _for_leaf(layout) if isinstance(layout, specs.Leaf) else Concatenate(tree.leaves(layout))
 
 
@@ -27,10 +32,10 @@ def _for_leaf(leaf: specs.Leaf) -> nn.Module:
             "makes sense. Pass your own as network=, which gets that part as an object array, or turn it "
             "into numbers or drop it with a wrapper (wrappers=)."
         )
-    if isinstance(leaf.space, spaces.Discrete):
-        return Categories(np.array([leaf.space.n]), np.array([leaf.space.start]))
-    if isinstance(leaf.space, spaces.MultiDiscrete):
-        return Categories(leaf.space.nvec.ravel(), leaf.space.start.ravel())
+    if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete) and leaf.nbytes:
+        counts = np.ravel(leaf.space.n if isinstance(leaf.space, spaces.Discrete) else leaf.space.nvec)
+        check_width(sum(counts.tolist()), "obs", leaf)
+        return Categories(counts.astype(np.int64), np.ravel(leaf.space.start).astype(np.int64))
     if isinstance(leaf.space, spaces.Box) and is_image(leaf.space):
         return Convolutions(leaf.space)
     return Values(math.prod(leaf.shape))
@@ -42,7 +47,7 @@ class Values(nn.Module):
         self.size = size
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.float().reshape(-1, self.size)
+        return x.float().reshape(x.shape[0], self.size)
 
 
 class Categories(nn.Module):
@@ -54,8 +59,8 @@ class Categories(nn.Module):
     def __init__(self, counts: np.ndarray, starts: np.ndarray) -> None:
         super().__init__()
         self.count = len(counts)
-        owners = [owner for owner, n in enumerate(counts) for _ in range(n)]
-        values = [int(start) + k for start, n in zip(starts, counts, strict=True) for k in range(n)]
+        owners = np.repeat(np.arange(self.count), counts)
+        values = np.arange(len(owners)) + (starts - (counts.cumsum() - counts))[owners]
         self.register_buffer("owner", torch.tensor(owners), persistent=False)
         self.register_buffer("value", torch.tensor(values), persistent=False)
 

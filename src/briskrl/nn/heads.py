@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from briskrl import specs, tree
 from briskrl.compiler import draw
 from briskrl.devices import torch_dtype
+from briskrl.nn.boxes import ToBox, warn_of_distant_bounds
+from briskrl.nn.layers import check_width
 from briskrl.spaces import OneHot, observes_mask
 from briskrl.tree import Tree
 
@@ -49,9 +51,9 @@ def has_mask(obs_space: Any, action_space: spaces.Space[Any]) -> bool:
 def _counts(space: Any) -> np.ndarray:
     """The number of choices of each variable of a discrete space."""
     if isinstance(space, spaces.Discrete | OneHot):
-        return np.array([space.n], np.int64)
+        return np.array([min(int(space.n), 2**62)])
     if isinstance(space, spaces.MultiDiscrete):
-        return space.nvec.astype(np.int64).ravel()
+        return space.nvec.astype(np.uint64).clip(max=2**62).astype(np.int64).ravel()
     return np.full(math.prod(space.shape), 2)
 
 
@@ -75,6 +77,7 @@ class Categorical(nn.Module):
     def __init__(self, leaf: specs.Leaf) -> None:
         super().__init__()
         counts = torch.from_numpy(_counts(leaf.space))
+        check_width(len(counts) * int(counts.max()), "action", leaf)
         self.size, self.grid = int(counts.sum()), (-1, len(counts), int(counts.max()))
         self.ragged = bool(counts.min() < counts.max())
         self.shape, self.dtype, self.one_hot = (
@@ -85,7 +88,7 @@ class Categorical(nn.Module):
         choices = torch.arange(self.grid[2])
         real = choices < counts[:, None]
         columns = ((counts.cumsum(0) - counts)[:, None] + choices) * real
-        start = torch.from_numpy(np.array(getattr(leaf.space, "start", 0), np.int64).ravel())
+        start = torch.from_numpy(np.array(getattr(leaf.space, "start", 0)).astype(np.int64).ravel())
         for name, value in {"choices": choices, "columns": columns, "real": real, "start": start}.items():
             self.register_buffer(name, value, persistent=False)
 
@@ -110,42 +113,6 @@ class Categorical(nn.Module):
         return -(log_probs.exp() * log_probs).sum((1, 2))
 
 
-class ToBox(nn.Module):
-    """Stretches `[batch, size]` from [-1, 1] to a Box's bounds where it has both, and clips to them."""
-
-    centre: Tensor
-    radius: Tensor
-    low: Tensor
-    high: Tensor
-
-    def __init__(self, space: spaces.Box) -> None:
-        super().__init__()
-        self.shape, self.dtype, self.whole = (
-            (-1, *space.shape),
-            torch_dtype(space.dtype),
-            space.low.dtype.kind != "f",
-        )
-        # Bounds such as the dtype's largest value stand for "none".
-        low, high = (
-            np.clip(bound.astype(np.float64).ravel(), -1e30, 1e30) for bound in (space.low, space.high)
-        )
-        bounded = high - low < 1e9
-        # A bound that float32 rounds outwards would let actions leave the space.
-        low32, high32 = low.astype(np.float32), high.astype(np.float32)
-        buffers = {
-            "centre": np.where(bounded, (low + high) / 2, 0),
-            "radius": np.where(bounded, (high - low) / 2, 1),
-            "low": np.where(low32 < low, np.nextafter(low32, np.inf), low32),
-            "high": np.where(high32 > high, np.nextafter(high32, -np.inf), high32),
-        }
-        for name, value in buffers.items():
-            self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        action = (self.centre + self.radius * x).clip(self.low, self.high)
-        return (action.round() if self.whole else action).to(self.dtype).reshape(self.shape)
-
-
 class Gaussian(nn.Module):
     """A Box, with a learned deviation that does not depend on the state. A sample is not yet clipped."""
 
@@ -155,20 +122,34 @@ class Gaussian(nn.Module):
         self.log_std = nn.Parameter(torch.full((self.size,), float(log_std)))
         self.to_box = ToBox(space)
 
-    def sample(self, mean: Tensor, rng: np.random.Generator | None) -> Tensor:
+    def distribution(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the log deviation."""
+        return outputs, self.log_std
+
+    def sample(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
+        mean, log_std = self.distribution(outputs)
         if rng is None:
             return mean
-        return mean + self.log_std.exp() * normal(rng, mean.shape, mean)
+        return mean + log_std.exp() * normal(rng, mean.shape, mean)
 
     def forward(self, sample: Tensor) -> Tensor:
         return self.to_box(sample)
 
-    def log_prob(self, mean: Tensor, sample: Tensor) -> Tensor:
-        distance = ((sample - mean) / self.log_std.exp()).square().sum(1)
-        return -0.5 * distance - (self.log_std.sum() + self.size * _LOG_SQRT_2PI)
+    def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
+        mean, log_std = self.distribution(outputs)
+        distance = ((sample - mean) / log_std.exp()).square().sum(1)
+        return -0.5 * distance - (log_std.sum() + self.size * _LOG_SQRT_2PI)
 
-    def entropy(self, mean: Tensor) -> Tensor:
-        return (self.log_std.sum() + self.size * (0.5 + _LOG_SQRT_2PI)).expand(len(mean))
+    def entropy(self, outputs: Tensor) -> Tensor:
+        _, log_std = self.distribution(outputs)
+        return (log_std.sum() + self.size * (0.5 + _LOG_SQRT_2PI)).expand(len(outputs))
+
+
+class TanhMeanGaussian(Gaussian):
+    """IQL's policy. `tanh` keeps the mean within the Box, and the log deviation counts only from -5 to 2."""
+
+    def distribution(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs.tanh(), self.log_std.clip(-5, 2)
 
 
 class ActionHead(nn.Module):
@@ -178,7 +159,7 @@ class ActionHead(nn.Module):
 
     def __init__(self, space: spaces.Space[Any], log_std: float = 0.0) -> None:
         super().__init__()
-        self.layout = specs.of(space)
+        self.layout = specs.of(check_action_space(space))
         self.parts = nn.ModuleList(_distribution(leaf, log_std) for leaf in tree.leaves(self.layout))
         edges = [0, *accumulate(part.size for part in self.parts)]
         self.size, self.spans = edges[-1], list(pairwise(edges))
@@ -208,14 +189,32 @@ class ActionHead(nn.Module):
         return [(part, outputs[:, a:b]) for part, (a, b) in zip(self.parts, self.spans, strict=True)]
 
 
-def _distribution(leaf: specs.Leaf, log_std: float) -> nn.Module:
-    if not leaf.numeric:
+def check_action_space(space: spaces.Space[Any]) -> spaces.Space[Any]:
+    """`space`, if a network can produce each of its parts."""
+    if not (leaves := tree.leaves(specs.of(space))):
+        raise ValueError(f"The action space {space} is empty, so there is nothing to learn. Give it a part.")
+    for leaf in leaves:
+        if not leaf.numeric:
+            fault = f"a {type(leaf.space).__name__}"
+        elif leaf.dtype.type is np.longdouble:
+            fault = "a Box of long doubles"
+        elif not leaf.nbytes:
+            fault = f"an empty {type(leaf.space).__name__}"
+        else:
+            continue
         raise ValueError(
-            f"{tree.name('action', leaf.path)} is a {type(leaf.space).__name__}, which no built-in "
-            "algorithm can produce. Give the environment a Box, Discrete, MultiDiscrete or MultiBinary "
-            "there, with a wrapper such as gymnasium.wrappers.TransformAction."
+            f"{tree.name('action', leaf.path)} is {fault}, which no built-in algorithm can produce. Give the "
+            "environment a Box, Discrete, MultiDiscrete or MultiBinary of up to 64 bits there, or leave that part "
+            "out, with a wrapper such as gymnasium.wrappers.TransformAction."
         )
-    return Gaussian(leaf.space, log_std) if isinstance(leaf.space, spaces.Box) else Categorical(leaf)
+    return space
+
+
+def _distribution(leaf: specs.Leaf, log_std: float) -> nn.Module:
+    if not isinstance(leaf.space, spaces.Box):
+        return Categorical(leaf)
+    warn_of_distant_bounds(leaf.space, tree.name("action", leaf.path))
+    return Gaussian(leaf.space, log_std)
 
 
 class EpsilonGreedy(nn.Module):

@@ -14,34 +14,59 @@ from briskrl.spaces import is_image
 from briskrl.tree import Tree
 
 _LIMIT = 10.0  # standard deviations
+_LARGEST_IN_UNITS = 1e12
 
 
 class Standardize(nn.Module):
-    """Subtracts the mean and divides by the standard deviation of everything given to `update`."""
+    """Subtracts the mean and divides by the standard deviation of everything given to `update`.
+
+    The statistics are float32, which every device has. Two things keep them exact for values far from 0. If those are
+    `precise`, they are measured from `origin`, the first of them, before they are rounded. And `var` is in squares of
+    `unit`, which is 1 unless that would overflow.
+    """
 
     count: Tensor
+    origin: Tensor
+    unit: Tensor
     mean: Tensor
     var: Tensor
     scale: Tensor
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], precise: bool = False) -> None:
         super().__init__()
+        self.precise = precise
         self.register_buffer("count", torch.tensor(0))
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("var", torch.ones(shape))
-        self.register_buffer("scale", torch.ones(shape))
+        for name, start in {"origin": 0.0, "unit": 1.0, "mean": 0.0, "var": 1.0, "scale": 1.0}.items():
+            self.register_buffer(name, torch.full(shape, start))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x.float() - self.mean) * self.scale).clip(-_LIMIT, _LIMIT)
+        return ((self._from_origin(x) - self.mean) * self.scale).clip(-_LIMIT, _LIMIT)
 
     def update(self, x: Tensor) -> None:
         """Merges in a batch (Chan et al. 1979)."""
-        var, mean = torch.var_mean(x.float(), 0, correction=0)
+        if self.precise:
+            self.origin.copy_(torch.where(self.count == 0, x[0].float(), self.origin))
+        x = self._from_origin(x)
+        unit = torch.maximum(self.unit, x.abs().amax(0) / _LARGEST_IN_UNITS)
+        var, mean = torch.var_mean(x / unit, 0, correction=0)
         self.count += len(x)
-        share, shift = len(x) / self.count, mean - self.mean
-        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
-        self.mean += share * shift
-        self.scale.copy_((self.var + 1e-8).rsqrt())
+        share, shift = len(x) / self.count, mean - self.mean / unit
+        self.var.copy_((1 - share) * (self.var * (self.unit / unit) ** 2 + share * shift**2) + share * var)
+        self.mean += share * shift * unit
+        self.unit.copy_(unit)
+        self.scale.copy_((self.var + 1e-8).rsqrt() / unit)
+
+    def _from_origin(self, x: Tensor) -> Tensor:
+        if not self.precise:
+            return x.float()
+        # MPS has no float64.
+        return ((x if x.is_floating_point() or x.device.type == "mps" else x.double()) - self.origin).float()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if (mean := state.get(prefix + "mean")) is not None:  # Older checkpoints lack these two.
+            state.setdefault(prefix + "origin", torch.zeros_like(mean))
+            state.setdefault(prefix + "unit", torch.ones_like(mean))
+        super()._load_from_state_dict(state, prefix, *args)
 
 
 class Float32(nn.Module):
@@ -58,7 +83,8 @@ class ObsNormalizer(nn.Module):
 
         def add(leaf: specs.Leaf) -> int:
             if isinstance(leaf.space, spaces.Box) and not is_image(leaf.space):
-                self.parts.append(Standardize(leaf.shape) if enabled else Float32())
+                precise = not np.can_cast(leaf.dtype, np.float32)
+                self.parts.append(Standardize(leaf.shape, precise) if enabled and leaf.nbytes else Float32())
             else:
                 self.parts.append(nn.Identity())
             return len(self.parts) - 1

@@ -39,6 +39,12 @@ class Trunk(nn.Module):
         recurrent_size: int = 64,
     ) -> None:
         super().__init__()
+        for leaf in tree.leaves(specs.of(obs_space)):
+            if leaf.dtype.type is np.longdouble:
+                raise ValueError(
+                    f"{tree.name('obs', leaf.path)} is a Box of long doubles, which torch lacks. Cast it to float64 "
+                    "with a wrapper such as gymnasium.wrappers.DtypeObservation."
+                )
         self.normalizer = ObsNormalizer(obs_space, normalize)
         self.encoder = encoder(obs_space) if network is None else _build(network, obs_space, action_space)
         output = self._probe(obs_space)
@@ -74,6 +80,12 @@ class Trunk(nn.Module):
     @torch.no_grad()
     def _probe(self, space: spaces.Space[Any]) -> Any:
         space = copy.deepcopy(space)
+        for leaf in tree.leaves(specs.of(space)):
+            if isinstance(box := leaf.space, spaces.Box) and leaf.dtype.itemsize == 8:
+                # Gymnasium cannot draw from the widest ranges of these dtypes.
+                most = 1e30 if leaf.dtype.kind == "f" else 2**53
+                least = 0 if leaf.dtype.kind == "u" else -most
+                box.low, box.high = (np.asarray(x.clip(least, most)) for x in (box.low, box.high))
         space.seed(0)
         rows = [space.sample() for _ in range(_PROBE_ROWS)]
         obs = devices.to_torch(tree.map(_stack, specs.of(space), *rows))

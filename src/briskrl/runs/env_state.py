@@ -112,7 +112,7 @@ class ActionLog(gym.Wrapper[Any, Any, Any, Any]):
             return None
         actions = tree.map(lambda *rows: np.array(rows), *self._actions) if steps else None
         episode = {"start": self._start, "steps": steps, "actions": actions, "changes": self._changes}
-        return episode | {"obs": self._obs}
+        return episode | {"obs": self._plain(self._obs)}
 
     def rerun(self, episode: dict[str, Any]) -> Iterator[None]:
         """Plays the episode again, a step at a time. Its attributes are set even if it ends early."""
@@ -134,7 +134,16 @@ class ActionLog(gym.Wrapper[Any, Any, Any, Any]):
             self._obs = None
 
     def reproduced(self, episode: dict[str, Any]) -> bool:
-        return _same(self._obs, episode["obs"])
+        return self._obs is not None and _same(self._plain(self._obs), self._plain(episode["obs"]))
+
+    def _plain(self, obs: Any) -> Any:
+        """The observation as a collector stores it, whatever holds its numbers: a namedtuple, a Series, a tensor."""
+
+        def stored(leaf: specs.Leaf) -> Any:
+            value = leaf.pick(obs, "obs")
+            return leaf.conform(value, "obs").astype(leaf.dtype) if leaf.numeric else value
+
+        return None if obs is None else tree.map(stored, specs.of(self.observation_space))
 
 
 def log_actions(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:

@@ -17,6 +17,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from briskrl import jsonable
+from briskrl.rules import KNOWN, OLDEST, in_force
 from briskrl.runs.arguments import CODE, config_text, name_of
 from briskrl.runs.details import details_of
 from briskrl.runs.interruptions import replace_file
@@ -24,9 +25,6 @@ from briskrl.spaces import OneHot
 
 FILE, CONFIG = "run.json", "config.toml"
 VERSION = 2
-# The choices that give a checkpoint's weights their meaning, and that no setting holds. Format 1 always has these.
-# A version that changes one gives it a new name, and goes on building stored runs by the rule that they name.
-RULES = {"action_scaling": "stretch-if-bounded", "encoder": "convolutions-from-8x8", "precision": "float32"}
 _LIBRARIES = ("briskrl", "torch", "numpy", "gymnasium", "numba", "safetensors", "ale-py", "mujoco", "box2d")
 # The constructor's arguments of each kind of space. A subclass is stored as the first that it derives from.
 _SPACE_ARGUMENTS: dict[type, Callable[[Any], dict[str, Any]]] = {
@@ -57,7 +55,7 @@ class Record:
     spaces: Any  # the agent's two, as JSON
     atari: bool
     versions: list[dict[str, str]]  # the libraries at the start, and at each resume that changed one
-    rules: dict[str, str] = field(default_factory=RULES.copy)
+    rules: dict[str, str] = field(default_factory=in_force)
     # What tells those in `own` from others of their names. Text has none, and nor has a run of format 1.
     details: dict[str, str] = field(default_factory=dict)
     written: str = field(
@@ -95,12 +93,13 @@ class Record:
         try:
             stored = json.loads(path.read_bytes())
             jsonable.check_version(stored["version"], VERSION)
-            for name, rule in (stored["rules"] if stored["version"] > 1 else RULES).items():
-                if rule != RULES.get(name):
+            rules = OLDEST | (stored["rules"] if stored["version"] > 1 else {})
+            for name, rule in rules.items():
+                if rule not in KNOWN.get(name, ()):
                     raise jsonable.Refused(f"has {name}={rule!r}, which this briskrl lacks. Upgrade briskrl.")
             arguments = {name: jsonable.decode(value) for name, value in stored["arguments"].items()}
             parts = {name: stored[name] for name in ("own", "spaces", "atari", "versions")}
-            return cls(arguments, **parts, details=stored.get("details", {}))
+            return cls(arguments, **parts, rules=rules, details=stored.get("details", {}))
         except jsonable.Refused as error:
             raise ValueError(f"{path} {error}") from None
         except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -17,6 +17,7 @@ from briskrl.envs.sources import Wrapper, exists
 from briskrl.errors import count
 from briskrl.nn import seeded
 from briskrl.training.agent import Agent
+from briskrl.training.compatibility import check_can_play
 
 _NUM_ENVS = 10
 _STEPS = 32
@@ -116,7 +117,7 @@ def _evaluation_collector(agent: Any, env: Any, copies: int, **options: Any) -> 
             )
         )
         if is_agent:
-            _check_spaces(agent, collector)
+            check_can_play(*((x.observation_space, x.action_space) for x in (agent, collector)))
         on_failure.pop_all()
     collector.deterministic = True
     return collector
@@ -146,22 +147,6 @@ def _play(
                 "steps. Give it a time limit (gymnasium.wrappers.TimeLimit), or raise max_episode_steps."
             )
     return Evaluation(np.array(returns), np.array(lengths))
-
-
-def _check_spaces(agent: Agent, collector: Collector) -> None:
-    for name in ("observation_space", "action_space"):
-        trained, given = getattr(agent, name), getattr(collector, name)
-        if _layout(trained) != _layout(given):
-            raise ValueError(
-                f"The agent was trained with the {name} {trained}, but this environment has {given}. "
-                "Pass the env_kwargs and wrappers that training had."
-            )
-
-
-def _layout(space: Any) -> dict[tree.Path, Any]:
-    """What a network depends on. Bounds may differ, as they do between levels of one task."""
-    leaves = tree.flatten(specs.of(space))
-    return {path: (leaf.shape, str(getattr(leaf.space, "n", ""))) for path, leaf in leaves.items()}
 
 
 class Evaluator:

@@ -33,6 +33,7 @@ from briskrl.training import limits, presets
 from briskrl.training.agent import Agent, observe_mask
 from briskrl.training.evaluation import Evaluation, can_copy, can_wrap
 from briskrl.training.feeds import FEEDS
+from briskrl.training.magnitudes import Magnitudes, starts_large
 
 COLLECTOR_OPTIONS = ("env_kwargs", "wrappers", "timeout_s", "restarts")
 # Weights go out after each rollout, and that would cost more than a shorter one does.
@@ -77,6 +78,9 @@ class Run:
             chosen = presets.for_spaces(algo, *spaces) | chosen | {"num_envs": self.envs.num_envs}
             if settings.device == "auto" and hasattr(self.envs, "env_device"):
                 chosen["device"] = str(self.envs.env_device)
+            is_builtin = algos.builtin_name(algo) is not None
+            if is_builtin and network is None and not settings.normalize_obs and starts_large(self.envs):
+                chosen.setdefault("normalize_obs", True)
             self.settings = settings_class.of(**chosen)
             limits.check_memory(self.settings, *spaces)
             # Users' code may draw from torch's global generators: these stand in for them.
@@ -92,6 +96,8 @@ class Run:
         if self.device.type == "cuda":
             self._random.append(Randomness(torch_seeds[1], self.device))
         self.threads = self._choose_threads()
+        normalized = is_builtin and self.settings.normalize_obs
+        self._magnitudes = Magnitudes(spaces[0], normalized, network is not None or not is_builtin)
         self.can_pause = self._acting.can_pause  # whether `collect_with_pauses` serves
         self.agent = Agent(self.algo.policy, *spaces, atari=is_atari(env), seed=settings.seed)
         self.recent_returns: deque[float] = deque(maxlen=100)
@@ -154,10 +160,19 @@ class Run:
     def collect_with_pauses(self, steps: int, between: Callable[[int], None]) -> Rollout:
         """`collect` for `steps` steps. `between(t)` runs after `t` of them, and may update."""
         # If the policy or an environment fails on a NaN from an earlier step, the error names that step.
-        return self._counted(self.envs.take(steps, Pauses(between, failed=_check_finite)))
+        return self._counted(self.envs.take(steps, Pauses(between, failed=self._check)))
+
+    def _check(self, rollout: Rollout) -> None:
+        """Stops training at the first NaN, infinity or huge observation, before it reaches the weights."""
+        limit = self._magnitudes.limit
+        ordinary = _below(rollout.obs_rows, limit) and _below(rollout.final_obs, limit)
+        if not ordinary:
+            self._magnitudes.check(rollout)
+        if not (ordinary and _finite(rollout.action) and _finite(rollout.reward)):
+            _check_finite(rollout)
 
     def _counted(self, rollout: Rollout) -> Rollout:
-        _check_finite(rollout)
+        self._check(rollout)
         valid = rollout.valid
         self.agent.steps += int(np.count_nonzero(valid) if isinstance(valid, np.ndarray) else valid.sum())
         if ended := len(rollout.episodes):
@@ -341,10 +356,6 @@ class _Acting:
 
 
 def _check_finite(rollout: Rollout) -> None:
-    """Stops training at the first NaN or infinity, before it reaches the weights."""
-    everything = (rollout.obs_rows, rollout.final_obs, rollout.action, rollout.reward)
-    if all(map(_finite, everything)):
-        return
     rollout = rollout.to(None)
     # The earliest is the cause: a NaN observation makes a NaN action, and the other way round.
     for t, _, i, name in sorted(_faults(rollout))[:1]:
@@ -360,6 +371,17 @@ def _check_finite(rollout: Rollout) -> None:
             "stopped before learning from it. `briskrl check ENV` looks for the cause.",
             [env_id],
         )
+
+
+def _below(leaf: Any, limit: np.float32) -> bool:
+    """False for a NaN too. Integers of up to 16 bits are never large."""
+    if isinstance(leaf, np.ndarray):
+        never_large = leaf.dtype.kind != "f" and (leaf.itemsize < 4 or leaf.dtype.hasobject)
+        return never_large or not leaf.size or np.count_nonzero(abs(leaf) < limit) == leaf.size
+    if isinstance(leaf, dict | tuple):
+        return all(_below(part, limit) for part in tree.leaves(leaf))
+    never_large = not leaf.is_floating_point() and leaf.itemsize < 4
+    return never_large or bool((leaf.float().abs() < float(limit)).all())
 
 
 def _finite(leaf: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
-from briskrl import algos, jsonable
+from briskrl import algos, jsonable, rules
 from briskrl.algos.fields import meanings
 from briskrl.algos.settings import CHANGEABLE, own_fields, scheduled
 from briskrl.errors import EnvError, unknown
@@ -24,6 +24,7 @@ from briskrl.runs.arguments import CODE, load_algo, load_object, load_optimizer,
 from briskrl.runs.folder import AGENT_KEYS, BEST, LATEST, Checkpoints, Folder, refuse_existing
 from briskrl.runs.record import Record, decode_space
 from briskrl.training.agent import Agent
+from briskrl.training.compatibility import check_can_resume
 from briskrl.training.loop import COLLECTOR_OPTIONS, Run, use_eval_mode, use_jit
 from briskrl.training.session import Session
 
@@ -120,13 +121,10 @@ def resume(
     with ExitStack() as stack:
         folder = stack.enter_context(closing(Folder(path, allow_pickle)))
         before = Record.read(path)
-        session = Session(stack, _arguments(before, given), stored=True)
-        run, record = session.run, session.record()
-        if record.spaces != before.spaces:
-            raise ValueError(
-                f"The run was not trained with this environment's spaces, {run.agent.observation_space} and "
-                f"{run.agent.action_space}. Pass the env, env_kwargs and wrappers that it had."
-            )
+        with rules.following(before.rules):
+            session = Session(stack, _arguments(before, given), stored=True)
+            run, record = session.run, session.record()
+        check_can_resume(before.spaces, (run.agent.observation_space, run.agent.action_space))
         _check_outputs(run, may_refuse=False)
         if state := folder.latest.read():
             if before.arguments["steps"] != run.settings.steps < state["steps"]:
@@ -248,7 +246,8 @@ def load(
         stored["optimizer"] = "SGD"
     settings = settings_class.of(**stored | {"device": device, "compile": False})
     obs_space, action_space = spaces or jsonable.decode(record.spaces, {"space": decode_space})
-    with seeded(0):  # a user's class may draw its first weights from the caller's generator
+    # A user's class may draw its first weights from the caller's generator.
+    with seeded(0), rules.following(record.rules):
         algorithm = algos.algorithm_class(kind)(
             obs_space, action_space, settings, network=load_object(code.get("network"))
         )
