@@ -1,5 +1,6 @@
 """What Gymnasium's spaces cannot say: that a vector is one-hot, a Box an image, or a key a mask."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -52,3 +53,28 @@ def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def observes_mask(space: spaces.Space[Any]) -> bool:
     return isinstance(space, spaces.Dict) and "action_mask" in space.spaces
+
+
+def choice_counts(space: Any) -> np.ndarray:
+    """The number of choices of each variable of a discrete space."""
+    if isinstance(space, spaces.Discrete | OneHot):
+        return np.array([min(int(space.n), 2**62)])
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec.astype(np.uint64).clip(max=2**62).astype(np.int64).ravel()
+    return np.full(math.prod(space.shape), 2)
+
+
+def can_mask(mask: Any, action_space: spaces.Space[Any]) -> bool:
+    """Whether `mask`, or each member of it if it is a space, is flat and has an entry for each choice."""
+    shape = (len(mask),) if isinstance(mask, list | tuple) else getattr(mask, "shape", None)
+    has_choices = isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete | OneHot)
+    return has_choices and shape == (choice_counts(action_space).sum(),)
+
+
+def allowed_actions(space: Any, masks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A uniform draw for each row of `masks`. Where a mask allows nothing, anything may be drawn."""
+    keys, edges = rng.random(masks.shape) + (masks != 0), choice_counts(space).cumsum()[:-1]
+    chosen = np.stack([part.argmax(1) for part in np.split(keys, edges, axis=1)], 1)
+    if isinstance(space, OneHot):
+        return (chosen == np.arange(space.shape[0])).astype(space.dtype)
+    return chosen.astype(space.dtype).reshape(len(masks), *space.shape) + space.start

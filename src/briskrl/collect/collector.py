@@ -1,5 +1,6 @@
 """Runs a policy in environments and gives the transitions, a rollout at a time."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 from briskrl import specs, tree
 from briskrl.collect.base import BaseCollector
 from briskrl.collect.blocks import Access, Blocks, uploads_for
-from briskrl.collect.policy import PolicyRunner, RandomActions, stack
+from briskrl.collect.policy import PolicyRunner, RandomActions, RandomAllowedActions, stack
 from briskrl.collect.rollout import Rollout, reported_games
 from briskrl.collect.streams import Streams
 from briskrl.envs.atari import GAME_KEY
@@ -21,6 +22,7 @@ from briskrl.envs.foreign import is_vector, wrappers_refused
 from briskrl.envs.opening import open_envs
 from briskrl.envs.pool import Recover
 from briskrl.envs.sources import Wrapper
+from briskrl.spaces import can_mask, observes_mask
 
 if TYPE_CHECKING:
     from briskrl.collect.tensors import TensorLoop
@@ -44,8 +46,8 @@ class Collector(BaseCollector):
     Args:
         env: Whatever `make_vec` takes, or an environment or vector environment that exists already, which
             stays yours to close.
-        policy: None for uniform random actions; a function from a batch of NumPy observations to a batch of
-            actions; a `torch.nn.Module`; or a `briskrl.Policy`.
+        policy: None for uniform random actions, among those that an `action_mask` allows; a function from a batch
+            of NumPy observations to a batch of actions; a `torch.nn.Module`; or a `briskrl.Policy`.
         steps: Steps of each environment in a rollout.
         seed: Environment `i` gets `seed + i`; the policy's `rng` derives from it too.
         copy: With False, a rollout is valid only until the next one.
@@ -123,6 +125,12 @@ class Collector(BaseCollector):
         plan = Plan(source.obs_spec, source.action_spec, self.steps, self.num_envs, source.mode, keys)
         if self._is_torch:  # Its observations and actions stay out of the blocks.
             plan = Plan({}, {}, self.steps, self.num_envs)
+        space: Any = source.observation_space
+        self._masked_random = None
+        if observes_mask(space) and can_mask(space["action_mask"], source.action_space):
+            self._masked_random = PolicyRunner(
+                RandomAllowedActions(source.action_space), None, self.num_envs, False
+            )
         self._blocks = Blocks(source, plan, self._copy)
         self._streams = Streams(plan)
         self._random: dict[int, RandomActions] = {}  # by the length of the rollout
@@ -144,7 +152,7 @@ class Collector(BaseCollector):
         self._streams.start(block, columns)
         self._resets = self._source.resets
         if mask is None:
-            self._interrupted = False
+            self._interrupted, self._masks_in_info = False, bool(block.gave_mask.any())
 
     def _open_blocks(self) -> Blocks:
         if self._blocks is None:
@@ -161,7 +169,7 @@ class Collector(BaseCollector):
 
     def take(self, steps: int, pauses: Pauses | None = None) -> Rollout:
         """The next rollout, of any length. One with pauses costs much less than as many short ones."""
-        started, source, runner = perf_counter(), self._source, self._runner
+        started, source, runner = perf_counter(), self._source, self._runner or self._masked_random
         # No stream can go on after a rollout that raised, or after someone else has used the pool.
         if self._interrupted or self._resets != source.resets:
             self.reset()
@@ -198,8 +206,11 @@ class Collector(BaseCollector):
 
     def _fill(self, blocks: Blocks, access: Access, pauses: Pauses | None) -> Rollout:
         """Has the environments step through a block, and makes its rollout."""
-        block, source, runner, streams = access.block, self._source, self._runner, self._streams
+        block, source, streams = access.block, self._source, self._streams
+        runner = self._runner or self._masked_random
         streams.enter(block)
+        if self._masks_in_info:
+            block.draws[:] = 0 if runner else 1 - self._rng.random(block.draws.shape)
         if runner:
             runner.extras = []
         else:
@@ -220,11 +231,17 @@ class Collector(BaseCollector):
     def _draw_actions(self, block: Block) -> None:
         steps = block.plan.steps
         if steps not in self._random:
+            if "action_mask" in self.reset_info and not self._masks_in_info:
+                warnings.warn(
+                    "Random actions do not follow the action_mask in this environment's info. Put "
+                    'briskrl.wrappers.ObserveInfo(["action_mask"]) around each environment, with a flat mask.',
+                    stacklevel=2,
+                )
             self._random[steps] = RandomActions(block.plan.action_spec, steps, self.num_envs)
         self._random[steps].fill(block.action, self._rng)
 
     def _fill_with_pauses(self, access: Access, pauses: Pauses, recover: Recover) -> None:
-        runner, between, taken = self._runner, pauses.between, 0
+        runner, between, taken = self._runner or self._masked_random, pauses.between, 0
         decide = self._decider(access, runner, self._streams.first_at)
         if runner and runner.threads:  # The policy's thread count must not reach `between`.
             decide = runner.threads()(decide)
@@ -281,8 +298,8 @@ class Collector(BaseCollector):
         self._source.reset(access.block, t, dict(zip(ids, seeds.tolist(), strict=True)))
         if t == 0:
             self._streams.start(access.block, columns)
-        if self._runner:
-            self._decide_again(access, self._runner, t, columns)
+        if runner := self._runner or self._masked_random:
+            self._decide_again(access, runner, t, columns)
 
     def _decide_again(self, access: Access, runner: PolicyRunner, t: int, columns: np.ndarray) -> None:
         """Decides anew for the restarted columns of row `t`. The others have taken their step, and keep it."""

@@ -12,6 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from briskrl import specs, tree
 from briskrl.envs import infos
+from briskrl.spaces import allowed_actions
 from briskrl.tree import Tree
 
 
@@ -147,6 +148,21 @@ class RandomActions:
             else:
                 for cell in np.ndindex(array.shape[:2]):
                     array[cell] = space.sample()
+
+
+class RandomAllowedActions:
+    """The `Policy` that stands in for None where observations hold an `action_mask`."""
+
+    def __init__(self, action_space: Any) -> None:
+        self.action_space = action_space
+
+    def initial_state(self, n: int) -> None:
+        return None
+
+    def act(
+        self, obs: Tree, state: Tree, *, first: Any, deterministic: bool, rng: np.random.Generator
+    ) -> tuple[Tree, dict[str, Tree], Tree]:
+        return allowed_actions(self.action_space, as_numpy(obs["action_mask"]), rng), {}, None
 
 
 def snapshot(extras: Tree, num_envs: int) -> Tree:

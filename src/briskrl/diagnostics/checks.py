@@ -16,6 +16,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from briskrl import specs, tree
 from briskrl.envs import transport
 from briskrl.envs.sources import Factory
+from briskrl.spaces import allowed_actions, can_mask
 
 _REPEATED_STEPS = 100
 _SLOW_RESET_S, _SLOW_RESET_STEPS = 0.01, 100
@@ -73,9 +74,13 @@ def _play(env: gym.Env[Any, Any]) -> Iterator[tuple[str, float, Any]]:
     actions = copy.deepcopy(env.action_space)
     actions.seed(0)
     seed: int | None = 0
-    step, over = 0, True
+    step, over, mask = 0, True, None
     while True:
-        action, start = actions.sample(), perf_counter()
+        if can_mask(mask, actions):
+            (action,) = allowed_actions(actions, np.array([mask]), actions.np_random)
+        else:
+            action = actions.sample()
+        start = perf_counter()
         result = env.reset(seed=seed) if over else env.step(action)
         seconds, step = perf_counter() - start, step + (not over)
         yield (
@@ -83,6 +88,10 @@ def _play(env: gym.Env[Any, Any]) -> Iterator[tuple[str, float, Any]]:
             seconds,
             result,
         )
+        masks = [
+            x["action_mask"] for x in (result[0], result[-1]) if isinstance(x, dict) and "action_mask" in x
+        ]
+        mask = masks[0] if masks else None
         seed, over = None, not over and bool(result[2] or result[3])  # type: ignore[misc]
 
 

@@ -42,7 +42,7 @@ class Plan:
     @property
     def nbytes(self) -> int:
         """The size of the allocation. Most of `final` and `info_slots` is never touched, and so costs nothing."""
-        arrays = 2 * len(tree.leaves(self.obs_spec)) + len(tree.leaves(self.action_spec)) + 6
+        arrays = 2 * len(tree.leaves(self.obs_spec)) + len(tree.leaves(self.action_spec)) + 8
         cells = (self.steps + 1) * self.num_envs
         leaves = 2 * self.obs_bytes + self.leaf_bytes(self.action_spec, self.steps)
         return leaves + cells * (SLOT_BYTES + 32) + arrays * _ALIGNMENT
@@ -63,6 +63,9 @@ class Block:
         self.ends = allocate((n,), np.int64)
         self.action = allocate.leaves(plan.action_spec, steps, n)
         self.object_actions = {leaf: array for leaf, array in enumerate(self.action) if array.dtype.hasobject}
+        # An environment that `gave_mask` in its info takes a random allowed action wherever `draws` is above 0. The
+        # caller cannot choose it, since it sees infos only when the block is full.
+        self.gave_mask, self.draws = allocate((n,), np.bool_), allocate((steps, n), np.float64)
         self.reward = allocate((steps, n), np.float64)
         self.flags = allocate((3, steps, n), np.bool_)
         self.terminated, self.truncated, self.filler = self.flags

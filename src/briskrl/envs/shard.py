@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
@@ -14,11 +15,13 @@ from briskrl.envs import moving
 from briskrl.envs.block import Block, Plan, action_reader, by_cell, flat_memory, is_discrete, writer
 from briskrl.envs.info_codec import Encoder, InfoArrays, TableUpdate
 from briskrl.errors import EnvError
+from briskrl.spaces import allowed_actions, can_mask
 from briskrl.specs import Leaf
 
 IDLE = -1
 Pace = Callable[[int], None]
-Held = tuple[gym.Env[Any, Any], bool]  # an environment, and whether its next step is to be a reset
+# An environment, whether its next step is to be a reset, and its entry in `masks`.
+Held = tuple[gym.Env[Any, Any], bool, Any]
 _STEP = "step() or the reset after it"
 
 
@@ -43,6 +46,7 @@ class Shard:
         self.first_id = first_id
         self.envs: list[gym.Env[Any, Any]] = []
         self.steppers: list[Callable[[Any], Any]] = []
+        self.masks: dict[int, Any] = {}  # by id, the latest "action_mask" of those whose reset gave one
         self.views: dict[int, _BlockView] = {}
         self.encoder = Encoder(local)
 
@@ -77,15 +81,17 @@ class Shard:
 
     def give(self) -> list[Held]:
         """Lets go of the environments, without closing them, for other shards to `take`."""
-        held = [(env, step != env.step) for env, step in zip(self.envs, self.steppers, strict=True)]
+        rows = zip(self.ids, self.envs, self.steppers, strict=False)
+        held = [(env, step != env.step, self.masks.pop(i, None)) for i, env, step in rows]
         self.envs, self.steppers, self.views = [], [], {}
         return held
 
     def take(self, held: list[Held]) -> None:
-        self.envs = [env for env, _ in held]
+        self.envs = [env for env, *_ in held]
+        self.masks = {i: mask for i, (*_, mask) in enumerate(held, self.ids.start) if mask is not None}
         self.steppers = [
             partial(self._reset_instead, index) if ended else env.step
-            for index, (env, ended) in enumerate(held)
+            for index, (env, ended, _) in enumerate(held)
         ]
         self.encoder = Encoder(self.encoder.local)
         self.encoder.update.clear_first = True
@@ -105,6 +111,10 @@ class Shard:
             env = self.envs[i - self.ids.start]
             obs, info = env.reset(seed=seeds[i], options=options)
             self.steppers[i - self.ids.start] = env.step
+            self.masks.pop(i, None)
+            if not view.plan.for_gymnasium and can_mask(mask := _mask_in(info), env.action_space):
+                self.masks[i] = mask
+            view.block.gave_mask[i] = i in self.masks
             view.put_obs(row * n + i, obs)
             self.encoder.write(view.info_arrays, view.plan.steps * n + i, info)
 
@@ -127,6 +137,8 @@ class Shard:
         view, n, running = self.views[key], self.num_envs, self.running
         discrete, action, rewards, vectors, width, info_arrays = view.hot
         steppers: list[Any] = self.steppers
+        if self.masks:
+            steppers = [partial(self._step_by_mask, view, i) for i in self.ids]
         if only is not None:
             steppers = [step if i in only else None for i, step in zip(self.ids, steppers, strict=True)]
         if start == 0:
@@ -172,6 +184,19 @@ class Shard:
             return view.flush()
         return None
 
+    def _step_by_mask(self, view: "_BlockView", i: int, action: Any) -> Any:
+        index, t = i - self.ids.start, self.running[0] // self.num_envs
+        if (draw := view.block.draws[t, i]) and (mask := self.masks.get(i)) is not None:
+            space = view.plan.action_spec.space
+            if type(space) is gym.spaces.Discrete and len(allowed := np.flatnonzero(mask)):  # the quick way
+                action = space.start + type(space.start)(allowed[int((1 - draw) * len(allowed))])
+            else:
+                (action,) = allowed_actions(space, np.array([mask]), np.random.default_rng(int(draw * 2**53)))
+            view.block.action[0][t, i] = action
+        outcome = self.steppers[index](action)
+        self.masks[i] = _mask_in(outcome[-1])
+        return outcome
+
     def _end(self, view: "_BlockView", i: int, obs: Any) -> Any:
         """Handles the end of an episode, and returns the observation for the next row."""
         plan, index = view.plan, i - self.ids.start
@@ -181,6 +206,8 @@ class Shard:
             view.ends[i] += 1
             self.running[0] += plan.steps * self.num_envs  # a call of its own, to `timeout_s`
             obs, info = self.envs[index].reset()
+            if self.masks:
+                self.masks[i] = _mask_in(info)
             if plan.for_gymnasium:
                 self.encoder.write(view.info_arrays, plan.steps * self.num_envs + i, info)
         elif plan.mode is AutoresetMode.NEXT_STEP:
@@ -302,6 +329,10 @@ class _ObjectSender:
     def __setitem__(self, cell: int, value: Any) -> None:
         reference = self.encoder.refer(value, "obs", self.leaf.path)
         self.encoder.update.observations.append((self.array, self.index, cell, reference))
+
+
+def _mask_in(info: Any) -> Any:
+    return info.get("action_mask") if isinstance(info, dict) else None
 
 
 def check_same(name: str, spaces: dict[int, gym.Space[Any]]) -> None:

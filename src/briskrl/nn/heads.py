@@ -18,7 +18,7 @@ from briskrl.compiler import draw
 from briskrl.devices import torch_dtype
 from briskrl.nn.boxes import ToBox, warn_of_distant_bounds
 from briskrl.nn.layers import check_width
-from briskrl.spaces import OneHot, observes_mask
+from briskrl.spaces import OneHot, can_mask, choice_counts, observes_mask
 from briskrl.tree import Tree
 
 # Finite, so that a forbidden action's entropy term is 0 and not 0 * inf.
@@ -39,22 +39,12 @@ def has_mask(obs_space: Any, action_space: spaces.Space[Any]) -> bool:
     """Whether observations hold an `action_mask`. One that does not fit the actions is refused."""
     if not observes_mask(obs_space):
         return False
-    fits = isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete | OneHot)
-    if not fits or obs_space["action_mask"].shape != (_counts(action_space).sum(),):
+    if not can_mask(obs_space["action_mask"], action_space):
         raise ValueError(
             f'obs["action_mask"] is {obs_space["action_mask"]}, which cannot mask {action_space}. A mask '
             "is one flat array with an entry for each choice of a Discrete, MultiDiscrete or OneHot action space."
         )
     return True
-
-
-def _counts(space: Any) -> np.ndarray:
-    """The number of choices of each variable of a discrete space."""
-    if isinstance(space, spaces.Discrete | OneHot):
-        return np.array([min(int(space.n), 2**62)])
-    if isinstance(space, spaces.MultiDiscrete):
-        return space.nvec.astype(np.uint64).clip(max=2**62).astype(np.int64).ravel()
-    return np.full(math.prod(space.shape), 2)
 
 
 def drawn(like: Tensor, rng: np.random.Generator, method: str, *args: Any) -> Tensor:
@@ -76,7 +66,7 @@ class Categorical(nn.Module):
 
     def __init__(self, leaf: specs.Leaf) -> None:
         super().__init__()
-        counts = torch.from_numpy(_counts(leaf.space))
+        counts = torch.from_numpy(choice_counts(leaf.space))
         check_width(len(counts) * int(counts.max()), "action", leaf)
         self.size, self.grid = int(counts.sum()), (-1, len(counts), int(counts.max()))
         self.ragged = bool(counts.min() < counts.max())
