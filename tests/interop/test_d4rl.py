@@ -61,3 +61,11 @@ def test_a_long_episode_stays_in_one_piece():
 def test_bad_data_is_refused_by_name(data, message):
     with pytest.raises(ValueError, match=message):
         from_d4rl(data)
+
+
+@pytest.mark.parametrize("column", ["terminals", "timeouts"])
+@pytest.mark.parametrize("blank", [np.nan, None, "", "False", 0.5])
+def test_a_flag_that_is_neither_true_nor_false_is_refused_by_its_row(column, blank):
+    values = np.array([0, True, blank, 0, 0, 0, 0], float if isinstance(blank, float) else object)
+    with pytest.raises(ValueError, match=f"{column} = {blank!r} in row 2"):
+        from_d4rl(DATA | {column: values})

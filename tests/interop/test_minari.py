@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from streams import assert_same, buffer_of, column, everything
+from toys import Anything
 
-from briskrl import Collector
+from briskrl import Collector, ReplayBuffer
 from briskrl.interop.minari import from_minari, to_minari
 
 minari = pytest.importorskip("minari")
@@ -83,3 +84,22 @@ def test_a_failed_export_leaves_nothing_and_spoils_nothing():
     with pytest.raises(FileExistsError, match="new version"):
         to_minari(odd, "toy/hand-v0", NUMBER, CHOICE)
     assert list(minari.list_local_datasets()) == ["toy/hand-v0"]
+
+
+@pytest.mark.parametrize("key", ["arm/pos", "."])
+def test_a_key_that_hdf5_reads_as_a_path_is_refused_before_anything_is_written(key, tmp_path):
+    space = spaces.Dict({key: NUMBER})
+    with Collector(Anything(space, CHOICE), steps=3, seed=0) as collector:
+        (buffer := ReplayBuffer(3)).add(next(collector))
+    with pytest.raises(ValueError, match=rf'obs\["{key}"\].*RenameKeys'):
+        to_minari(buffer, "arm-v0", space, CHOICE)
+    assert not list(tmp_path.iterdir())
+
+
+def test_such_a_key_in_a_dataset_from_elsewhere_is_named():
+    rows = {"rewards": [1.0], "terminations": [True], "truncations": [False], "actions": np.array([3])}
+    episode = minari.data_collector.EpisodeBuffer(observations={"arm/pos": np.zeros(2)}, **rows)
+    space = spaces.Dict({"arm/pos": NUMBER})
+    minari.create_dataset_from_buffers("arm-v0", [episode], observation_space=space, action_space=CHOICE)
+    with pytest.raises(ValueError, match=r'cannot give back obs\["arm/pos"\]'):
+        from_minari("arm-v0")

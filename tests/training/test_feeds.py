@@ -12,6 +12,7 @@ from toys import Counter
 import briskrl
 from briskrl import algos, cli, tree
 from briskrl.errors import EnvError
+from briskrl.interop.d4rl import from_d4rl
 from briskrl.interop.minari import to_minari
 from briskrl.training.loop import Run
 
@@ -305,7 +306,15 @@ def test_what_is_no_dataset_is_refused(dataset, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"rewards": np.r_[np.zeros(29), np.nan]}, "NaN or infinite reward"),
+        ({"rewards": np.r_[np.zeros(29), np.nan]}, "NaN or infinite rewards in row 29"),
+        ({"rewards": np.r_[0, -1e25, np.zeros(28)]}, r"rewards = -1e\+25 in row 1, which is too large"),
+        (
+            {"actions": 80.0 * np.eye(30, 1, -7)},
+            r"actions\[0\] = 80.0 in row 7, which is outside Box\(-2.0, 2.0",
+        ),
+        ({"terminals": np.r_[np.zeros(4), np.nan, np.zeros(25)]}, "terminals = nan in row 4"),
+        ({"observations": 1e25 * np.eye(30, 3, -29)[:, ::-1]}, r"has observations\[2\] = 1e\+25 in row 29"),
+        ({"next_observations": 1e9 * np.eye(30, 3, -29)}, r"next_observations\[0\] = 1000000000.0 in row 29"),
         ({"actions": np.zeros((30, 2))}, r"action with shape \(2,\), but its space says \(1,\)"),
     ],
 )
@@ -313,6 +322,27 @@ def test_a_dataset_that_does_not_fit_is_refused(change, message, tmp_path):
     np.savez(tmp_path / "data.npz", **arrays() | change)
     with pytest.raises(ValueError, match=message):
         weights(tmp_path / "data.npz")
+
+
+def test_a_bad_row_is_counted_as_in_the_file_and_refused_before_a_folder_is_made(tmp_path):
+    data = arrays() | {"timeouts": np.arange(30) == 3}  # That step has no successor, and is left out.
+    del data["next_observations"]
+    data["actions"][[5, 9], 0] = 2.001, 2.5  # The first may be a matter of rounding.
+    np.savez(tmp_path / "data.npz", **data)
+    with pytest.raises(ValueError, match=r"actions\[0\] = 2.5 in row 9,"):
+        briskrl.train("iql", "Pendulum-v1", steps=1, dataset=tmp_path / "data.npz", run_dir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+def test_a_bad_step_of_a_buffer_or_a_minari_dataset_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    data, env = arrays() | {"terminals": np.arange(30) == 3}, gym.make("Pendulum-v1")
+    data["actions"][9] = -80
+    to_minari(buffer := from_d4rl(data), "wild-v0", env.observation_space, env.action_space)
+    for dataset in (buffer, "wild-v0"):
+        with pytest.raises(ValueError, match=r"actions?\[0\] = -80.0 in row 9 \(step 5 of episode 1\)"):
+            weights(dataset, n_step=3)
 
 
 @pytest.mark.parametrize("name", ["data.npz", "data.h5"])

@@ -10,7 +10,7 @@ from briskrl import specs, tree
 from briskrl.collect.rollout import Rollout
 from briskrl.errors import require
 from briskrl.replay import ReplayBuffer
-from briskrl.replay.datasets import conform, from_minari
+from briskrl.replay.datasets import check_hdf5_keys, conform, from_minari
 
 __all__ = ["from_minari", "to_minari"]
 
@@ -30,6 +30,8 @@ def to_minari(
     minari = require("minari", "offline")
     if not len(buffer):
         raise ValueError("The buffer is empty. Add a rollout first.")
+    if metadata.get("data_format") in (None, "hdf5"):
+        check_hdf5_keys(observation_space, action_space)
     folder = minari.storage.get_dataset_path(dataset_id)
     if folder.exists():
         raise FileExistsError(f"The Minari dataset {dataset_id!r} exists. Give this one a new version.")

@@ -14,18 +14,21 @@ from briskrl import specs, tree
 from briskrl.collect.rollout import Rollout, new_stream_ids
 from briskrl.errors import require
 from briskrl.replay.buffer import ReplayBuffer
+from briskrl.replay.dataset_checks import ColumnCheck, flags
 from briskrl.tree import Tree
 
 _CHUNK_STEPS = 2048
+_COLUMNS = {"obs": "observations", "action": "actions", "reward": "rewards"}
 
 
-def load_dataset(dataset: Any, options: dict[str, Any]) -> ReplayBuffer:
+def load_dataset(dataset: Any, options: dict[str, Any], check: ColumnCheck) -> ReplayBuffer:
     """A new buffer, so that the run's own discount, n steps and generator apply, and the user's is untouched."""
     if isinstance(dataset, ReplayBuffer):
         if not len(dataset):
             raise ValueError("The dataset is an empty buffer. Add rollouts to it first.")
         buffer = ReplayBuffer(len(dataset), **options)
-        for episode in dataset.episodes():
+        for number, episode in enumerate(dataset.episodes()):
+            _check_episode(check, episode, number, len(buffer))
             buffer.add(episode)
         return buffer
     if not isinstance(dataset, str):
@@ -39,15 +42,26 @@ def load_dataset(dataset: Any, options: dict[str, Any]) -> ReplayBuffer:
             raise FileNotFoundError(
                 f"The dataset {dataset!r} is not a file, nor a Minari id, which ends in -vN."
             )
-        return from_minari(dataset, **options)[0]
+        return _from_minari(dataset, None, options, check)[0]
     if path.suffix.lower() not in (".npz", ".h5", ".hdf5"):
-        return load_dataset(ReplayBuffer.load(path), options)
+        return load_dataset(ReplayBuffer.load(path), options, check)
     reader: Any = np.lib.npyio.NpzFile if path.suffix.lower() == ".npz" else require("h5py", "offline").File
     try:
         with reader(str(path)) as data:
-            return from_d4rl(data, **options)
+            return _from_d4rl(data, None, options, check)
     except (BadZipFile, OSError) as error:
         raise ValueError(f"{path} is cut short, damaged, or not a {path.suffix} file ({error}).") from error
+
+
+def _check_episode(
+    check: ColumnCheck, episode: Rollout, number: int, first_row: int, names: Mapping[str, str] = {}
+) -> None:
+    def place(step: int) -> str:
+        return f"row {first_row + step} (step {step} of episode {number})"
+
+    for field in ("obs", "action", "reward", "next_obs"):
+        rows = tree.map(lambda leaf: leaf[:, 0], getattr(episode, field))
+        check(field.removeprefix("next_"), names.get(field, field), rows, place)
 
 
 def from_d4rl(data: Mapping[str, Any], *, capacity: int | None = None, **options: Any) -> ReplayBuffer:
@@ -58,14 +72,20 @@ def from_d4rl(data: Mapping[str, Any], *, capacity: int | None = None, **options
     them, a step that timed out has no known successor and is left out, and a terminal step repeats its
     `obs` as its `next_obs`.
     """
+    return _from_d4rl(data, capacity, options, None)
+
+
+def _from_d4rl(
+    data: Mapping[str, Any], capacity: int | None, options: dict[str, Any], check: ColumnCheck | None
+) -> ReplayBuffer:
     missing = [key for key in ("observations", "actions", "rewards", "terminals") if key not in data]
     if "next_observations" not in data and "timeouts" not in data:
         missing.append("next_observations or timeouts (all false, if no episode was cut short)")
     if missing:
         raise ValueError(f"The data lacks {', '.join(missing)}. Its keys are {list(data)}.")
     n = len(data["rewards"])
-    reward, terminated = _flat(data, "rewards", n), _flat(data, "terminals", n).astype(bool)
-    truncated = _flat(data, "timeouts", n).astype(bool) if "timeouts" in data else np.zeros(n, bool)
+    reward, terminated = _flat(data, "rewards", n), flags(_flat(data, "terminals", n), "terminals")
+    truncated = flags(_flat(data, "timeouts", n), "timeouts") if "timeouts" in data else np.zeros(n, bool)
     obs, action = _rows(data, "observations", n), _rows(data, "actions", n)
     info = {} if options.get("info_keys", ()) == () else _infos(data, n)
 
@@ -87,11 +107,25 @@ def from_d4rl(data: Mapping[str, Any], *, capacity: int | None = None, **options
     stream_id = new_stream_ids(1)
     for start in range(0, len(rows), _CHUNK_STEPS):
         part = slice(start, start + _CHUNK_STEPS)
+        if check:
+            for kind, column in _COLUMNS.items():
+                _check_rows(check, kind, column, steps[kind], rows[part])
+            _check_rows(
+                check,
+                "obs",
+                "observations" if next_obs is obs else "next_observations",
+                next_obs,
+                after[part],
+            )
         rollout = Rollout.from_arrays(
             **_column(steps | {"info": info}, rows[part]), next_obs=_column(next_obs, after[part])
         )
         buffer.add(replace(rollout, stream_id=stream_id, start_step=np.array([start])))
     return buffer
+
+
+def _check_rows(check: ColumnCheck, kind: str, column: str, data: Tree, rows: np.ndarray) -> None:
+    check(kind, column, tree.map(lambda leaf: leaf[rows], data), lambda row: f"row {rows[row]}")
 
 
 def _column(data: Tree, rows: np.ndarray) -> Tree:
@@ -146,6 +180,12 @@ def from_minari(
 
     `options` are the buffer's. An episode whose last step has no flag is truncated there.
     """
+    return _from_minari(dataset, capacity, options, None)
+
+
+def _from_minari(
+    dataset: Any, capacity: int | None, options: dict[str, Any], check: ColumnCheck | None
+) -> tuple[ReplayBuffer, Space[Any], Space[Any]]:
     if isinstance(dataset, str):
         minari = require("minari", "offline")
         if not minari.storage.get_dataset_path(dataset).exists():
@@ -158,15 +198,35 @@ def from_minari(
         raise ValueError(f"The Minari dataset {dataset.id!r} has no steps. Choose another.")
     buffer = ReplayBuffer(dataset.total_steps if capacity is None else capacity, **options)
     spaces = dataset.observation_space, dataset.action_space
+    if getattr(dataset.storage, "FORMAT", None) == "hdf5":
+        check_hdf5_keys(*spaces)
     for episode in dataset.iterate_episodes():
         try:
-            buffer.add(_minari_rollout(episode, *spaces, with_info=options.get("info_keys", ()) != ()))
+            rollout = _minari_rollout(episode, *spaces, with_info=options.get("info_keys", ()) != ())
         except specs.SpaceMismatch as error:
             raise ValueError(
                 f"Episode {episode.id} of {dataset.id!r} has {error}. An episode of T steps needs T actions "
                 "and T + 1 observations, all from the dataset's spaces."
             ) from None
+        if check:
+            _check_episode(
+                check, rollout, episode.id, len(buffer), _COLUMNS | {"next_obs": "next observations"}
+            )
+        buffer.add(rollout)
     return buffer, *spaces
+
+
+def check_hdf5_keys(observation_space: Space[Any], action_space: Space[Any]) -> None:
+    """HDF5 reads a key as a path, so Minari would write these and then fail to read them."""
+    for root, space in {"obs": observation_space, "action": action_space}.items():
+        for leaf in tree.leaves(specs.of(space)):
+            if any(
+                isinstance(key, str) and (key in ("", ".") or "/" in key or "\0" in key) for key in leaf.path
+            ):
+                raise ValueError(
+                    f"Minari's HDF5 format cannot give back {tree.name(root, leaf.path)}, since it reads a key as a "
+                    "path. Rename the key before collecting, as briskrl.wrappers.RenameKeys does."
+                )
 
 
 def conform(data: Tree, space: Space[Any], root: str, rows: int) -> Tree:
@@ -181,7 +241,10 @@ def _minari_rollout(
 ) -> Rollout:
     steps = len(episode.rewards)
     obs = conform(episode.observations, observation_space, "observations", steps + 1)
-    terminated, truncated = np.array(episode.terminations, bool), np.array(episode.truncations, bool)
+    terminated, truncated = (
+        flags(getattr(episode, name), name, f" of episode {episode.id}")
+        for name in ("terminations", "truncations")
+    )
     truncated[-1] |= ~terminated[-1]
     fields = {
         "obs": tree.map(lambda rows: rows[:-1], obs),

@@ -16,6 +16,7 @@ from briskrl.algos.settings import scheduled
 from briskrl.collect.rollout import Rollout
 from briskrl.replay import Batch, ReplayBuffer
 from briskrl.replay.batch import split
+from briskrl.replay.dataset_checks import ColumnCheck
 from briskrl.replay.datasets import load_dataset
 from briskrl.spaces import observes_mask
 from briskrl.training.agent import Agent
@@ -25,7 +26,6 @@ _ROUND = 16  # steps or updates in one `advance`, which spreads the loop's own c
 # With small batches, a round is longer once the steps that wait for its end are under 2% of the buffer.
 _LONG_ROUND, _LONG_ROUND_FROM = 64, 4096
 _AHEAD_BYTES = 2**20
-_CHECK_ROWS = 1024
 
 
 class Loop(Protocol):
@@ -214,17 +214,15 @@ class Dataset:
     rollout_steps = 1
 
     def __init__(self, settings: Any) -> None:
-        options = _buffer_options(settings)
-        self.rng = options["seed"]
-        self.buffer = load_dataset(settings.dataset, options)
-        for batch in self.buffer.epoch(_CHECK_ROWS):
-            _check_dataset_rows(batch)
-        self.example = self.buffer.sample(1)
+        self._options = _buffer_options(settings)
+        self.rng = self._options["seed"]
+
+    def load(self, dataset: Any, observation_space: Any, action_space: Any) -> None:
+        """Reads the dataset, and refuses it if it does not fit the environment's spaces."""
+        self.buffer = load_dataset(dataset, self._options, ColumnCheck(observation_space, action_space))
 
     def advance(self, run: Loop) -> None:
         settings = run.settings
-        _check_fits(self.example.obs, run.envs.observation_space, "obs")
-        _check_fits(self.example.action, run.envs.action_space, "action")
         for _ in range(min(_ROUND, settings.steps - run.agent.steps)):
             run.update(self.buffer.sample(settings.batch_size, run.device))
             run.agent.steps += 1
@@ -234,25 +232,6 @@ class Dataset:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rng.bit_generator.state = state["rng"]
-
-
-def _check_dataset_rows(batch: Batch) -> None:
-    for root in ("obs", "action", "reward", "next_obs"):
-        for path, leaf in tree.flatten(getattr(batch, root)).items():
-            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
-                raise ValueError(
-                    f"The dataset has a NaN or infinite {tree.name(root, path)}. Mend or drop those episodes."
-                )
-
-
-def _check_fits(data: Any, space: Any, root: str) -> None:
-    try:
-        for leaf in tree.leaves(specs.of(space)):
-            leaf.conform(leaf.pick(data, root)[0], root)
-    except specs.SpaceMismatch as error:
-        raise ValueError(
-            f"The dataset has {error}. Name the environment, with the wrappers, that it was recorded in."
-        ) from None
 
 
 # By `Settings.learns_from`.

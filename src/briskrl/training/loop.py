@@ -32,7 +32,7 @@ from briskrl.spaces import observes_mask
 from briskrl.training import limits, presets
 from briskrl.training.agent import Agent, observe_mask
 from briskrl.training.evaluation import Evaluation, can_copy, can_wrap
-from briskrl.training.feeds import FEEDS
+from briskrl.training.feeds import FEEDS, Dataset
 from briskrl.training.magnitudes import Magnitudes, starts_large
 
 COLLECTOR_OPTIONS = ("env_kwargs", "wrappers", "timeout_s", "restarts")
@@ -88,6 +88,8 @@ class Run:
             self.threads = 1  # while weights are drawn, so that they do not depend on the machine
             with self._own_torch():
                 self.algo: algos.Algo = algos.algorithm_class(algo)(*spaces, self.settings, network=network)
+            if isinstance(self.feed, Dataset):
+                self.feed.load(self.settings.dataset, *spaces)
             self.device = torch.device(getattr(self.algo, "device", "cpu"))
             self._acting = _Acting(self.envs, self.algo.policy, self.device, self.settings)
         except BaseException:
