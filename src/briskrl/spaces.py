@@ -58,7 +58,7 @@ def observes_mask(space: spaces.Space[Any]) -> bool:
 def choice_counts(space: Any) -> np.ndarray:
     """The number of choices of each variable of a discrete space."""
     if isinstance(space, spaces.Discrete | OneHot):
-        return np.array([min(int(space.n), 2**62)])
+        return np.array([min(np.asarray(space.n).item(), 2**62)])
     if isinstance(space, spaces.MultiDiscrete):
         return space.nvec.astype(np.uint64).clip(max=2**62).astype(np.int64).ravel()
     return np.full(math.prod(space.shape), 2)

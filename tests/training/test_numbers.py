@@ -53,7 +53,7 @@ class Aim(gym.Env):
     ("algo", "space", "best", "unit"),
     [
         ("ppo", spaces.Box(10, np.inf, (1,)), 12, 4),
-        ("ppo", spaces.Box(-np.inf, -1e9, (1,)), -2e9, 1e9),
+        ("ppo", spaces.Box(-np.inf, -1e9, (1,)), -1.3e9, 4e8),
         ("ppo", spaces.Box(1e9, 5e9, (1,)), 4e9, 2e9),
         ("sac", spaces.Box(1e9, 5e9, (1,)), 4e9, 2e9),
         ("sac", spaces.Box(1.7e9, 1.7e9 + 2, (1,), np.float64), 1.7e9 + 1.5, 1),
@@ -61,15 +61,16 @@ class Aim(gym.Env):
     ids=str,
 )
 def test_the_best_action_is_found_far_from_zero(algo, space, best, unit):
-    agent = briskrl.train(algo, partial(Aim, space, best, unit), **SETTINGS[algo])
+    options = {"steps": 4096, "lr": 1e-2} if algo == "ppo" else {}
+    agent = briskrl.train(algo, partial(Aim, space, best, unit), **SETTINGS[algo] | options)
     assert agent.act(0).item() == pytest.approx(best, abs=unit / 8, rel=0)
 
 
 def test_finite_bounds_that_count_as_none_are_not_passed_over_in_silence():
     env = partial(Aim, spaces.Box(-1e10, 1e10, (1,)), 0, 1)
-    with pytest.warns(UserWarning, match="count as none.*RescaleAction"):
+    with pytest.warns(UserWarning, match=r"count as none.*RescaleAction"):
         assert abs(briskrl.train("ppo", env, steps=32, jit=False, **PPO).act(0)) < 1
-    with pytest.raises(ValueError, match="finite bounds.*count as none"):
+    with pytest.raises(ValueError, match=r"finite bounds.*count as none"):
         briskrl.train("sac", env, **OFF)
 
 
@@ -171,7 +172,7 @@ def test_other_spaces_are_refused_if_an_action_could_be_illegal_or_a_category_un
     agent = briskrl.train("ppo", partial(Anything, *trained), steps=32, run_dir=tmp_path, jit=False, **PPO)
     env, (old, new) = (
         partial(Anything, *given),
-        next(x for x in zip(trained, given, strict=True) if x[0] != x[1]),
+        next(x for x in zip(trained, given, strict=True) if repr(x[0]) != repr(x[1])),
     )
 
     def refusal(call):

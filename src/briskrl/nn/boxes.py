@@ -1,6 +1,7 @@
 """Between a network's outputs, which are near -1 to 1, and the members of a Box of any dtype and bounds."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ _EXACT_INTEGERS = 2**53  # in float64
 class ToBox(nn.Module):
     """Stretches `[batch, size]` from [-1, 1] to a Box's bounds where it has both, and clips to them.
 
-    Any other element is centred on its allowed value nearest to 0, with a radius of that value's size, or at least 1.
+    Any other element is left as it is if it allows 0. If not, [-1, 1] becomes a range that starts at its bound.
     """
 
     centre: Tensor
@@ -32,8 +33,11 @@ class ToBox(nn.Module):
         self.whole = space.low.dtype.kind != "f"
         (low, high), bounded = _usable_bounds(space), is_bounded(space)
         start = np.zeros_like(low) if _by_oldest_rule() else np.clip(0, low, high)
-        centre = np.where(bounded, low / 2 + high / 2, start)
-        radius = np.where(bounded, high / 2 - low / 2, np.maximum(abs(start), 1))
+        # A larger radius would make exploring so costly that a policy retreats behind the bound, and stays there.
+        radius = np.where(bounded, high / 2 - low / 2, np.maximum(abs(start) / 10, 1))
+        with np.errstate(over="ignore"):
+            inside = np.where(start == 0, 0, (start + np.sign(start) * radius).clip(low, high))
+        centre = np.where(bounded, low / 2 + high / 2, inside)
         exact = space.low.itemsize <= 2 or space.dtype == np.float32 or _by_oldest_rule()
         dtype = np.float32 if exact or _float32_resolves(centre, radius) else np.float64
         buffers = {"centre": centre, "radius": radius} | _inwards(low, high, dtype)
@@ -78,7 +82,8 @@ def _by_oldest_rule() -> bool:
 
 def _usable_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """The bounds in float64, drawn in to where the dtype is finite and integers are exact."""
-    most = float(np.finfo(space.low.dtype).max) if space.low.dtype.kind == "f" else _EXACT_INTEGERS - 1
+    dtype: Any = space.dtype
+    most = float(np.finfo(dtype).max) if dtype.kind == "f" else _EXACT_INTEGERS - 1
     low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
     if (low > most).any() or (high < -most).any():
         raise ValueError(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from briskrl import devices, specs, tree
+from briskrl import devices
 from briskrl.algos.settings import Settings, builtin_value
 from briskrl.collect.collector import Collector
 from briskrl.compiler import run_settings

@@ -214,12 +214,12 @@ class Dataset:
     rollout_steps = 1
 
     def __init__(self, settings: Any) -> None:
-        self._options = _buffer_options(settings)
+        self._dataset, self._options = settings.dataset, _buffer_options(settings)
         self.rng = self._options["seed"]
 
-    def load(self, dataset: Any, observation_space: Any, action_space: Any) -> None:
+    def load(self, observation_space: Any, action_space: Any) -> None:
         """Reads the dataset, and refuses it if it does not fit the environment's spaces."""
-        self.buffer = load_dataset(dataset, self._options, ColumnCheck(observation_space, action_space))
+        self.buffer = load_dataset(self._dataset, self._options, ColumnCheck(observation_space, action_space))
 
     def advance(self, run: Loop) -> None:
         settings = run.settings

@@ -89,7 +89,7 @@ class Run:
             with self._own_torch():
                 self.algo: algos.Algo = algos.algorithm_class(algo)(*spaces, self.settings, network=network)
             if isinstance(self.feed, Dataset):
-                self.feed.load(self.settings.dataset, *spaces)
+                self.feed.load(*spaces)
             self.device = torch.device(getattr(self.algo, "device", "cpu"))
             self._acting = _Acting(self.envs, self.algo.policy, self.device, self.settings)
         except BaseException:
