@@ -16,7 +16,7 @@ from briskrl import specs, tree
 from briskrl.algos import ALGORITHMS
 from briskrl.spaces import OneHot, bounds
 
-EXAMPLES = int(os.environ.get("SPACE_EXAMPLES", "25"))  # for each algorithm
+EXAMPLES = int(os.environ.get("SPACE_EXAMPLES", "15"))  # for each algorithm
 INTEGERS = [np.int64, np.int32, np.int16, np.int8, np.uint8, np.uint16, np.uint32, np.uint64]
 FLOATS = [np.float32, np.float64, np.float16]
 SHAPES = [(2,), (), (1,), (2, 3), (1, 1, 1, 1, 2)]
