@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-NEWEST_PYTHON = 3, 14  # whose bytecode this module can read
+NEWEST_PYTHON = 3, 15  # whose bytecode this module can read
 
 # Code whose only effects are on tensors and on the objects that it is given.
 _TRUSTED = re.compile(
