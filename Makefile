@@ -11,6 +11,7 @@ unless-given = $(if $(filter file,$(origin $1)),$2)
 
 # uv installs for another platform, and can choose the oldest versions. pip does neither.
 UV := .venv-uv/bin/uv
+TEST_TOOLS := hatchling hypothesis pytest pytest-timeout pytest-xdist
 NEWEST_PYTHON := 3.15
 # These have no wheels for that Python yet.
 NOT_ON_NEWEST := ale_py,Box2D,cpprb,envpool,h5py,minari,onnxruntime,ray,tensordict,tianshou,torchrl
@@ -35,6 +36,7 @@ test-myosuite: .venv-myosuite/ready
 test-windows: .venv-windows/ready
 	scripts/windows-python -m pytest $(or $(TESTS),@tests/platform.txt)
 
+test-oldest: OPTIONS := --without onnx,onnxruntime,onnxscript
 test-newest: OPTIONS := --without $(NOT_ON_NEWEST)
 test-oldest test-newest: test-%: .venv-%/ready
 	PYTHONDONTWRITEBYTECODE= .venv-$*/bin/python -m pytest $(OPTIONS) $(or $(TESTS),--numprocesses 2 --dist worksteal)
@@ -86,19 +88,21 @@ $(UV):
 	touch $@
 
 # Each requirement of the package and of its users' extras is at its lower bound. The tools and peers fit around them.
+# The extra `export` is left out, because it needs a later torch.
 .venv-oldest/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --clear --seed --python 3.11 .venv-oldest
 	$(UV) pip compile --quiet --python .venv-oldest --resolution lowest-direct --no-deps pyproject.toml \
-		$(addprefix --extra ,atari box2d export mujoco offline plot ray) --output-file .venv-oldest/bounds.txt
-	$(UV) pip install --quiet --python .venv-oldest --constraint .venv-oldest/bounds.txt --editable ".[dev]"
+		$(addprefix --extra ,atari box2d mujoco offline plot ray) --output-file .venv-oldest/bounds.txt
+	$(UV) pip install --quiet --python .venv-oldest --constraint .venv-oldest/bounds.txt --editable ".[bench,offline,ray]" \
+		$(TEST_TOOLS)
 	touch $@
 
 # Needs micromamba. Every library is at its latest version, torch too.
 .venv-newest/ready: pyproject.toml | $(UV)
 	rm -rf .venv-newest
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-newest --channel conda-forge python=$(NEWEST_PYTHON) pip
-	$(UV) pip install --quiet --python .venv-newest/bin/python --editable ".[mujoco,plot]" gym==0.26.2 hatchling \
-		hypothesis onnx onnxscript opencv-python-headless pytest pytest-timeout pytest-xdist stable-baselines3
+	$(UV) pip install --quiet --python .venv-newest/bin/python --editable ".[mujoco,plot]" $(TEST_TOOLS) \
+		gym==0.26.2 onnx onnxscript opencv-python-headless stable-baselines3
 	touch $@
 
 # RLtools, SBX and rejax hold Gymnasium at an older version. gymnax goes in without its own pins.

@@ -33,6 +33,10 @@ def export(agent: Agent, path: str | os.PathLike[str]) -> None:
         )
     for module in ("onnx", "onnxscript"):
         require(module, "export")
+    if torch.__version__ < "2.7":  # which compares as a version
+        raise ImportError(
+            "Export needs torch 2.7 or later, since older ones fix the size of the batch. Upgrade torch."
+        )
     actor = getattr(agent.policy, "module", None)
     if not isinstance(actor, nn.Module):
         raise ValueError(
