@@ -1,7 +1,10 @@
 import os
 import re
 import signal
+import sys
+from dataclasses import replace
 
+import gymnasium as gym
 import pytest
 from hypothesis import settings
 from processes import resources
@@ -9,6 +12,12 @@ from processes import resources
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+if sys.platform == "win32":  # Wine 8 aborts in this function, and `shutil` copies without it.
+    vars(sys.modules["_winapi"]).pop("CopyFile2", None)
+
+if "Taxi-v4" not in gym.registry:  # The oldest Gymnasium that briskrl allows calls it v3.
+    gym.registry["Taxi-v4"] = replace(gym.spec("Taxi-v3"), id="Taxi-v4")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

@@ -44,12 +44,7 @@ def press_ctrl_c(pid):
 
 
 def descendants(pid=None):
-    """Without the programs that Windows starts to give a process its terminal."""
-    found = []
-    for process in psutil.Process(pid).children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            found += [process] * (process.name() != "conhost.exe")
-    return found
+    return psutil.Process(pid).children(recursive=True)
 
 
 def running(processes):
@@ -60,6 +55,8 @@ def running(processes):
 
 def children():
     """Our descendants, apart from the tracker that `multiprocessing` keeps once another test has spawned."""
+    if WINDOWS:  # It has no tracker and no zombies.
+        return {process.pid for process in descendants()}
     found = set()
     for process in descendants():
         with suppress(psutil.NoSuchProcess):

@@ -95,9 +95,7 @@ def test_torchrl():
 
     env = briskrl.as_torchrl(counters())
     policy = QValueActor(torch.nn.Linear(1, 2), in_keys=["observation"], spec=env.action_spec_unbatched)
-    collector = Collector(
-        env, policy, frames_per_batch=8, total_frames=8, auto_register_policy_transforms=False
-    )
+    collector = Collector(env, policy, frames_per_batch=8, total_frames=8)
     (data,) = list(collector)
     collector.shutdown()
     start = data["observation"][0, 0].item()

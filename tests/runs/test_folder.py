@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import shutil
 import subprocess
@@ -60,7 +61,7 @@ def test_a_new_process_acts_the_same_with_no_environment(finished):
 
 def test_the_record_has_the_versions_and_two_checkpoints_are_kept(finished):
     record = json.loads((finished[0] / "run.json").read_text())
-    assert (record["version"], record["versions"][0]["torch"]) == (2, torch.__version__)
+    assert (record["version"], record["versions"][0]["torch"]) == (2, importlib.metadata.version("torch"))
     assert [path.name for path in checkpoints(finished[0])] == ["000003-steps-96", "000004-steps-128"]
 
 

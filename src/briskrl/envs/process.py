@@ -94,8 +94,8 @@ class Memory:
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         # The mapping stays until the last array on it is gone.
-        if isinstance(getattr(self, "handle", None), int):
-            close(self.handle)
+        if isinstance(handle := getattr(self, "handle", None), int):
+            close(handle)
 
 
 @contextlib.contextmanager
