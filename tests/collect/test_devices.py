@@ -15,12 +15,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toys import Counter, Match
 
 import briskrl
-from briskrl import Collector, EnvError, TorchPendulum, returns
+from briskrl import Collector, EnvError, TorchPendulum, devices, returns
 from briskrl.collect.blocks import Uploads
 from briskrl.training.loop import Run
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+
+
+def test_mps_is_used_only_when_it_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert (devices.resolve("auto").type, devices.resolve("mps").type) == ("cpu", "mps")
 
 
 @on_each_device

@@ -101,9 +101,9 @@ class ObsNormalizer(nn.Module):
 
         def update(index: int, leaf: Tensor) -> None:
             if isinstance(part := self.parts[index], Standardize):
-                part.update(
-                    (leaf if leaf.is_floating_point() else leaf.double())[rows]
-                )  # CUDA cannot index uint16
+                # Torch cannot index uint16, and MPS has no float64.
+                widen = not (leaf.is_floating_point() or leaf.is_mps)
+                part.update((leaf.double() if widen else leaf)[rows])
 
         tree.map(update, self.layout, obs)
 
