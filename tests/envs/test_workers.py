@@ -199,6 +199,31 @@ def test_ctrl_c_or_sigkill_of_the_caller_leaves_nothing(ctrl_c, state):
     assert not any(os.path.exists(m.path) for m in maps if "/dev/shm" in m.path)
 
 
+DEFERRING = """
+import time, gymnasium as gym, briskrl
+from briskrl.runs.interruptions import deferred_signals
+
+class Slow(gym.Wrapper):
+    def step(self, action):
+        time.sleep(0.05)
+        return super().step(action)
+
+with briskrl.Collector("CartPole-v1", steps=2, workers=1, wrappers=[Slow]) as collector:
+    with deferred_signals("stopping") as caught:
+        print("stepping", flush=True)
+        while not caught:
+            next(collector)
+        print(int(next(collector).reward.sum()), flush=True)
+"""
+
+
+def test_a_ctrl_c_that_is_held_back_does_not_break_the_wait_for_a_worker():
+    with in_own_terminal([sys.executable, "-c", DEFERRING], stdout=subprocess.PIPE) as caller:
+        caller.stdout.readline()
+        press_ctrl_c(caller.pid)
+        assert caller.communicate(timeout=60)[0].split() == [b"2"]
+
+
 def test_a_program_that_an_environment_started_ends_with_its_crashed_worker():
     def start(env):
         return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"]).pid

@@ -4,6 +4,8 @@ SIGINT and SIGTERM wait until the work in hand is safe, and neither a kill, a po
 half written. Workers import this module for `shelter`, so it must not import torch.
 """
 
+import _thread
+import ctypes
 import os
 import signal
 import sys
@@ -38,7 +40,8 @@ def deferred_signals(notice: str) -> Iterator[list[int]]:
     for number in handlers:
         signal.signal(number, catch)
     try:
-        yield caught
+        with _unbroken_waits(signal.SIGINT in handlers):
+            yield caught
     finally:
         for number, old in handlers.items():
             if signal.getsignal(number) is catch:
@@ -47,6 +50,33 @@ def deferred_signals(notice: str) -> Iterator[list[int]]:
         raise SystemExit(128 + caught[0])  # unlike the default action, this closes what is open
     if caught:
         signal.raise_signal(caught[0])
+
+
+@contextmanager
+def _unbroken_waits(wanted: bool) -> Iterator[None]:
+    """On Windows, has the first Ctrl-C run its handler and nothing else.
+
+    Python's own way also ends a wait on a pipe or a semaphore with InterruptedError, whatever the handler does.
+    """
+    if sys.platform == "win32" and wanted:
+        presses = []
+
+        @ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_uint)
+        def on_event(event: int) -> bool:
+            if event != signal.CTRL_C_EVENT or presses:
+                return False
+            presses.append(event)
+            _thread.interrupt_main()
+            return True
+
+        install = ctypes.WinDLL("kernel32").SetConsoleCtrlHandler
+        install(on_event, True)
+        try:
+            yield
+        finally:
+            install(on_event, False)
+    else:
+        yield
 
 
 def shelter(owner: int, env: Any) -> Any:
