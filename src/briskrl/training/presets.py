@@ -54,7 +54,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         },
         "Acrobot": {"epochs": 4},
         "Taxi": {"epochs": 4, "lr": 2e-3},
-        "Pendulum": {"gamma": 0.9},
+        "Pendulum": {"gamma": 0.97, "lam": 0.9},
         "box2d": {
             "num_envs": 16,
             "rollout_steps": 256,
