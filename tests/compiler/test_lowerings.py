@@ -112,6 +112,10 @@ def test_other_dtypes_and_empty_or_single_tensors_give_what_torch_does(case):
     rng, function = choices(case.name, "rare"), calling(case.call, case.operator)
     kinds = [(shape, case.dtypes[0]) for shape in [(0, 7), (7, 0), (1, 1), (1,), ()]]
     kinds += [((3, 2), dtype) for dtype in (*ALL, torch.float16, torch.bfloat16) if dtype not in case.dtypes]
+    if (
+        case.name == "smooth_l1_loss_backward"
+    ):  # Given integers, torch 2.16 itself dies of a division by zero.
+        kinds = [(shape, dtype) for shape, dtype in kinds if dtype.is_floating_point]
     tried = [specs for kind in kinds if torch_accepts(function, specs := case.specs(*kind, rng, "plain"))]
     assert tried
     for specs in tried:
