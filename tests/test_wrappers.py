@@ -24,6 +24,7 @@ def test_a_frame_stack_ends_and_starts_with_its_own_episode():
     assert rollout.obs[2, 0].tolist() == [100, 100, 100]
 
 
+@pytest.mark.skipif(not hasattr(theirs, "RepeatAction"), reason="Gymnasium 1.2 lacks it")
 def test_no_frame_skip_crosses_an_end():
     rollout = collect(
         [partial(Counter, 6), partial(Counter, 9)], [partial(theirs.RepeatAction, num_repeats=4)], steps=3

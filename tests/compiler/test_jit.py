@@ -720,6 +720,9 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_torch_s_optimizers_follow_a_scheduler_without_a_recording_for_each_rate(name):
+    if torch.__version__ < "2.7" and name in ("rmsprop", "momentum"):
+        pytest.skip("with torch 2.6, these run as plain torch under a scheduler")
+
     def train(wrap):
         torch.manual_seed(0)
         optimizer = OPTIMIZERS[name]((net := mlp()).parameters(), lr=0.01)
