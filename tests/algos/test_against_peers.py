@@ -174,7 +174,7 @@ def test_discrete_sacs_losses_are_torchrls():
 
 def test_iqls_losses_are_torchrls():
     iql, batch = ours("iql", "Pendulum-v1", critics=1)
-    gaussian = module(lambda obs: (iql.learner.actor.body(obs), torch.ones(N, 1)), [], "loc", "scale")
+    gaussian = module(lambda obs: (iql.learner.actor.body(obs).tanh(), torch.ones(N, 1)), [], "loc", "scale")
     actor = modules.ProbabilisticActor(
         gaussian, ["loc", "scale"], distribution_class=modules.IndependentNormal
     )

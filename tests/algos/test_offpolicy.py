@@ -265,7 +265,7 @@ def test_images_and_nested_observations_train_the_encoder_and_act_alike_in_plain
         while not run.finished:
             run.advance()
     unchanged = [name for name, x in module.state_dict().items() if torch.equal(x, before[name])]
-    assert set(unchanged) <= {"head.deviation", "head.epsilon"}
+    assert set(unchanged) <= {"head.deviation", "head.epsilon", "trunk.normalizer.parts.0.unit"}
     obs, _ = env().reset(seed=0)
     action, _ = run.agent.step(obs)
     assert actions.contains(action)

@@ -700,7 +700,9 @@ def test_torch_s_layers_compile_for_learning_and_for_acting(name):
     assert is_native(both_ways(case, calls=2))
 
 
-def test_distributions_compile_and_still_check_their_arguments():
+def test_distributions_compile_and_still_check_their_arguments(monkeypatch):
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)  # Importing TorchRL turns it off.
+
     def case(_):
         return descending(net := mlp(), torch.optim.SGD(net.parameters(), 0.01), log_probs), nothing
 

@@ -194,7 +194,7 @@ def test_a_new_total_is_remembered_and_other_changes_are_refused(tmp_path):
         ({"steps": 100}, "new total, and it has taken 128"),
         ({"lr": 1}, "lr cannot change"),
         ({"wrkers": 1}, "Did you mean 'workers'"),
-        ({"env": "Acrobot-v1"}, "not trained with this environment's spaces"),
+        ({"env": "Acrobot-v1"}, "trained with the observation_space Box.*but this environment has Box"),
         ({"network": lambda *_: torch.nn.Linear(4, 3)}, "checkpoint does not fit"),
     ]:
         with pytest.raises(ValueError, match=message):
