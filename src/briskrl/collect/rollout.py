@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from briskrl import tree
-from briskrl.envs.infos import InfoBuilder
+from briskrl.envs.infos import InfoBuilder, items
 from briskrl.tree import Tree
 
 _PER_STEP = ("action", "reward", "terminated", "truncated", "first", "valid", "extras")
@@ -298,11 +298,11 @@ def _cells(shape: tuple[int, ...], widths: list[int]) -> list[np.ndarray]:
 
 
 def _add(column: InfoBuilder, info: dict[Any, Any], cells: np.ndarray) -> None:
-    for key, values in info.items():
+    for key, values, mask in items(info):
         if f"_{key}" not in info:
             continue
-        # If the environment has a key named like this one's mask, there is no mask.
-        mask = np.ones(cells.shape, bool) if f"__{key}" in info else info[f"_{key}"]
+        if mask is None:
+            mask = np.ones(cells.shape, bool)
         if isinstance(values, dict):
             _add(column.add((key,), cells[mask], None), values, cells)
         else:
