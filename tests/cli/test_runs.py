@@ -110,6 +110,7 @@ def test_eval_prints_json_and_films_an_episode(clean, tmp_path, capsys):
         "episodes": 3,
         "mean": 5,
         "interval": [5, 5],
+        "success_rate": None,
         "returns": [5] * 3,
         "lengths": [5] * 3,
     }

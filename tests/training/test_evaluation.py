@@ -1,11 +1,17 @@
+import json
+import warnings
 from functools import partial
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
+from gymnasium.vector import AutoresetMode
 from toys import Counter
 
 import briskrl
+from briskrl.cli import main
+from briskrl.runs import metrics
 
 
 def test_short_episodes_are_not_favoured():
@@ -57,3 +63,61 @@ def test_with_jit_off_a_users_marked_policy_is_plain_in_evaluations_too():
     *_, run = briskrl.train_iter(Marked, Counter, jit=False, progress=False, **settings)
     assert run.metrics["test_return"] == 2
     assert "with jit off" in step.explain()
+
+
+class Reporting(Counter):
+    """Episodes of three steps. Every fourth succeeds, and the steps before its last say the opposite."""
+
+    def __init__(self, key="is_success", kind=bool, only_if_true=False):
+        super().__init__(3)
+        self.key, self.kind, self.only_if_true = key, kind, only_if_true
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        success = (self.episode % 4 == 3) == (self.t == 3)
+        return *outcome, {self.key: self.kind(success)} if success or not self.only_if_true else {}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, 0.25),
+        ({"key": "success", "kind": np.float32}, 0.25),
+        ({"kind": lambda x: np.array([x])}, 0.25),
+        ({"kind": np.array}, 0.25),
+        ({"only_if_true": True}, 0.25),
+        ({"kind": lambda _: False}, 0),
+        ({"key": "other"}, None),
+        ({"kind": str}, None),
+        ({"kind": lambda x: {"grasp": x}}, None),
+        ({"kind": lambda x: np.array([x, x])}, None),
+    ],
+)
+def test_the_success_rate_is_that_of_the_last_steps(options, expected):
+    result = briskrl.evaluate(None, [partial(Reporting, **options)] * 2, episodes=8, workers=0)
+    assert result.success_rate == expected
+    assert ("success rate" in str(result)) == (expected is not None)
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_the_success_rate_of_gymnasiums_vector_environments(mode):
+    envs = gym.vector.SyncVectorEnv([Reporting] * 2, autoreset_mode=mode)
+    assert briskrl.evaluate(None, envs, episodes=8).success_rate == 0.25
+
+
+@pytest.mark.parametrize(("algo", "settings"), [("ppo", {"rollout_steps": 6}), ("dqn", {"warmup_steps": 32})])
+def test_a_run_logs_success_rates_and_keeps_them_across_a_resume(algo, settings, tmp_path, capsys):
+    options = {"num_envs": 1, "workers": 0, "jit": False, "eval_every_steps": 48, "eval_episodes": 8}
+    env = f"{__file__}:Reporting"
+    briskrl.train(algo, env, steps=48, run_dir=tmp_path, progress=False, **options, **settings)
+    row = metrics.read(tmp_path)[-1]
+    assert (row["episodes"], row["success_rate"], row["test_success_rate"]) == ("16", "0.25", "0.25")
+
+    def after_one_round(run):
+        run.stop()
+        assert run.metrics["success_rate"] == run.episodes // 4 / run.episodes != 0.25
+
+    with warnings.catch_warnings(action="ignore"):  # that the episode starts again
+        briskrl.resume(tmp_path, 96, env, callback=after_one_round, progress=False)
+    assert main(["eval", str(tmp_path), "--env", env, "--episodes", "40", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["success_rate"] == 0.25

@@ -59,6 +59,7 @@ def run_eval(argv: Sequence[str]) -> None:
         "episodes": len(result.returns),
         "mean": result.mean,
         "interval": [low, high],
+        "success_rate": result.success_rate,
     }
     print(json.dumps(report | {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}))
 

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from briskrl.collect.rollout import Rollout
 from briskrl.envs import infos
 from briskrl.runs.interruptions import replace_file, writing
@@ -19,6 +21,7 @@ FILE = "metrics.csv"
 # Where this exists, it has all the rows, and `FILE` may not: on Windows, a spreadsheet locks the file that it shows.
 _STAND_IN = "metrics-latest.csv"
 OWN = ("steps", "updates", "episodes", "return", "test_return", "best_return")  # every run's
+SUCCESS_KEYS = ("success", "is_success")  # of `info`. Where a step has both, the later counts.
 _FLUSH_EVERY_S = 1.0
 
 Row = Mapping[str, float]
@@ -61,6 +64,25 @@ class InfoMeans:
     @property
     def means(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self.sums.items()}
+
+
+def successes(rollout: Rollout) -> list[float]:
+    """For each of `rollout.episodes`, 1 or 0 as the info of its last step says, or NaN if that does not say."""
+    outcomes = np.full(len(rollout.episodes), np.nan)
+    if rollout.info:
+        rollout = rollout.to(None)
+        done = rollout.done
+        for name, values, reported in infos.numbers(infos.select(rollout.info, SUCCESS_KEYS)):
+            # The counts differ if a value is an array, or a lost life of an Atari game is among the ends.
+            if name in SUCCESS_KEYS and values[done].size == len(outcomes):
+                outcomes[reported[done]] = values[done & reported].astype(float).ravel() > 0
+    return outcomes.tolist()
+
+
+def success_rate(outcomes: Iterable[float]) -> float | None:
+    """Some environments say nothing unless they succeed. So silence is a failure, unless all are silent."""
+    array = np.array(outcomes)
+    return None if np.isnan(array).all() else float((array == 1).mean())
 
 
 def apart(values: Mapping[str, Any], taken: Container[str]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from briskrl.compiler import run_settings
 from briskrl.envs.sources import Wrapper, exists
 from briskrl.errors import count
 from briskrl.nn import seeded
+from briskrl.runs.metrics import SUCCESS_KEYS, success_rate, successes
 from briskrl.training.agent import Agent
 from briskrl.training.compatibility import check_can_play
 
@@ -31,10 +32,15 @@ class _EndlessEpisode(ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """Each array is `[episodes]`."""
+    """Each array is `[episodes]`.
+
+    `success_rate` is the share of episodes whose last step had a true `info["is_success"]` or `info["success"]`. It is
+    None if no last step had either key.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
+    success_rate: float | None = None
 
     @property
     def mean(self) -> float:
@@ -50,9 +56,10 @@ class Evaluation:
     def __str__(self) -> str:
         n, (low, high) = len(self.returns), self.interval
         interval = f" (95% confidence {low:,.2f} to {high:,.2f})" * (n > 1)
+        success = "" if self.success_rate is None else f"success rate {self.success_rate:.1%}, "
         return (
             f"mean return {self.mean:,.2f}{interval}, standard deviation {self.returns.std():,.2f}, "
-            f"mean length {self.lengths.mean():,.1f}, over {n:,} episode{'s' * (n > 1)}"
+            f"mean length {self.lengths.mean():,.1f}, {success}over {n:,} episode{'s' * (n > 1)}"
         )
 
 
@@ -111,11 +118,8 @@ def _evaluation_collector(agent: Any, env: Any, copies: int, **options: Any) -> 
     if can_copy(env):
         options["num_envs"] = copies
     with ExitStack() as on_failure:
-        collector = on_failure.enter_context(
-            Collector(
-                env, agent.policy if is_agent else agent, steps=_STEPS, copy=False, info_keys=(), **options
-            )
-        )
+        options |= {"steps": _STEPS, "copy": False, "info_keys": SUCCESS_KEYS}
+        collector = on_failure.enter_context(Collector(env, agent.policy if is_agent else agent, **options))
         if is_agent:
             check_can_play(*((x.observation_space, x.action_space) for x in (agent, collector)))
         on_failure.pop_all()
@@ -129,24 +133,24 @@ def _play(
     """None if `interrupted()` comes true first."""
     owed = np.bincount(np.arange(episodes) % collector.num_envs, minlength=collector.num_envs)
     running = np.zeros_like(owed)
-    returns, lengths = [], []
+    played = []
     while owed.any():
         if interrupted():
             return None
         rollout = next(collector).to(None)
         ended = rollout.episodes
-        for i, episode_return, length in zip(ended.env_ids, ended.returns, ended.lengths, strict=True):
+        for i, *episode in zip(ended.env_ids, ended.returns, ended.lengths, successes(rollout), strict=True):
             if owed[i]:
                 owed[i] -= 1
-                returns.append(episode_return)
-                lengths.append(length)
+                played.append(episode)
         running = np.where(rollout.done.any(0) | (owed == 0), 0, running + rollout.steps)
         if running.max() > max_episode_steps:
             raise _EndlessEpisode(
                 f"An episode of environment {running.argmax()} has not ended after {max_episode_steps:,} "
                 "steps. Give it a time limit (gymnasium.wrappers.TimeLimit), or raise max_episode_steps."
             )
-    return Evaluation(np.array(returns), np.array(lengths))
+    returns, lengths, outcomes = map(np.array, zip(*played, strict=True))
+    return Evaluation(returns, lengths, success_rate(outcomes))
 
 
 class Evaluator:

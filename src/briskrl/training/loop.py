@@ -27,7 +27,7 @@ from briskrl.envs.sources import Wrapper, is_atari, wrapper_list
 from briskrl.errors import EnvError
 from briskrl.nn import ActorPolicy, Randomness
 from briskrl.nn.trunk import Network, is_small
-from briskrl.runs.metrics import OWN, Assigned, InfoMeans, apart
+from briskrl.runs.metrics import OWN, SUCCESS_KEYS, Assigned, InfoMeans, apart, success_rate, successes
 from briskrl.spaces import observes_mask
 from briskrl.training import limits, presets
 from briskrl.training.agent import Agent, observe_mask
@@ -103,6 +103,7 @@ class Run:
         self.can_pause = self._acting.can_pause  # whether `collect_with_pauses` serves
         self.agent = Agent(self.algo.policy, *spaces, atari=is_atari(env), seed=settings.seed)
         self.recent_returns: deque[float] = deque(maxlen=100)
+        self._successes: deque[float] = deque(maxlen=100)  # of the same episodes
         self.episodes = 0
         self.user_state: dict[str, Any] = {}
         self.infos = InfoMeans(self.settings.info_keys)
@@ -128,12 +129,14 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The counters, the mean return of the last 100 episodes, evaluations, infos, and the algorithm's.
+        """The counters, the return and success rate of the last 100 episodes, evaluations, infos, and the algorithm's.
 
         A number that is assigned to this dict is logged with them.
         """
         counters = {"steps": self.agent.steps, "updates": self.agent.updates, "episodes": self.episodes}
         recent = {"return": float(np.mean(self.recent_returns))} if self.recent_returns else {}
+        if (rate := success_rate(self._successes)) is not None:
+            recent["success_rate"] = rate
         own = counters | recent | self.scores | self.infos.means
         learned = {name: float(value) for name, value in self._learned.items()}
         return self.assigned.shown_with(own | apart(learned, {*own, *OWN}))
@@ -180,6 +183,7 @@ class Run:
         if ended := len(rollout.episodes):
             self.episodes += ended
             self.recent_returns.extend(rollout.episodes.returns.tolist())
+            self._successes.extend(successes(rollout))
         self.infos.add(rollout)
         return rollout
 
@@ -206,6 +210,7 @@ class Run:
             "updates": self.agent.updates,
             "episodes": self.episodes,
             "recent_returns": list(self.recent_returns),
+            "successes": list(self._successes),
             "learned": {name: float(value) for name, value in self._learned.items()},
             "assigned": self.assigned.values,
             "progress_reached": self._progress_reached,
@@ -224,6 +229,7 @@ class Run:
             state["episodes"],
         )
         self.recent_returns = deque(state["recent_returns"], self.recent_returns.maxlen)
+        self._successes = deque(state.get("successes", ()), self._successes.maxlen)
         self._learned, self.scores = state["learned"], state["scores"]
         self.infos.sums, self.user_state = state["infos"], state["user_state"]
         self.assigned.values, self._progress_reached = (
@@ -269,7 +275,8 @@ def _training_collector(
     if is_atari(env):
         wrappers = [built_in.atari, *wrapper_list(wrappers)]
     kind: Any = ParallelCollector if "actors" in options else Collector
-    collector = kind(env, None, wrappers=wrappers, info_keys=(*info_keys, "action_mask"), **options)
+    keys = (*info_keys, *SUCCESS_KEYS, "action_mask")
+    collector = kind(env, None, wrappers=wrappers, info_keys=keys, **options)
     if "action_mask" not in collector.reset_info or observes_mask(collector.observation_space):
         return collector
     if can_wrap(env) and isinstance(collector.action_space, spaces.Discrete):

@@ -146,6 +146,8 @@ class Session:
                 "test_return": score,
                 "best_return": float(np.fmax(score, run.scores.get("best_return", score))),
             }
+            if run.evaluation.success_rate is not None:
+                run.scores["test_success_rate"] = run.evaluation.success_rate
             if self._kept:
                 self._kept[0].save_if_best(score, run.state_dict)
         return True
@@ -259,6 +261,8 @@ def _status(run: Run, rate: float) -> list[str]:
     steps, total = run.agent.steps, run.settings.steps
     left = timedelta(seconds=round(max(total - steps, 0) / rate)) if rate else "unknown time"
     recent = f"{metrics['return']:,.2f}" if "return" in metrics else "none yet"
+    if "success_rate" in metrics:
+        recent += f", success {metrics['success_rate']:.0%}"
     if run.scores:
         recent += f", test return {metrics['test_return']:,.2f}, best {metrics['best_return']:,.2f}"
     shares = {name: f"{spent / (sum(seconds.values()) or 1):.0%}" for name, spent in seconds.items()}
