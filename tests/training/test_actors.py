@@ -49,7 +49,7 @@ def test_asynchronous_off_policy_training_keeps_its_ratio_of_updates_to_steps():
     assert run.metrics["return"] > 0.8
 
 
-@pytest.mark.parametrize("algo", sorted(set(algos.ALGORITHMS) - {"cql", "iql"}))
+@pytest.mark.parametrize("algo", sorted(set(algos.ALGORITHMS) - {"bc", "cql", "iql"}))
 def test_the_policy_that_actors_get_acts_as_the_learners(algo):
     env = "Pendulum-v1" if algo in ("ddpg", "td3", "sac", "redq") else "CartPole-v1"
     with Run(algo, env, num_envs=4, workers=0, hidden=(8,), device="cpu") as run:

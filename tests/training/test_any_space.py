@@ -188,8 +188,8 @@ def numeric_reasons(algo, root, name, leaf):
         )
 
 
-TAKE_DISCRETE, OFFLINE = ("dqn", "rainbow", "discrete_sac"), ("cql", "iql")
-TAKE_BOXES = ("ddpg", "td3", "sac", "redq", *OFFLINE)
+TAKE_DISCRETE, OFFLINE = ("dqn", "rainbow", "discrete_sac"), ("bc", "cql", "iql")
+TAKE_BOXES = ("ddpg", "td3", "sac", "redq", "cql", "iql")
 
 
 def options(algo, observations, actions):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from briskrl.algos.settings import (
     A2CSettings,
+    BCSettings,
     CQLSettings,
     DDPGSettings,
     DiscreteSACSettings,
@@ -41,10 +42,12 @@ ALGORITHMS: dict[str, tuple[str, str, type[Settings]]] = {
     "redq": ("sac", "REDQ", REDQSettings),
     "cql": ("offline", "CQL", CQLSettings),
     "iql": ("offline", "IQL", IQLSettings),
+    "bc": ("bc", "BC", BCSettings),
 }
 
 __all__ = [
     "A2C",
+    "BC",
     "CQL",
     "DDPG",
     "DQN",
@@ -56,6 +59,7 @@ __all__ = [
     "A2CSettings",
     "Algo",
     "Algorithm",
+    "BCSettings",
     "CQLSettings",
     "DDPGSettings",
     "DQNSettings",

@@ -12,7 +12,6 @@ from briskrl.algos.algorithm import Metrics
 from briskrl.algos.offpolicy import CONTINUOUS, ActorCriticAlgorithm, Temperature, check_actions
 from briskrl.algos.settings import CQLSettings, IQLSettings
 from briskrl.nn import ActionHead, SquashedGaussian, mlp
-from briskrl.nn.heads import TanhMeanGaussian
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
 
@@ -99,9 +98,8 @@ class IQL(ActorCriticAlgorithm):
         settings: IQLSettings,
         network: Network | None = None,
     ) -> None:
-        head = ActionHead(box := check_actions(self, action_space, CONTINUOUS))
-        if rules.in_force()["iql_policy"] == "tanh-mean":  # An older run has a plain Gaussian.
-            head.parts[0] = TanhMeanGaussian(box, log_std=0.0)
+        tanh_mean = rules.in_force()["iql_policy"] == "tanh-mean"  # An older run has a plain Gaussian.
+        head = ActionHead(check_actions(self, action_space, CONTINUOUS), tanh_mean=tanh_mean)
         super().__init__(obs_space, action_space, settings, network, head)
         with self.learner.random.as_global():
             self.value = mlp(self.learner.actor.trunk.size, settings.hidden, 1, settings.activation)

@@ -317,6 +317,15 @@ class OfflineSettings(BatchSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class BCSettings(OfflineSettings):
+    lr: float = 1e-3
+    lr_schedule: Schedule = "linear"
+    tanh_mean: bool = setting(
+        True, "the mean of a bounded Box of actions passes through tanh, as in SAC and TD3"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class CQLSettings(SoftSettings, OfflineSettings):
     penalty_weight: float = setting(5.0, "weight of the conservative penalty")
     penalty_actions: int = setting(

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from briskrl import specs, tree
 from briskrl.compiler import draw
 from briskrl.devices import torch_dtype
-from briskrl.nn.boxes import ToBox, warn_of_distant_bounds
+from briskrl.nn.boxes import ToBox, is_bounded, warn_of_distant_bounds
 from briskrl.nn.layers import check_width
 from briskrl.spaces import OneHot, can_mask, choice_counts, observes_mask
 from briskrl.tree import Tree
@@ -95,6 +95,10 @@ class Categorical(nn.Module):
         action = sample == self.choices if self.one_hot else sample + self.start
         return action.to(self.dtype).reshape(self.shape)
 
+    def inverse(self, action: Tensor) -> Tensor:
+        action = action.long().reshape(len(action), -1)
+        return action.argmax(1, keepdim=True) if self.one_hot else action - self.start
+
     def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
         return self.logits(outputs).log_softmax(-1).gather(-1, sample[..., None]).sum((1, 2))
 
@@ -125,6 +129,9 @@ class Gaussian(nn.Module):
     def forward(self, sample: Tensor) -> Tensor:
         return self.to_box(sample)
 
+    def inverse(self, action: Tensor) -> Tensor:
+        return self.to_box.inverse(action)
+
     def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
         mean, log_std = self.distribution(outputs)
         distance = ((sample - mean) / log_std.exp()).square().sum(1)
@@ -136,21 +143,26 @@ class Gaussian(nn.Module):
 
 
 class TanhMeanGaussian(Gaussian):
-    """IQL's policy. `tanh` keeps the mean within the Box, and the log deviation counts only from -5 to 2."""
+    """`tanh` keeps the mean within the Box, and the log deviation counts only from -5 to 2."""
 
     def distribution(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         return outputs.tanh(), self.log_std.clip(-5, 2)
 
 
 class ActionHead(nn.Module):
-    """A distribution for each leaf of an action space, from `[batch, size]` outputs of a network."""
+    """A distribution for each leaf of an action space, from `[batch, size]` outputs of a network.
+
+    With `tanh_mean`, the mean of each Box that has finite bounds passes through `tanh`.
+    """
 
     parts: Any
 
-    def __init__(self, space: spaces.Space[Any], log_std: float = 0.0) -> None:
+    def __init__(self, space: spaces.Space[Any], log_std: float = 0.0, tanh_mean: bool = False) -> None:
         super().__init__()
         self.layout = specs.of(check_action_space(space))
-        self.parts = nn.ModuleList(_distribution(leaf, log_std) for leaf in tree.leaves(self.layout))
+        self.parts = nn.ModuleList(
+            _distribution(leaf, log_std, tanh_mean) for leaf in tree.leaves(self.layout)
+        )
         edges = [0, *accumulate(part.size for part in self.parts)]
         self.size, self.spans = edges[-1], list(pairwise(edges))
 
@@ -163,6 +175,11 @@ class ActionHead(nn.Module):
             samples.append(part.sample(own, rng))
             actions.append(part(samples[-1]))
         return tree.unflatten(self.layout, actions), {"outputs": outputs, "sample": tuple(samples)}
+
+    def sample_of(self, action: Tree) -> tuple[Tensor, ...]:
+        """A batch of an environment's actions as `log_prob` takes them."""
+        pairs = zip(self.parts, tree.leaves(self.layout), strict=True)
+        return tuple(part.inverse(leaf.pick(action, "action")) for part, leaf in pairs)
 
     def log_prob(self, outputs: Tensor, sample: tuple[Tensor, ...]) -> Tensor:
         pairs = zip(self._split(outputs), sample, strict=True)
@@ -200,11 +217,11 @@ def check_action_space(space: spaces.Space[Any]) -> spaces.Space[Any]:
     return space
 
 
-def _distribution(leaf: specs.Leaf, log_std: float) -> nn.Module:
+def _distribution(leaf: specs.Leaf, log_std: float, tanh_mean: bool) -> nn.Module:
     if not isinstance(leaf.space, spaces.Box):
         return Categorical(leaf)
     warn_of_distant_bounds(leaf.space, tree.name("action", leaf.path))
-    return Gaussian(leaf.space, log_std)
+    return (TanhMeanGaussian if tanh_mean and is_bounded(leaf.space).all() else Gaussian)(leaf.space, log_std)
 
 
 class EpsilonGreedy(nn.Module):

@@ -133,6 +133,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "cql": {"Pendulum": _PENDULUM_OFFLINE | {"penalty_actions": 2, "penalty_weight": 0.02, "alpha": 0.02}},
     "iql": {"Pendulum": _PENDULUM_OFFLINE | {"batch_size": 256, "expectile": 0.8, "beta": 40}},
+    "bc": {name: {"hidden": (64, 64), "lr": 3e-3} for name in ("CartPole", "Acrobot", "Pendulum")},
 }
 
 # By algorithm, then by what the spaces hold. The environments exist by then, so their number and the length
@@ -155,6 +156,7 @@ SPACE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
     "dqn": {"images": {"lr": 1e-4, "target_every_updates": 250}, "only images": {"hidden": ()}},
     "rainbow": {"images": {"lr": 1e-4, "target_every_updates": 250}, "only images": {"hidden": ()}},
     "discrete_sac": {"images": {"lr": 3e-4, "tau": 0.005}, "only images": {"hidden": ()}},
+    "bc": {"images": {"lr": 3e-4}, "only images": {"hidden": ()}},
     **{algo: {"images": {"lr": 1e-4, "buffer_size": 100_000}} for algo in ("ddpg", "td3", "sac", "redq")},
 }
 
