@@ -8,7 +8,8 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
-from operator import attrgetter, call
+from itertools import chain
+from operator import attrgetter, call, is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +46,7 @@ _KINDS: dict[str, tuple[Callable[[Any, Any], Any], str | None]] = {
     "class": (lambda holder, _: type(holder), "word"),
     "cell": (_cell_contents, "word"),
     "slot": (lambda holder, name: getattr(holder, name, MISSING), None),
+    "order": (lambda holder, _: list(holder), None),  # of a dict's keys
     "contents": (lambda holder, read: read(holder), None),
 }
 # Where an object holds its class, and a cell its contents.
@@ -82,6 +84,8 @@ class Guard:
 
     def holds(self) -> bool:
         now, then = self.read(), self.expected
+        if self.kind == "order":  # By identity, since a key may be a tensor.
+            return len(now) == len(then) and all(map(is_, now, then))
         if now is then or type(now) is not type(then):
             return now is then
         # By their text, since 0.0 equals -0.0 and NaN does not equal itself.
@@ -124,6 +128,10 @@ class Guards:
     def __init__(self, guards: Sequence[Guard], tensors: Sequence[TensorState] = ()) -> None:
         self._native = [guard for guard in guards if _KINDS[guard.kind][1]]
         self._others = [guard for guard in guards if not _KINDS[guard.kind][1]]
+        self._one_by_one = [guard for guard in self._others if guard.kind != "order"]
+        # A torch optimiser has a dict for each parameter, so all keys are compared in one pass. Sizes are native.
+        orders = [guard for guard in self._others if guard.kind == "order"]
+        self._dicts, self._keys = [x.holder for x in orders], [key for x in orders for key in x.expected]
         self._states = tensors
         self._tensors = [state.tensor for state in tensors]
         self._addresses = [state.address for state in tensors]
@@ -147,7 +155,9 @@ class Guards:
             if not self._tensors_hold():
                 return False
             self._watch_tensors()
-        return not self._others or all(guard.holds() for guard in self._others)
+        if self._dicts and not all(map(is_, chain.from_iterable(self._dicts), self._keys)):
+            return False
+        return all(map(Guard.holds, self._one_by_one))
 
     def broken(self) -> list[Guard]:
         return [guard for guard in (*self._native, *self._others) if not guard.holds()]

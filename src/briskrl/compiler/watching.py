@@ -195,7 +195,11 @@ class Watcher:
         layers = vars(module)["_modules"] if id(module) in self._reached else {}
         # Numbered layers cannot change their order without changing their numbers.
         if list(layers) != list(map(str, range(len(layers)))):
-            self._guard("contents", layers, _key_order, "the order of some layers")
+            self._guard_keys(layers, "the order of some layers")
+
+    def _guard_keys(self, table: dict[Any, Any], name: str) -> None:
+        self._guard("size", table, None, name)
+        self._guard("order", table, None, name)
 
     def _is_incidental(self, frame: Any) -> bool:
         """Whether `frame` runs for an import or a signal handler, which are no part of the function."""
@@ -393,7 +397,7 @@ class Watcher:
         if isinstance(container, dict):
             self._guard("size", container, None, name)
             if len(container) > 1 and name not in _UNORDERED:
-                self._guard("contents", container, _key_order, name)
+                self._guard_keys(container, name)
             items = [
                 (key, self._guard("item", container, key, f"{name}[{key!r}]" if type(key) is str else name))
                 for key in dict.keys(container)
@@ -436,10 +440,6 @@ def _is_python_class(kind: type) -> bool:
 def _base(kind: type) -> type:
     """The nearest class that is not written in Python."""
     return next(parent for parent in kind.__mro__ if not _is_python_class(parent))
-
-
-def _key_order(table: dict[Any, Any]) -> list[int]:
-    return list(map(id, table))
 
 
 def _array_contents(array: np.ndarray) -> tuple[Any, ...]:
