@@ -136,6 +136,7 @@ def test_timeout_s_bounds_one_call_not_a_rollout_nor_a_step_with_its_reset():
         assert next(collector).reward.sum() == 2
 
 
+@pytest.mark.timeout(1200)  # Under Wine, each start takes seconds.
 def test_opening_and_closing_100_times_leaks_nothing(no_leaks):
     for k in range(100):
         if k % 2:
