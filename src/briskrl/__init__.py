@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from briskrl.envs.torch_pendulum import TorchPendulum
     from briskrl.envs.vector import make_vec
     from briskrl.errors import EnvError
-    from briskrl.interop import as_sb3, as_tianshou, as_torchrl
+    from briskrl.interop import as_sb3, as_tianshou, as_torchrl, from_sb3
     from briskrl.interop.onnx_export import export
     from briskrl.replay import ReplayBuffer
     from briskrl.training.agent import Agent
@@ -25,6 +25,7 @@ _HOMES = {
     "Agent": "training.agent",
     "evaluate": "training.evaluation",
     "export": "interop.onnx_export",
+    "from_sb3": "interop",
     "jit": "compiler",
     "load": "training.train",
     "resume": "training.train",
@@ -58,6 +59,7 @@ __all__ = [
     "as_torchrl",
     "evaluate",
     "export",
+    "from_sb3",
     "jit",
     "load",
     "losses",

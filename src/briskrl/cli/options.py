@@ -43,7 +43,9 @@ class Parser(argparse.ArgumentParser):
         return vars(args)
 
     def add_run(self, best: bool = False) -> None:
-        self.add_argument("run_dir", metavar="DIR", help="the run's folder")
+        self.add_argument(
+            "run_dir", metavar="DIR", help="the run's folder" + ", or a saved agent's file" * best
+        )
         if best:
             self.add_argument(
                 "--best", action="store_true", help="take the best checkpoint, and not the latest"

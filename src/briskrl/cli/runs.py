@@ -1,4 +1,4 @@
-"""The commands that read stored runs: `briskrl eval`, `export` and `plot`. Training ends with the same evaluation."""
+"""The commands that read stored runs: `eval`, `export`, `plot` and `compare`. Training ends with that evaluation."""
 
 import json
 import math
@@ -34,12 +34,14 @@ def run_eval(argv: Sequence[str]) -> None:
 
     with only_our_output() if args["json"] else nullcontext(), naming_the_flag():
         agent = _stored_agent(args)
-        env, options = _environment(args)
+        env, options = _environment(agent._record(), args)
         seed, deterministic = args["seed"], not args["stochastic"]
         if "video" in args:
             from briskrl.runs.video import film
 
-            path = Path(args["video"] or Path(args["run_dir"], "episode.mp4")).expanduser()
+            source = Path(args["run_dir"]).expanduser()
+            beside = source.with_suffix(".mp4") if source.is_file() else source / "episode.mp4"
+            path = Path(args["video"] or beside).expanduser()
             film(
                 partial(agent.step, deterministic=deterministic),
                 env,
@@ -87,18 +89,19 @@ def train_and_evaluate(options: dict[str, Any]) -> float:
 
 def conclude(agent: Any, args: dict[str, Any]) -> float:
     """Prints the evaluation that follows training, and returns its mean."""
+    from briskrl.runs.record import Record
+
     print(f"Saved in {args['run_dir']}", flush=True)
-    env, options = _environment(args, prefer_eval_env=True)
+    env, options = _environment(Record.read(Path(args["run_dir"]).expanduser()), args, prefer_eval_env=True)
     result = briskrl.evaluate(agent, env, **options)
     print(f"Evaluation: {result}")
     return result.mean
 
 
-def _environment(args: dict[str, Any], prefer_eval_env: bool = False) -> tuple[Any, dict[str, Any]]:
+def _environment(
+    record: Any, args: dict[str, Any], prefer_eval_env: bool = False
+) -> tuple[Any, dict[str, Any]]:
     """The run's environment, or the one that `args` names, and the options of `evaluate` that go with it."""
-    from briskrl.runs.record import Record
-
-    record = Record.read(Path(args["run_dir"]).expanduser())
     eval_env = record.recall(["eval_env"], args).get("eval_env") if prefer_eval_env else None
     names = ["wrappers", "workers", "timeout_s"] + ["env", "env_kwargs"] * (eval_env is None)
     options = record.recall(names, args | {"workers": None})
@@ -109,17 +112,24 @@ def _environment(args: dict[str, Any], prefer_eval_env: bool = False) -> tuple[A
 
 
 def run_export(argv: Sequence[str]) -> None:
-    parser = Parser("export", "Writes a run's policy as ONNX, with its normaliser and action scaling inside.")
+    parser = Parser(
+        "export",
+        "Writes a run's agent as one file, with its normaliser and action scaling inside: as .safetensors, for "
+        "briskrl to load, or its policy as .onnx, for other programs.",
+    )
     parser.add_run(best=True)
-    parser.add_argument("out", metavar="OUT.onnx", help="the file to write")
+    parser.add_argument("out", metavar="OUT", help="the file to write, which ends in .safetensors or .onnx")
     parser.add_code("algo", "network")
     args = parser.read(argv)
-    if not args["out"].lower().endswith(".onnx"):
-        raise ValueError(f"{args['out']} does not end in .onnx. Write: briskrl export DIR OUT.onnx")
+    if not (out := args["out"]).lower().endswith((".onnx", ".safetensors")):
+        raise ValueError(f"{out} does not end in .onnx or .safetensors. Write: briskrl export DIR OUT.onnx")
 
     agent = _stored_agent(args)
-    briskrl.export(agent, args["out"])
-    print(f"Wrote {args['out']}: the policy after {agent.steps:,} steps.")
+    if out.lower().endswith(".onnx"):
+        briskrl.export(agent, out)
+    else:
+        agent.save(out)
+    print(f"Wrote {out}: the policy after {agent.steps:,} steps.")
 
 
 def run_plot(argv: Sequence[str]) -> None:

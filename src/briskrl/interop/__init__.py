@@ -1,14 +1,17 @@
 """Bridges to other libraries and their data. Each library is imported only when it is asked for.
 
-Each function here takes over what `make_vec` returned, in any autoreset mode. Closing the result closes the pool.
+Each `as_` function here takes over what `make_vec` returned, in any autoreset mode. Closing the result closes the pool.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gymnasium.vector import AutoresetMode
 
 from briskrl import errors
 from briskrl.envs.vector import VectorEnv
+
+if TYPE_CHECKING:
+    from briskrl.training.agent import Agent
 
 
 def as_sb3(envs: VectorEnv) -> Any:
@@ -33,6 +36,18 @@ def as_torchrl(envs: VectorEnv) -> Any:
     from briskrl.interop.torchrl import TorchRLPool
 
     return TorchRLPool(_take_over(envs, AutoresetMode.DISABLED))
+
+
+def from_sb3(model: Any, vec_normalize: Any = None) -> "Agent":
+    """A live PPO, A2C, DQN, SAC, TD3 or DDPG model of Stable-Baselines3 as an agent that gives the same actions.
+
+    The agent takes raw observations: the statistics of `vec_normalize`, or else of the `VecNormalize` around the
+    model's environment, become its normaliser. It has copies of the weights, on the CPU.
+    """
+    errors.require("stable_baselines3", "bench")
+    from briskrl.interop.sb3_models import convert
+
+    return convert(model, vec_normalize)
 
 
 def _take_over(envs: VectorEnv, mode: AutoresetMode) -> VectorEnv:

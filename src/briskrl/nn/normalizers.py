@@ -13,7 +13,7 @@ from briskrl.returns import gae
 from briskrl.spaces import is_image
 from briskrl.tree import Tree
 
-_LIMIT = 10.0  # standard deviations
+LIMIT = 10.0  # standard deviations
 _LARGEST_IN_UNITS = 1e12
 
 
@@ -40,7 +40,7 @@ class Standardize(nn.Module):
             self.register_buffer(name, torch.full(shape, start))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((self._from_origin(x) - self.mean) * self.scale).clip(-_LIMIT, _LIMIT)
+        return ((self._from_origin(x) - self.mean) * self.scale).clip(-LIMIT, LIMIT)
 
     def update(self, x: Tensor) -> None:
         """Merges in a batch (Chan et al. 1979)."""
@@ -132,7 +132,7 @@ class ReturnNormalizer(nn.Module):
         )
         self.carried[columns] = sums[0]
         self.sums.update(sums[rollout.valid.flip(0)])
-        return (reward * self.sums.scale).clip(-_LIMIT, _LIMIT)
+        return (reward * self.sums.scale).clip(-LIMIT, LIMIT)
 
     def get_extra_state(self) -> Tensor:
         return self.carried

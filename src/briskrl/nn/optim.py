@@ -73,6 +73,12 @@ class Optimizer(nn.Module):
         return (torch.linalg.vector_norm(gradient) / self.max_grad_norm).clamp(min=1)
 
 
+def optimizer_keys(algo: Any) -> set[str]:
+    """The keys of an algorithm's `state_dict` that hold the state of its optimisers."""
+    parts = algo.named_modules() if isinstance(algo, nn.Module) else ()
+    return {key for name, x in parts if isinstance(x, Optimizer) for key in x.state_dict(prefix=f"{name}.")}
+
+
 class TorchOptimizer(Optimizer):
     """`make(parameters, lr=lr)`, where `make` may also be the name of a class in `torch.optim`."""
 

@@ -190,7 +190,13 @@ def _number(path: Path) -> int:
     return int(path.name.partition("-")[0])
 
 
-def _write(folder: Path, state: dict[str, Any], allow_pickle: bool) -> None:
+def encode_state(
+    state: dict[str, Any], whose: str, allow_pickle: bool | None, folder: Path | None = None
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """`state` as JSON, and the tensors that it names. Replay buffers are written into `folder`.
+
+    `allow_pickle` is None where the user has no such choice.
+    """
     names = {id(leaf): ".".join(map(str, path)) for path, leaf in tree.flatten(state).items()}
     tensors: dict[str, torch.Tensor] = {}
 
@@ -201,13 +207,17 @@ def _write(folder: Path, state: dict[str, Any], allow_pickle: bool) -> None:
             # A copy, since safetensors refuses views of one buffer.
             tensors[name] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             return "tensor", name
-        if isinstance(value, ReplayBuffer):
+        if isinstance(value, ReplayBuffer) and folder:
             name = f"replay-{len(list(folder.iterdir()))}.zip"
-            value.save(folder / name, allow_pickle=allow_pickle)
+            value.save(folder / name, allow_pickle=bool(allow_pickle))
             return "replay", name
         return _ordered_dict(value)
 
-    encoded = {key: _encode(f"The run's {key}", x, special, allow_pickle) for key, x in state.items()}
+    return {key: _encode(f"{whose} {key}", x, special, allow_pickle) for key, x in state.items()}, tensors
+
+
+def _write(folder: Path, state: dict[str, Any], allow_pickle: bool) -> None:
+    encoded, tensors = encode_state(state, "The run's", bool(allow_pickle), folder)
     files = {_STATE: json.dumps(encoded).encode(), _TENSORS: safetensors.torch.save(tensors)}
     manifest = {"version": VERSION, "crc32": {name: zlib.crc32(data) for name, data in files.items()}}
     for name, data in (files | {_MANIFEST: json.dumps(manifest).encode()}).items():
@@ -218,11 +228,12 @@ def _ordered_dict(value: Any) -> tuple[str, Any] | None:
     return ("dict", [list(item) for item in value.items()]) if type(value) is OrderedDict else None
 
 
-def _encode(what: str, value: Any, special: Callable[[Any], Any], allow_pickle: bool) -> Any:
+def _encode(what: str, value: Any, special: Callable[[Any], Any], allow_pickle: bool | None) -> Any:
     try:
-        return jsonable.encode(value, special, allow_pickle)
+        return jsonable.encode(value, special, bool(allow_pickle))
     except jsonable.Unstorable as error:
-        raise ValueError(f"{what} {error} {_PLAIN_DATA}, or pass allow_pickle=True.") from None
+        other_way = ", or pass allow_pickle=True" * (allow_pickle is not None)
+        raise ValueError(f"{what} {error} {_PLAIN_DATA}{other_way}.") from None
     except (AttributeError, pickle.PicklingError, RecursionError, TypeError) as error:
         raise ValueError(f"{what} cannot be saved: {error}. {_PLAIN_DATA}.") from error
 

@@ -97,12 +97,12 @@ def write_synced(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def replace_file(path: Path, text: str) -> None:
-    """`path` holds either what it did or all of `text`."""
+def replace_file(path: Path, content: str | bytes, then: str = "resume the run") -> None:
+    """`path` holds either what it did or all of `content`."""
     partial = path.with_name(f"{path.name}.partial")
     try:
-        with writing(path):
-            write_synced(partial, text.encode())
+        with writing(path, then):
+            write_synced(partial, content.encode() if isinstance(content, str) else content)
             rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
@@ -128,13 +128,13 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Explains a failure to write `path`."""
+def writing(path: Path, then: str = "resume the run") -> Iterator[None]:
+    """Explains a failure to write `path`, and says what to do `then`."""
     try:
         yield
     except OSError as error:
         raise OSError(
             error.errno,
             f"Could not write {path}: {error.strerror}. What was saved before is intact: "
-            "make room or mend the cause, then resume the run.",
+            f"make room or mend the cause, then {then}.",
         ) from error

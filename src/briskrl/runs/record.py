@@ -86,29 +86,39 @@ class Record:
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / FILE
+        if folder.is_file():
+            raise FileNotFoundError(
+                f"{folder} is not a run, but a file. Give a run's folder. To train on from a saved agent, start a new "
+                "run with init=, or --init."
+            )
         if not path.is_file():
             inside = sorted(str(found.parent) for found in folder.glob(f"*/{FILE}"))
             advice = f"Name one of the runs in it, such as {inside[0]}." if inside else "Give a run's folder."
             raise FileNotFoundError(f"{folder} is not a run: there is no {path}. {advice}")
         try:
-            stored = json.loads(path.read_bytes())
-            jsonable.check_version(stored["version"], VERSION)
-            rules = OLDEST | (stored["rules"] if stored["version"] > 1 else {})
-            for name, rule in rules.items():
-                if rule not in KNOWN.get(name, ()):
-                    raise jsonable.Refused(f"has {name}={rule!r}, which this briskrl lacks. Upgrade briskrl.")
-            arguments = {name: jsonable.decode(value) for name, value in stored["arguments"].items()}
-            parts = {name: stored[name] for name in ("own", "spaces", "atari", "versions")}
-            return cls(arguments, **parts, rules=rules, details=stored.get("details", {}))
+            return cls.from_json(json.loads(path.read_bytes()))
         except jsonable.Refused as error:
             raise ValueError(f"{path} {error}") from None
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
 
-    def write(self, folder: Path, settings_class: type) -> None:
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        jsonable.check_version(stored["version"], VERSION)
+        rules = OLDEST | (stored["rules"] if stored["version"] > 1 else {})
+        for name, rule in rules.items():
+            if rule not in KNOWN.get(name, ()):
+                raise jsonable.Refused(f"has {name}={rule!r}, which this briskrl lacks. Upgrade briskrl.")
+        arguments = {name: jsonable.decode(value) for name, value in stored["arguments"].items()}
+        parts = {name: stored[name] for name in ("own", "spaces", "atari", "versions")}
+        return cls(arguments, **parts, rules=rules, details=stored.get("details", {}))
+
+    def to_json(self) -> dict[str, Any]:
         arguments = {name: jsonable.encode(value) for name, value in self.arguments.items()}
-        stored = {"version": VERSION} | vars(self) | {"arguments": arguments}
-        replace_file(folder / FILE, json.dumps(stored, indent=1) + "\n")
+        return {"version": VERSION} | vars(self) | {"arguments": arguments}
+
+    def write(self, folder: Path, settings_class: type) -> None:
+        replace_file(folder / FILE, json.dumps(self.to_json(), indent=1) + "\n")
         replace_file(folder / CONFIG, config_text(self.title, self.settings, self.own, settings_class))
 
     @property

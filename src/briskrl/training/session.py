@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -13,14 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from briskrl import algos, tree
+from briskrl import algos, rules, tree
 from briskrl.envs.sources import exists, wrapper_list
-from briskrl.runs import metrics
+from briskrl.runs import agent_file, metrics
 from briskrl.runs.arguments import load_algo, load_object, load_optimizer
 from briskrl.runs.env_state import EnvState, log_actions
 from briskrl.runs.folder import Folder
 from briskrl.runs.interruptions import deferred_signals, shelter
 from briskrl.runs.record import Record
+from briskrl.training.agent import Agent
 from briskrl.training.evaluation import Evaluator, can_wrap
 from briskrl.training.loop import Run, use_eval_mode
 
@@ -38,7 +40,7 @@ class Session:
     """
 
     def __init__(self, stack: ExitStack, arguments: dict[str, Any], stored: bool) -> None:
-        self._stack, self._arguments, options = stack, arguments, dict(arguments)
+        self._stack, options = stack, dict(arguments)
         algo, env = load_algo(options.pop("algo")), options.pop("env")
         if "optimizer" in options:
             options["optimizer"] = load_optimizer(options["optimizer"], algos.settings_class(algo))
@@ -58,6 +60,9 @@ class Session:
             run.agent, run.settings, env, eval_env, shared | {"wrappers": wrappers + sheltered}
         )
         stack.callback(self._evaluator.close)
+        self.record = _describer(arguments, run.settings, run.agent)
+        kept = {name: x for name, x in arguments.items() if name not in agent_file.LEFT_OUT}
+        run.agent._algo, run.agent._record = run.algo, _describer(kept, run.settings, run.agent)
         self._env_state = EnvState(run.envs, stored and can_wrap(env) and not run.settings.actors)
         self._kept: tuple[Folder, metrics.Writer] | None = None
         self._user_keys: set[str] = set()
@@ -65,12 +70,6 @@ class Session:
         self._closed_at = self._logged_at = 0  # the steps of the last whole round, and of the last row
         self._saved: tuple[int, bool] | None = None
         self._seconds, self._clock = 0.0, time.perf_counter()
-
-    def record(self) -> Record:
-        agent = self.run.agent
-        return Record.of(
-            self._arguments, self.run.settings, [agent.observation_space, agent.action_space], agent.atari
-        )
 
     def keep_in(self, folder: Folder) -> None:
         writer = self._stack.enter_context(
@@ -219,6 +218,12 @@ class Session:
         # Not the first seed again, which would repeat the run's first episodes.
         seed = int(np.random.SeedSequence([run.settings.seed, run.agent.steps]).generate_state(1)[0] >> 2)
         self._env_state.load_state_dict(state, None if run.settings.learns_from == "dataset" else seed)
+
+
+def _describer(arguments: dict[str, Any], settings: Any, agent: Agent) -> Callable[[], Record]:
+    """A function that makes the run's record, which a run without a folder needs only if its agent is saved."""
+    spaces, atari, in_force = [agent.observation_space, agent.action_space], agent.atari, rules.in_force()
+    return lambda: replace(Record.of(arguments, settings, spaces, atari), rules=in_force)
 
 
 def _check_weights(state: Any, steps: int) -> None:

@@ -16,10 +16,10 @@ from briskrl import algos, jsonable, rules
 from briskrl.algos.fields import meanings
 from briskrl.algos.settings import CHANGEABLE, own_fields, scheduled
 from briskrl.errors import EnvError, unknown
-from briskrl.nn.optim import TorchOptimizer
+from briskrl.nn.optim import TorchOptimizer, optimizer_keys
 from briskrl.nn.randomness import seeded
 from briskrl.nn.trunk import Network, Trunk
-from briskrl.runs import metrics
+from briskrl.runs import agent_file, metrics
 from briskrl.runs.arguments import CODE, load_algo, load_object, load_optimizer, names_code
 from briskrl.runs.folder import AGENT_KEYS, BEST, LATEST, Checkpoints, Folder, refuse_existing
 from briskrl.runs.record import Record, decode_space
@@ -228,12 +228,20 @@ def load(
 ) -> Agent:
     """The agent of the latest checkpoint, or with `best` that of the best evaluation. It needs no environment.
 
-    Pass `network` and `algo` again if they were your own, and `spaces` if one was of a class of your own.
+    `run_dir` may also be a file that `Agent.save` wrote. Pass `network` and `algo` again if they were your own, and
+    `spaces` if one was of a class of your own.
     """
     path = Path(run_dir).expanduser()
-    record = Record.read(path)
+    state: Any = None
+    if agent_file.is_named_by(path):
+        if best:
+            raise ValueError(f"{path} holds one agent. To choose a checkpoint, give the run's folder.")
+        record, state = agent_file.read(path)
+    else:
+        record = Record.read(path)
     code = record.recall(["algo", "network"], {"algo": algo, "network": network})
-    state = Checkpoints(path / (BEST if best else LATEST), allow_pickle).read(AGENT_KEYS)
+    if not (from_file := state is not None):
+        state = Checkpoints(path / (BEST if best else LATEST), allow_pickle).read(AGENT_KEYS)
     if state is None:
         cause = "best checkpoint, since it was never evaluated" if best else "checkpoint yet. Resume it first"
         raise FileNotFoundError(f"The run {path} has no {cause}.")
@@ -254,12 +262,16 @@ def load(
     if stands_in and isinstance(algorithm, nn.Module):
         unused = tuple(f"{name}." for name, x in algorithm.named_modules() if isinstance(x, TorchOptimizer))
         state["algo"] |= {key: x for key, x in algorithm.state_dict().items() if key.startswith(unused)}
+    if from_file and (left_out := optimizer_keys(algorithm)):
+        state["algo"] |= {key: x for key, x in algorithm.state_dict().items() if key in left_out}
     with _fitting():
         algorithm.load_state_dict(state["algo"])
     use_jit(algorithm.policy, settings)
     use_eval_mode(algorithm.policy)
     agent = Agent(algorithm.policy, obs_space, action_space, atari=record.atari, seed=settings.seed)
     agent.steps, agent.updates = state["steps"], state["updates"]
+    agent._algo, agent._record = algorithm, lambda: record
+    agent._fresh_critic = state.get("fresh_critic", False)
     return agent
 
 
