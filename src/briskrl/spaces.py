@@ -1,6 +1,7 @@
 """What Gymnasium's spaces cannot say: that a vector is one-hot, a Box an image, or a key a mask."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,13 @@ def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def observes_mask(space: spaces.Space[Any]) -> bool:
     return isinstance(space, spaces.Dict) and "action_mask" in space.spaces
+
+
+def without_keys(space: Any, keys: Collection[Any]) -> spaces.Space[Any]:
+    if not keys or not isinstance(space, spaces.Dict):
+        return space
+    # Pairs, because Gymnasium sorts the keys of a dict.
+    return spaces.Dict([(key, part) for key, part in space.items() if key not in keys])
 
 
 def choice_counts(space: Any) -> np.ndarray:

@@ -35,6 +35,14 @@ def dataset():
 NESTED = gym.spaces.Dict(arm=gym.spaces.Box(-1, 1, (2,), np.float64), tool=gym.spaces.Discrete(3, start=2))
 ON = {"rollout_steps": 8, "steps": 192}
 OFF = {"warmup_steps": 16, "steps": 48, "update_every_steps": 2, "updates_per_round": 1, "batch_size": 8}
+TUNED = {
+    "critic_keys": ["tool"],
+    "critic_hidden": (4,),
+    "critic_lr": 0.01,
+    "layer_norm": True,
+    "weight_decay": 0.5,
+}
+TUNED |= {"lr_schedule": lambda progress: 0.5 + progress}
 CASES = {
     "ppo": ("CartPole-v1", ON | {"epochs": 2, "minibatch_size": 8}),
     "ppo gaussian": ("Pendulum-v1", ON | {"epochs": 1}),
@@ -42,6 +50,10 @@ CASES = {
     "ppo lstm": ("CartPole-v1", ON | {"epochs": 1, "recurrent": "lstm", "sequence_length": 4}),
     "ppo pixels": (pixels, ON | {"epochs": 1, "steps": 96}),
     "ppo dict": (partial(Anything, NESTED, NESTED), ON | {"epochs": 1}),
+    "ppo tuned": (
+        partial(Anything, NESTED, NESTED),
+        ON | TUNED | {"epochs": 2, "target_kl": 1, "recurrent": "gru"},
+    ),
     "a2c masked": ("Taxi", ON),
     "reinforce": ("CartPole-v1", ON),
     "dqn": ("CartPole-v1", OFF | {"target_every_updates": 3, "normalize_obs": True}),
@@ -51,6 +63,8 @@ CASES = {
     "discrete_sac": ("CartPole-v1", OFF),
     "sac": ("Pendulum-v1", OFF | {"activation": "silu", "normalize_obs": True, "prioritized": True}),
     "ddpg dict": (partial(Anything, NESTED, NESTED["arm"]), OFF),
+    "sac tuned": (partial(Anything, NESTED, NESTED["arm"]), OFF | TUNED | {"critics": 3}),
+    "td3 tuned": (partial(Anything, NESTED, NESTED["arm"]), OFF | TUNED),
     "td3": ("Pendulum-v1", OFF),
     "redq": ("Pendulum-v1", OFF | {"critics": 3, "actor_every_updates": 2}),
     "cql": ("Pendulum-v1", {"steps": 16, "batch_size": 8}),

@@ -65,6 +65,31 @@ def test_the_record_has_the_versions_and_two_checkpoints_are_kept(finished):
     assert [path.name for path in checkpoints(finished[0])] == ["000003-steps-96", "000004-steps-128"]
 
 
+@pytest.mark.parametrize(("keep", "steps"), [(1, [224]), (4, [128, 160, 192, 224]), (9, range(96, 225, 32))])
+def test_keep_checkpoints_may_change_on_a_resume(folder, keep, steps):
+    resume(folder, 224, keep_checkpoints=keep)
+    assert [int(path.name.split("-")[-1]) for path in checkpoints(folder)] == list(steps)
+
+
+def test_a_kept_checkpoint_loads_by_its_steps_and_a_damaged_one_takes_no_place(tmp_path):
+    seen = {}
+    options = SETTINGS | {"callback": lambda run: seen.update({run.agent.steps: weights(run.agent)})}
+    briskrl.train("ppo", "Pendulum-v1", run_dir=tmp_path, keep_checkpoints=3, **options)
+    assert weights(briskrl.load(tmp_path, checkpoint=64)) == seen[64] != seen[128]
+    with pytest.raises(FileNotFoundError, match=r"no checkpoint at step 32\. Choose from \[64, 96, 128\]"):
+        briskrl.load(tmp_path, checkpoint=32)
+    (checkpoints(tmp_path)[-1] / "state.json").write_text("{}")
+    with pytest.raises(ValueError, match="damaged"):
+        briskrl.load(tmp_path, checkpoint=128)
+    with pytest.warns(UserWarning, match="damaged"):
+        resume(tmp_path)
+    assert [path.name for path in checkpoints(tmp_path)] == [
+        "000002-steps-64",
+        "000003-steps-96",
+        "000005-steps-128",
+    ]
+
+
 def test_nothing_is_overwritten(folder, tmp_path):
     (tmp_path / "config.toml").write_text("lr = 1")
     before = contents(tmp_path)

@@ -23,7 +23,8 @@ class PolicyGradient(OnPolicy):
         with learner.updating_obs_statistics(rollout):
             data = self.prepare(rollout)
             (rows,) = learner.minibatches(rollout, data, math.inf, self.settings.sequence_length)
-            return self._run_gradient_step(rows)  # `_gradient_step`, compiled
+            metrics = self._run_gradient_step(rows)  # `_gradient_step`, compiled
+        return learner.value_metrics(data, rollout.valid) | metrics
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout) -> dict[str, Tensor]:

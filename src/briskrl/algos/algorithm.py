@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -11,8 +11,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from briskrl.algos.settings import FIXED, Settings, builtin_value, scheduled
+from briskrl.algos.settings import FIXED, Settings, builtin_default, builtin_names, builtin_value, scheduled
 from briskrl.compiler import Step, is_recording
+from briskrl.errors import unknown
 from briskrl.nn import Actor, ActorPolicy, Adam, Randomness, Target, Trunk
 from briskrl.nn.optim import Optimizer, Parameters, TorchOptimizer
 from briskrl.nn.trunk import Network
@@ -48,13 +49,20 @@ class Algorithm(nn.Module):
         """`progress`, except that it does not go back when a run is resumed with a higher total."""
         return max(self.progress, self._progress_reached)
 
-    def make_optimizer(self, parameters: Parameters, *, eps: float = 1e-8) -> Optimizer:
-        """An optimiser with the settings `optimizer`, `lr`, `lr_schedule` and `max_grad_norm`. `eps` is for Adam."""
-        make, lr = builtin_value(self.settings, "optimizer"), self.settings.lr
-        optimizer = Adam(parameters, lr, eps=eps) if make is None else TorchOptimizer(make, parameters, lr)
+    def make_optimizer(
+        self, parameters: Parameters, *, eps: float = 1e-8, lr: float | None = None
+    ) -> Optimizer:
+        """An optimiser with the settings `optimizer`, `lr`, `lr_schedule`, `weight_decay` and `max_grad_norm`.
+
+        `eps` is for Adam, and `lr` takes the place of that setting.
+        """
+        make, decay = (builtin_value(self.settings, name) for name in ("optimizer", "weight_decay"))
+        first = self.settings.lr if lr is None else lr
+        kind = partial(Adam, eps=eps) if make is None else partial(TorchOptimizer, make)
+        optimizer: Optimizer = kind(parameters, first, weight_decay=decay)
         self.__scheduled.append(optimizer)
-        optimizer.max_grad_norm = self.settings.max_grad_norm
-        optimizer.set_lr(scheduled(self.settings.lr_schedule, self.progress, lr))
+        optimizer.max_grad_norm, optimizer.base_lr = self.settings.max_grad_norm, lr
+        optimizer.set_lr(scheduled(self.settings.lr_schedule, self.progress, first))
         return optimizer
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -67,7 +75,8 @@ class Algorithm(nn.Module):
         if name in ("settings", "progress"):
             vars(self)[name] = value
             for optimizer in self._optimizers():
-                optimizer.set_lr(scheduled(self.settings.lr_schedule, self.progress, self.settings.lr))
+                lr = self.settings.lr if optimizer.base_lr is None else optimizer.base_lr
+                optimizer.set_lr(scheduled(self.settings.lr_schedule, self.progress, lr))
             return
         is_part = isinstance(value, nn.Module | nn.Parameter)
         if is_part or any(_holders_in([value, vars(self).get(name)], name, set())):
@@ -121,9 +130,11 @@ class Algorithm(nn.Module):
             )
         return value, {name: x.detach() if isinstance(x, Tensor) else x for name, x in metrics.items()}
 
-    def _optimizer_with_added(self, parameters: Parameters, eps: float = 1e-8) -> Optimizer:
+    def _optimizer_with_added(
+        self, parameters: Parameters, eps: float = 1e-8, lr: float | None = None
+    ) -> Optimizer:
         """`make_optimizer` for `parameters` and for those that a subclass adds."""
-        optimizer = self.make_optimizer(parameters, eps=eps)
+        optimizer = self.make_optimizer(parameters, eps=eps, lr=lr)
         optimizer.added, optimizer.left_alone = self._added_parameters, self._left_alone
         return optimizer
 
@@ -184,7 +195,8 @@ def _weights_of(holder: Any) -> Any:
 
 def _warn_of_fixed(old: Settings, new: Settings) -> None:
     names = FIXED if old.learns_from == "rollouts" else (*FIXED, "gamma")  # which the replay buffer applies
-    if fixed := [name for name in names if getattr(old, name, None) != getattr(new, name, None)]:
+    changed = (name for name in names if getattr(old, name, None) != getattr(new, name, None))
+    if fixed := builtin_names(type(new), changed):
         warnings.warn(
             f"The new settings take effect, apart from {', '.join(fixed)}, which can only be set when training "
             "starts.",
@@ -200,5 +212,38 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
 def make_trunk(
     obs_space: spaces.Space[Any], action_space: spaces.Space[Any], settings: Settings, network: Network | None
 ) -> Trunk:
+    """The actor's trunk, which leaves out the `critic_keys`."""
     memory: Any = {"recurrent": settings.recurrent, "recurrent_size": settings.recurrent_size}
-    return Trunk(obs_space, action_space, network, normalize=settings.normalize_obs, **memory)
+    if keys := builtin_value(settings, "critic_keys"):
+        _check_critic_keys(keys, obs_space)
+    trunk = Trunk(obs_space, action_space, network, normalize=settings.normalize_obs, ignored=keys, **memory)
+    for name in ("layer_norm", "critic_keys", "critic_hidden", "critic_lr") if trunk.shapes else ():
+        if builtin_value(settings, name) != builtin_default(name):
+            raise ValueError(f"{name} needs a network that returns features, not a dict of outputs.")
+    if builtin_value(settings, "layer_norm") and not (
+        settings.hidden or builtin_value(settings, "critic_hidden")
+    ):
+        raise ValueError("layer_norm applies to the hidden layers, and there are none. Set hidden too.")
+    return trunk
+
+
+def _check_critic_keys(keys: tuple[str, ...], obs_space: spaces.Space[Any]) -> None:
+    if not isinstance(obs_space, spaces.Dict):
+        raise ValueError(
+            f"critic_keys are keys of a Dict observation, and this one is {obs_space}. To move entries of `info` "
+            "into the observation, pass wrappers=[briskrl.wrappers.ObserveInfo([...])]."
+        )
+    for key in keys:
+        if key not in obs_space.spaces:
+            raise unknown("key in critic_keys:", key, map(str, obs_space))
+    if "action_mask" in keys or set(keys) == set(obs_space):
+        what = "action_mask" if "action_mask" in keys else "at least one key"
+        raise ValueError(f"The policy needs {what} of the observation. Take it out of critic_keys.")
+
+
+def make_critic_trunk(trunk: Trunk, obs_space: Any, action_space: Any, settings: Settings) -> Trunk | None:
+    """The default encoder of the keys that the actor's `trunk` ignores, if there are any."""
+    if not trunk.ignored:
+        return None
+    others = [key for key in obs_space if key not in trunk.ignored]
+    return Trunk(obs_space, action_space, normalize=settings.normalize_obs, ignored=others)

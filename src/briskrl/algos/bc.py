@@ -6,7 +6,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from briskrl.algos.algorithm import Algorithm, Metrics, make_trunk
-from briskrl.algos.settings import BCSettings
+from briskrl.algos.settings import BCSettings, builtin_value
 from briskrl.nn import ActionHead, Actor, Randomness, choose_device, has_mask
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
@@ -32,7 +32,10 @@ class BC(Algorithm):
         with Randomness(settings.seed).as_global():
             head = ActionHead(action_space, tanh_mean=settings.tanh_mean)
             trunk = make_trunk(obs_space, action_space, settings, network)
-            body = trunk.branch("policy", head.size, settings.hidden, settings.activation, 0.01)
+            norm = builtin_value(settings, "layer_norm")
+            body = trunk.branch(
+                "policy", head.size, settings.hidden, settings.activation, 0.01, layer_norm=norm
+            )
         self.actor = Actor(trunk, body, head, has_mask(obs_space, action_space))
         self._set_up(self.actor, choose_device(settings.device, self.actor))
         self.optimizer = self._optimizer_with_added(self.actor.parameters)  # and any that a subclass adds

@@ -18,7 +18,7 @@ from briskrl import losses, tree
 from briskrl.algos.algorithm import Algorithm, Metrics, make_trunk
 from briskrl.algos.offpolicy import DISCRETE, ActionIndex, Every, check_actions
 from briskrl.algos.onpolicy import flat_rows
-from briskrl.algos.settings import DQNSettings, RainbowSettings, scheduled
+from briskrl.algos.settings import DQNSettings, RainbowSettings, builtin_value, scheduled
 from briskrl.nn import EpsilonGreedy, Randomness, Target, choose_device, has_mask, masked
 from briskrl.nn.q_network import QActor, QLayers
 from briskrl.nn.trunk import Network
@@ -48,6 +48,7 @@ class QLearning(Algorithm):
             head = EpsilonGreedy(action_space, settings.epsilon_start)
             trunk = make_trunk(obs_space, action_space, settings, network)
             options: Any = {"dueling": settings.dueling, "noisy": settings.noisy, "support": self.support()}
+            options["layer_norm"] = builtin_value(settings, "layer_norm")
             body = QLayers(trunk, head.size, settings.hidden, settings.activation, **options)
         self.model = QActor(trunk, body, head, has_mask(obs_space, action_space))
         self._set_up(self.model, choose_device(settings.device, self.model), self.random)

@@ -5,14 +5,20 @@ import math
 import numbers
 import types
 import typing
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from briskrl.errors import count, unknown
 
+Schedule: TypeAlias = Literal["constant", "linear", "cosine"] | Callable[[float], float]
+
 _BOOLEANS = {"true": True, "false": False}
 # A user's class may have had a field of such a name first, with another meaning.
-_ADDED_LATER = ("jit", "optimizer")
+ADDED_LATER = (
+    *("jit", "optimizer", "weight_decay", "layer_norm", "target_kl", "keep_checkpoints"),
+    *("critic_keys", "critic_hidden", "critic_lr"),
+)
 _MOST_ITEMS = 4096
 
 # For each of our settings, the names that other libraries have for it. Where two claim a name, the first that an
@@ -32,6 +38,8 @@ _OTHER_NAMES = {
     "alpha": "ent_coef",
     "value_weight": "vf_coef value_coef vf_loss_coeff",
     "hidden": "net_arch hidden_sizes fcnet_hiddens policy_kwargs",
+    "critic_hidden": "critic_hidden_dims",
+    "critic_lr": "qf_learning_rate q_lr",
     "activation": "activation_fn",
     "optimizer": "optimizer_class",
     "normalize_advantages": "normalize_advantage norm_adv",
@@ -63,7 +71,7 @@ def setting(default: Any, help: str, *, least: float | None = None, most: float 
 
 def describe(cls: Any, name: str) -> typing.Mapping[str, Any]:
     """A field's help and range. A subclass that only changes the default keeps its parent's."""
-    parents = [cls] if name in _ADDED_LATER else cls.__mro__
+    parents = [cls] if name in ADDED_LATER else cls.__mro__
     fields = (getattr(parent, "__dataclass_fields__", {}).get(name) for parent in parents)
     found: Any = next((field.metadata for field in fields if field and field.metadata), {})
     return {"help": "", "least": -math.inf, **found}
@@ -73,6 +81,8 @@ def convert(name: str, value: Any, kind: Any, about: typing.Mapping[str, Any]) -
     """`value` as the annotated type `kind`. Text is read as people mean it: "1e6", "64,64", "False"."""
     origin, options = typing.get_origin(kind), typing.get_args(kind)
     word = value.strip().lower() if isinstance(value, str) else None
+    if kind == Schedule:  # Text with a colon names a function.
+        return value if callable(value) or ":" in (word or "") else convert(name, value, options[0], about)
     if origin in (typing.Union, types.UnionType):
         if type(None) in options and (value is None or word == "none"):
             return None
@@ -89,9 +99,7 @@ def convert(name: str, value: Any, kind: Any, about: typing.Mapping[str, Any]) -
         return chosen
     if origin is tuple:
         if isinstance(value, typing.Mapping):
-            remedy = " The policy and the value have the same widths. For others, pass network=." * (
-                name == "hidden"
-            )
+            remedy = " The critics' widths are critic_hidden." * (name == "hidden")
             raise ValueError(f"{name} must be one list, not {value!r}.{remedy}")
         if word is not None:
             value = value.strip().strip("()[]").replace(",", " ").split()
@@ -122,5 +130,8 @@ def _number(name: str, value: Any, kind: type, about: typing.Mapping[str, Any]) 
             if most < math.inf
             else f" of at least {least}" * (least > -math.inf)
         )
-        raise ValueError(f"{name} must be a finite number{limits}, not {value!r}.")
+        hint = f" A function of progress goes in {name}_schedule." * (
+            callable(value) and name in ("lr", "clip")
+        )
+        raise ValueError(f"{name} must be a finite number{limits}, not {value!r}.{hint}")
     return kind(value)

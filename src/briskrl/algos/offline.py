@@ -10,7 +10,7 @@ from torch import Tensor
 from briskrl import losses, rules
 from briskrl.algos.algorithm import Metrics
 from briskrl.algos.offpolicy import CONTINUOUS, ActorCriticAlgorithm, Temperature, check_actions
-from briskrl.algos.settings import CQLSettings, IQLSettings
+from briskrl.algos.settings import CQLSettings, IQLSettings, builtin_value
 from briskrl.nn import ActionHead, SquashedGaussian, mlp
 from briskrl.nn.trunk import Network
 from briskrl.replay import Batch
@@ -101,9 +101,14 @@ class IQL(ActorCriticAlgorithm):
         tanh_mean = rules.in_force()["iql_policy"] == "tanh-mean"  # An older run has a plain Gaussian.
         head = ActionHead(check_actions(self, action_space, CONTINUOUS), tanh_mean=tanh_mean)
         super().__init__(obs_space, action_space, settings, network, head)
-        with self.learner.random.as_global():
-            self.value = mlp(self.learner.actor.trunk.size, settings.hidden, 1, settings.activation)
-        self.value_optimizer = self._optimizer_with_added(self._value_parameters)
+        learner, norm = self.learner, builtin_value(settings, "layer_norm")
+        with learner.random.as_global():
+            self.value = mlp(
+                learner.feature_size, learner.critic_hidden, 1, settings.activation, layer_norm=norm
+            )
+        self.value_optimizer = self._optimizer_with_added(
+            self._value_parameters, lr=builtin_value(settings, "critic_lr")
+        )
         self._optimizer_names += ("value_optimizer",)
 
     def update(self, batch: Batch) -> Metrics:

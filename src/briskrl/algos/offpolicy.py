@@ -8,14 +8,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from briskrl.algos.algorithm import Algorithm, Metrics, make_trunk
-from briskrl.algos.settings import SoftSettings
+from briskrl.algos.algorithm import Algorithm, Metrics, make_critic_trunk, make_trunk
+from briskrl.algos.settings import SoftSettings, builtin_value
 from briskrl.nn import Actor, Adam, Ensemble, Randomness, Target, choose_device, has_mask, mlp
 from briskrl.nn.boxes import ToBox, is_bounded
 from briskrl.nn.heads import check_action_space
-from briskrl.nn.layers import EvalMode
+from briskrl.nn.layers import EvalMode, OnFirstColumns
 from briskrl.nn.optim import Optimizer
-from briskrl.nn.trunk import Network
+from briskrl.nn.trunk import Network, with_critic_features
 from briskrl.replay import Batch
 from briskrl.spaces import OneHot
 
@@ -94,7 +94,8 @@ class Temperature(nn.Module):
 class ActorCriticLearner(nn.Module):
     """An actor and an ensemble of critics on one trunk, with the critics' target.
 
-    The critics take a Box's action beside the features, or give a value for each discrete action.
+    The critics take a Box's action beside the features, or give a value for each discrete action. With `critic_keys`,
+    the features end with those of `critic_trunk`, which the actor's layers do not read.
     """
 
     actor_optimizer: Optimizer
@@ -121,11 +122,16 @@ class ActorCriticLearner(nn.Module):
                     "This algorithm builds its actor and critics on shared features, so the network must return "
                     "[batch, features], not a dict of outputs."
                 )
-            body = mlp(trunk.size, settings.hidden, head.size, settings.activation)
+            norm, hidden = (builtin_value(settings, name) for name in ("layer_norm", "critic_hidden"))
+            body = mlp(trunk.size, settings.hidden, head.size, settings.activation, layer_norm=norm)
+            body = OnFirstColumns(*body) if trunk.ignored else body
             self.actor = Actor(trunk, body, head, has_mask(obs_space, action_space))
-            outputs = 1 if self.action_size else head.size
+            self.critic_trunk = make_critic_trunk(trunk, obs_space, action_space, settings)
+            self.feature_size = trunk.size + (self.critic_trunk.size if self.critic_trunk else 0)
+            self.critic_hidden = settings.hidden if hidden is None else hidden
+            inputs, outputs = self.feature_size + self.action_size, 1 if self.action_size else head.size
             self.critics = Ensemble(
-                settings.critics, trunk.size + self.action_size, settings.hidden, outputs, settings.activation
+                settings.critics, inputs, self.critic_hidden, outputs, settings.activation, layer_norm=norm
             )
         self.device = choose_device(settings.device, self)
         self._critic_parts = (nn.ModuleDict(),)  # In a tuple it is not a part of this module.
@@ -136,16 +142,19 @@ class ActorCriticLearner(nn.Module):
 
     def critic_parameters(self) -> list[Tensor]:
         """With the trunk, which only the critics train (Yarats et al. 2021)."""
-        return [*self.actor.trunk.parameters(), *self.critics.parameters()]
+        own = self.critic_trunk.parameters() if self.critic_trunk else ()
+        return [*self.actor.trunk.parameters(), *self.critics.parameters(), *own]
 
     def _critic(self) -> nn.Module:
         (parts,) = self._critic_parts
         parts["trunk"], parts["critics"] = self.actor.trunk, self.critics
+        parts["critic_trunk"] = self.critic_trunk  # type: ignore[assignment]
         return parts
 
     def update_obs_statistics(self, batch: Batch) -> None:
         """Adds the batch to the statistics of `normalize_obs`, if that is on."""
-        self.actor.trunk.normalizer.update(batch.obs)
+        for trunk in filter(None, (self.actor.trunk, self.critic_trunk)):
+            trunk.normalizer.update(batch.obs)
 
     def noise(self, *shape: int) -> Tensor:
         """Standard normal, `[*shape, actions]`."""
@@ -157,7 +166,11 @@ class ActorCriticLearner(nn.Module):
         return self.box.inverse(action)
 
     def features(self, obs: Any) -> Tensor:
-        return self.actor.trunk(obs)[0]
+        return with_critic_features(self.actor.trunk(obs)[0], self.critic_trunk, obs)
+
+    def target_features(self, obs: Any) -> Tensor:
+        target = self.target.module
+        return with_critic_features(target.trunk(obs)[0], target.critic_trunk, obs)
 
     @torch.no_grad()
     def fixed_features(self, obs: Any) -> Tensor:
@@ -181,8 +194,7 @@ class ActorCriticLearner(nn.Module):
 
     def target_q(self, obs: Any, *action: Tensor, members: Tensor | None = None) -> Tensor:
         """`q` of the target critics, or of these `members` of them."""
-        target = self.target.module
-        q = target.critics(target.trunk(obs)[0], *action, members=members)
+        q = self.target.module.critics(self.target_features(obs), *action, members=members)
         return q.squeeze(2) if action else q
 
 
@@ -201,7 +213,9 @@ class ActorCriticAlgorithm(Algorithm):
         self.learner = learner = ActorCriticLearner(obs_space, action_space, settings, network, head)
         self._set_up(learner.actor, learner.device, learner.random)
         learner.actor_optimizer = self._optimizer_with_added(learner.actor_parameters)
-        learner.critic_optimizer = self._optimizer_with_added(learner.critic_parameters)
+        learner.critic_optimizer = self._optimizer_with_added(
+            learner.critic_parameters, lr=builtin_value(settings, "critic_lr")
+        )
         self._optimizer_names = "learner.actor_optimizer", "learner.critic_optimizer"
 
 

@@ -10,13 +10,13 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl import tree
-from briskrl.algos.algorithm import Algorithm, make_trunk
+from briskrl.algos.algorithm import Algorithm, Metrics, make_critic_trunk, make_trunk
 from briskrl.algos.settings import OnPolicySettings, builtin_value
 from briskrl.collect.rollout import Rollout
 from briskrl.compiler import Quiet
 from briskrl.nn import ActionHead, ActorCritic, Randomness, ReturnNormalizer, choose_device, has_mask
 from briskrl.nn.layers import EvalMode
-from briskrl.nn.optim import Optimizer
+from briskrl.nn.optim import Joint, Optimizer
 from briskrl.nn.trunk import Network
 from briskrl.tree import Tree
 
@@ -40,7 +40,13 @@ class OnPolicy(Algorithm):
         super().__init__(settings)
         self.learner = learner = OnPolicyLearner(obs_space, action_space, settings, network)
         self._set_up(learner.model.actor, choose_device(settings.device, learner.model))
-        learner.optimizer = self._optimizer_with_added(learner.model.parameters, eps=1e-5)
+        if (critic_lr := builtin_value(settings, "critic_lr")) is None:
+            learner.optimizer = self._optimizer_with_added(learner.model.parameters, eps=1e-5)
+        else:
+            learner.optimizer = Joint(
+                self._optimizer_with_added(learner.model.actor.parameters, eps=1e-5),
+                self.make_optimizer(learner.model.critic_parameters, eps=1e-5, lr=critic_lr),
+            )
         self._optimizer_names = ("learner.optimizer",)
 
 
@@ -62,10 +68,13 @@ class OnPolicyLearner(nn.Module):
             head = ActionHead(action_space, settings.log_std)
             trunk = make_trunk(obs_space, action_space, settings, network)
             masks = has_mask(obs_space, action_space)
-            self.model = ActorCritic(trunk, head, settings.hidden, settings.activation, masks)
+            options = {name: builtin_value(settings, name) for name in ("layer_norm", "critic_hidden")}
+            options["critic_trunk"] = make_critic_trunk(trunk, obs_space, action_space, settings)
+            self.model = ActorCritic(trunk, head, settings.hidden, settings.activation, masks, **options)
         self.returns = ReturnNormalizer(settings.gamma) if settings.normalize_returns else None
         self._rollout_value = Quiet(self._value, builtin_value(settings, "jit"), name="The critic")
         self.standardized = Quiet(_standardized, builtin_value(settings, "jit"))
+        self._explained_variance = Quiet(_explained_variance, builtin_value(settings, "jit"))
 
     @contextmanager
     def updating_obs_statistics(self, rollout: Rollout) -> Iterator[None]:
@@ -79,12 +88,13 @@ class OnPolicyLearner(nn.Module):
             )
         if self.recurrent:
             yield
-        self.model.actor.trunk.normalizer.update(rollout.obs, rollout.valid)
+        for trunk in filter(None, (self.model.actor.trunk, self.model.critic_trunk)):
+            trunk.normalizer.update(rollout.obs, rollout.valid)
         if not self.recurrent:
             yield
 
     def features(self, batch: Minibatch) -> Tensor:
-        """What the policy and the value function take for each row: the encoder's output, or its memory's."""
+        """What the policy and the value function share for each row: the encoder's output, or its memory's."""
         obs, *memory = batch["inputs"]
         features, _ = self.model.actor.trunk(obs, *memory[:2])
         return features[memory[2]] if memory else features
@@ -94,6 +104,12 @@ class OnPolicyLearner(nn.Module):
             return rollout.reward.float()
         self.returns.gamma = gamma
         return self.returns(rollout)
+
+    def value_metrics(self, data: dict[str, Tensor], valid: Tensor) -> Metrics:
+        """How well the values that `prepare` returned predict their targets, if it returned both."""
+        if "value" not in data or "target" not in data:
+            return {}
+        return {"explained_variance": self._explained_variance(data["value"], data["target"], valid)}
 
     def acting_log_prob(self, rollout: Rollout) -> Tensor:
         """The log-probability of each action under the policy that took it."""
@@ -121,7 +137,7 @@ class OnPolicyLearner(nn.Module):
             )
             rows, final_state = torch.cat([value, last]), state[rollout.done.flatten()]
         elif self._features_hold(rollout):
-            value = self.model.critic(rollout.extras["features"].flatten(0, 1)).squeeze(1)
+            value = self.model.value_of(*flat_rows((rollout.extras["features"], rollout.obs)))
             last = self._value(tree.map(lambda rows: rows[-1], rollout.obs_rows), None)
             rows, final_state = torch.cat([value, last]), None
         else:
@@ -186,6 +202,14 @@ def _standardized(x: Tensor, valid: Tensor) -> Tensor:
     centred = x - torch.where(valid, x, 0).sum() / count
     deviation = (torch.where(valid, centred, 0).square().sum() / (count - 1)).sqrt()
     return torch.where(count > 1, centred / (deviation + 1e-8), x)
+
+
+def _explained_variance(value: Tensor, target: Tensor, valid: Tensor) -> Tensor:
+    """1 - Var(target - value) / Var(target) over the valid elements, or 0 if the targets are all the same."""
+    x = torch.where(valid, torch.stack([target - value, target]), 0)
+    centred = torch.where(valid, x - x.sum((1, 2), keepdim=True) / valid.sum(), 0)
+    left, whole = centred.square().sum((1, 2))
+    return torch.where(whole > 1e-10 * x[1].square().sum(), 1 - left / whole, 0)  # Less is only rounding.
 
 
 def _padded(rows: Tensor, size: int | None) -> Minibatch:

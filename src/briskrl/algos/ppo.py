@@ -9,7 +9,7 @@ from torch import Tensor
 from briskrl import losses
 from briskrl.algos.algorithm import Metrics
 from briskrl.algos.onpolicy import Minibatch, OnPolicy, gathered
-from briskrl.algos.settings import PPOSettings, scheduled
+from briskrl.algos.settings import PPOSettings, builtin_value, scheduled
 from briskrl.collect.rollout import Rollout
 from briskrl.nn.trunk import Network
 from briskrl.returns import gae, vtrace
@@ -37,21 +37,25 @@ class PPO(OnPolicy):
         self.clip = torch.tensor(settings.clip, device=self.device)
 
     def update(self, rollout: Rollout) -> Metrics:
-        """Learns from one rollout of the present policy. The metrics are those of the last minibatch."""
+        """Learns from one rollout of the present policy. The metrics of `loss` are the last minibatch's."""
         settings, learner = self.settings, self.learner
         if not rollout.valid.any():  # A step is not valid if it only reset after an episode's end.
             return {}
         self.clip.fill_(scheduled(settings.clip_schedule, self.progress, settings.clip))
         rollout = rollout.to(self.device)
         size, length = settings.minibatch_size, settings.sequence_length  # `length` is for recurrent networks
+        target_kl = builtin_value(settings, "target_kl")
         # With `normalize_obs`, its statistics take in the rollout first, or last if the network is recurrent.
         with learner.updating_obs_statistics(rollout):
             data = self.prepare(rollout)
+            value_metrics = learner.value_metrics(data, rollout.valid)
             for _ in range(settings.epochs):
                 # Each valid step once, in a new random order.
                 for rows in learner.minibatches(rollout, data, size, length):
                     metrics = self._run_gradient_step(rows)  # `_gradient_step`, compiled
-        return metrics
+                    if target_kl is not None and _kl(metrics) > 1.5 * target_kl:
+                        return value_metrics | metrics
+        return value_metrics | metrics
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout) -> dict[str, Tensor]:
@@ -86,9 +90,12 @@ class PPO(OnPolicy):
         policy_loss = (weight * self.policy_loss(log_prob, batch)).mean()
         value_loss = (weight * losses.squared_error(value, batch["target"])).mean()
         entropy = (weight * model.actor.head.entropy(outputs)).mean()
-        kl = (weight * losses.approximate_kl(log_prob - batch["log_prob"])).mean()
         loss = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy
-        return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
+        log_ratio = log_prob - batch["log_prob"]
+        kl = (weight * losses.approximate_kl(log_ratio)).mean()
+        clip_fraction = (weight * ((log_ratio.exp() - 1).abs() > self.clip)).mean()
+        terms = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+        return loss, terms | {"kl": kl, "clip_fraction": clip_fraction}
 
     def policy_loss(self, log_prob: Tensor, batch: Minibatch) -> Tensor:
         """Per sample. `batch["log_prob"]` is the old policy's, and `self.clip` is the paper's epsilon."""
@@ -98,3 +105,11 @@ class PPO(OnPolicy):
         loss, metrics = self._evaluate(self.loss, gathered(rows))  # It calls `loss`, and checks the result.
         self.learner.optimizer.minimize(loss)
         return metrics
+
+
+def _kl(metrics: Metrics) -> float:
+    if "kl" not in metrics:
+        raise ValueError(
+            'target_kl needs the metric "kl". Return it from your `loss`, as the built-in one does.'
+        )
+    return float(metrics["kl"])

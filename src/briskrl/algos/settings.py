@@ -3,20 +3,24 @@
 import math
 import os
 import typing
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
-from typing import Any, ClassVar, Literal, Self, TypeAlias
+from typing import Any, ClassVar, Literal, Self
 
-from briskrl.algos.fields import convert, describe, meanings, setting
+from briskrl.algos.fields import ADDED_LATER, Schedule, convert, describe, meanings, setting
 from briskrl.errors import unknown
 
-Schedule: TypeAlias = Literal["constant", "linear", "cosine"]
+# For each schedule, the share of the way from its start to its end that is left at a progress from 0 to 1.
+_LEFT: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+}
 
 # The settings that may change when a run resumes, since no checkpoint depends on them.
 CHANGEABLE = (
     *("steps", "device", "threads", "workers", "jit", "compile", "dataset", "info_keys", "target_return"),
-    *("eval_every_steps", "eval_episodes", "checkpoint_every_steps", "log_every_steps"),
+    *("eval_every_steps", "eval_episodes", "checkpoint_every_steps", "keep_checkpoints", "log_every_steps"),
     *("actors", "sync", "backend", "address", "act_device", "cuda_graphs", "overlap"),
 )
 # The settings that an algorithm cannot follow when its `settings` are replaced. They shape its parts, or its data.
@@ -24,7 +28,7 @@ FIXED = (
     *(name for name in CHANGEABLE if name != "compile"),
     *("seed", "num_envs", "hidden", "activation", "normalize_obs", "recurrent", "recurrent_size", "log_std"),
     *("normalize_returns", "rollout_steps", "dueling", "noisy", "atoms", "min_return", "max_return"),
-    *("optimizer", "critics"),
+    *("optimizer", "weight_decay", "layer_norm", "critics", "critic_keys", "critic_hidden", "critic_lr"),
     *("alpha", "learn_alpha", "batch_size", "n_step", "frame_stack", "buffer_size", "warmup_steps"),
     *("update_every_steps", "updates_per_round", "prioritized", "priority_alpha", "priority_beta"),
 )
@@ -34,9 +38,15 @@ def scheduled(schedule: Schedule, progress: float, start: float, end: float = 0.
     """The value on the way from `start` to `end`, where it stays once `progress` passes 1."""
     if schedule == "constant":
         return start
-    progress = min(progress, 1.0)
-    left = 1 - progress if schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
-    return end + (start - end) * left
+    if not callable(schedule) and schedule not in _LEFT:
+        raise unknown("schedule", schedule, ["constant", *_LEFT])
+    left = (schedule if callable(schedule) else _LEFT[schedule])(min(progress, 1.0))
+    if left is None or not 0 <= left < math.inf:
+        raise ValueError(
+            f"The schedule {schedule!r} gave {left} at the progress {progress:.3g}. It must give a finite factor of "
+            "at least 0, as `lambda progress: 1 - progress` does."
+        )
+    return end + (start - end) * float(left)
 
 
 @cache
@@ -47,9 +57,22 @@ def own_fields(cls: type[Any]) -> set[str]:
 
 
 def builtin_value(settings: "Settings", name: str) -> Any:
-    """A setting that was added after the first release. Where a user's class has its name, it is the default."""
+    """A setting that was added after the first release. Where a user's class declares or lacks it, the default."""
     cls: Any = type(settings)
-    return getattr(Settings if name in own_fields(cls) else settings, name)
+    if name in cls.__dataclass_fields__ and name not in own_fields(cls):
+        return getattr(settings, name)
+    return builtin_default(name)
+
+
+@cache
+def builtin_default(name: str) -> Any:
+    """The default in the first class of this module that declares the setting."""
+    return next(vars(cls)[name] for cls in globals().values() if is_dataclass(cls) and name in vars(cls))
+
+
+def builtin_names(cls: Any, names: Iterable[str]) -> list[str]:
+    """`names`, without any newer setting that a user's class declares with a meaning of its own."""
+    return [name for name in names if name not in ADDED_LATER or name not in own_fields(cls)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,10 +94,17 @@ class Settings:
         "a name in torch.optim, such as AdamW, or a function of (parameters, lr=), as file.py:name; by default Adam",
     )
     lr: float = setting(3e-4, "the optimiser's learning rate", most=10**6)
-    lr_schedule: Schedule = setting("constant", "how the learning rate falls to 0 over the run")
+    lr_schedule: Schedule = setting(
+        "constant",
+        "how lr changes over the run: constant, linear, cosine, or a function of progress, as file.py:name",
+    )
+    weight_decay: float | None = setting(
+        None, "as in AdamW, or for another optimizer its argument of that name", most=10**6
+    )
     gamma: float = setting(0.99, "discount", most=1)
     hidden: tuple[int, ...] = setting((64, 64), "widths of the layers after the encoder", most=2**16)
     activation: Literal["tanh", "relu", "elu", "silu"] = setting("tanh", "activation of those layers")
+    layer_norm: bool = setting(False, "layer normalisation before each of those activations")
     max_grad_norm: float = setting(0.5, "longer gradients are scaled down to this norm; 0 turns it off")
     normalize_obs: bool = setting(True, "standardise every Box that is not an image, by running statistics")
     recurrent: Literal["lstm", "gru"] | None = setting(
@@ -107,6 +137,7 @@ class Settings:
     checkpoint_every_steps: int | Literal["auto"] = setting(
         "auto", 'steps between checkpoints; "auto" is by the clock, and 0 only at the end', least=0
     )
+    keep_checkpoints: int = setting(2, "the newest checkpoints that are kept", most=10**5)
     log_every_steps: int = setting(1000, "steps between rows of metrics")
     info_keys: tuple[str, ...] = setting((), "keys of `info` whose means join the metrics")
 
@@ -129,6 +160,17 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CriticSettings:
+    """What the built-in algorithms with a critic beside their policy add to their settings."""
+
+    critic_keys: tuple[str, ...] = setting((), "keys of a Dict observation that only the critics see")
+    critic_hidden: tuple[int, ...] | None = setting(
+        None, "widths of the critics' layers; by default those of hidden", most=2**16
+    )
+    critic_lr: float | None = setting(None, "the critics' learning rate; by default lr", most=10**6)
+
+
+@dataclass(frozen=True, kw_only=True)
 class OnPolicySettings(Settings):
     """For an algorithm whose `update` takes each fresh `Rollout`."""
 
@@ -146,17 +188,18 @@ class OnPolicySettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOSettings(OnPolicySettings):
+class PPOSettings(CriticSettings, OnPolicySettings):
     lr: float = 1e-3
     lr_schedule: Schedule = "linear"
     epochs: int = setting(10, "passes over each rollout", most=10**5)
     minibatch_size: int = setting(256, "most transitions in one gradient step")
     clip: float = setting(0.2, "how far the probability ratio may move from 1")
     clip_schedule: Schedule = setting("constant", "how clip falls to 0 over the run")
+    target_kl: float | None = setting(None, "an update ends once a minibatch's kl is over 1.5 times this")
 
 
 @dataclass(frozen=True, kw_only=True)
-class A2CSettings(OnPolicySettings):
+class A2CSettings(CriticSettings, OnPolicySettings):
     lr: float = 1e-3
     lr_schedule: Schedule = "linear"
     rollout_steps: int = 16
@@ -164,7 +207,7 @@ class A2CSettings(OnPolicySettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReinforceSettings(OnPolicySettings):
+class ReinforceSettings(CriticSettings, OnPolicySettings):
     lr: float = 5e-3
     lr_schedule: Schedule = "linear"
     rollout_steps: int = 256
@@ -243,7 +286,7 @@ class RainbowSettings(DQNSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3Settings(OffPolicySettings):
+class TD3Settings(CriticSettings, OffPolicySettings):
     critics: int = setting(2, "critics, of which a target takes the lowest", most=10**4)
     actor_every_updates: int = setting(2, "updates between those of the actor and the target networks")
     noise: float = setting(0.1, "deviation of the exploration noise, for actions from -1 to 1")
@@ -260,7 +303,7 @@ class DDPGSettings(TD3Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SoftSettings(BatchSettings):
+class SoftSettings(CriticSettings, BatchSettings):
     """For an algorithm that also maximises its policy's entropy."""
 
     critics: int = setting(2, "critics in the ensemble", most=10**4)
@@ -334,7 +377,7 @@ class CQLSettings(SoftSettings, OfflineSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class IQLSettings(OfflineSettings):
+class IQLSettings(CriticSettings, OfflineSettings):
     critics: int = setting(2, "critics, of which the value learns from the lowest", most=10**4)
     expectile: float = setting(
         0.7, "of the dataset's action values that a state's value is; 0.5 is the mean", most=1

@@ -57,7 +57,7 @@ class DeterministicActorCritic(ActorCriticAlgorithm):
         """Clipped double Q-learning with target policy smoothing. Actions are from -1 to 1."""
         settings, learner, targets = self.settings, self.learner, self.learner.target.module
         with torch.no_grad():
-            next_features, _ = targets.trunk(batch.next_obs)
+            next_features = learner.target_features(batch.next_obs)
             noise = settings.target_noise * learner.noise(len(next_features))
             noise = noise.clamp(-settings.target_noise_clip, settings.target_noise_clip)
             next_action = (self.target_body(next_features).tanh() + noise).clamp(-1, 1)

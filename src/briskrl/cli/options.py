@@ -10,6 +10,7 @@ from typing import Any
 from briskrl.algos.fields import meanings
 from briskrl.errors import unknown
 
+SCHEDULES = ("lr_schedule", "clip_schedule", "epsilon_schedule", "noise_schedule")
 _CODE = {
     "algo": "your own algorithm: path/to/file.py:Class",
     "env": "the environment: an id, module:id, or path/to/file.py:factory",
@@ -17,7 +18,8 @@ _CODE = {
     "network": "your own network factory: path/to/file.py:name",
     "wrappers": "functions to wrap each environment in: path/to/file.py:name",
     "optimizer": "your own function that makes the optimiser: path/to/file.py:name",
-    "callback": "a function called with the run after each round: path/to/file.py:name",
+    "callback": "a function called with the run after each round: path/to/file.py:name. Repeat the flag for several",
+    **dict.fromkeys(SCHEDULES, "your own function of progress: path/to/file.py:name"),
 }
 
 
@@ -50,12 +52,14 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(
                 "--best", action="store_true", help="take the best checkpoint, and not the latest"
             )
+            self.add_argument(
+                "--checkpoint", metavar="STEPS", type=int, help="take the checkpoint of that step"
+            )
 
     def add_code(self, *names: str) -> None:
         for name in names:
-            self.add_argument(
-                flag_of(name), metavar="SPEC", nargs="*" if name == "wrappers" else None, help=_CODE[name]
-            )
+            form: Any = {"wrappers": {"nargs": "*"}, "callback": {"action": "append"}}.get(name, {})
+            self.add_argument(flag_of(name), metavar="SPEC", help=_CODE[name], **form)
         self.add_argument(
             "--allow-pickle", action="store_true", help="let checkpoints hold objects that JSON cannot"
         )

@@ -78,9 +78,8 @@ def naming_the_flag() -> Iterator[None]:
 
 
 def _stored_agent(args: dict[str, Any]) -> Any:
-    return briskrl.load(
-        **{name: args[name] for name in args.keys() & {"run_dir", "algo", "network", "best", "allow_pickle"}}
-    )
+    names = {"run_dir", "algo", "network", "best", "checkpoint", "allow_pickle"}
+    return briskrl.load(**{name: args[name] for name in args.keys() & names})
 
 
 def train_and_evaluate(options: dict[str, Any]) -> float:

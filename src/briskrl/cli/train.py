@@ -13,9 +13,9 @@ import briskrl
 from briskrl import algos
 from briskrl.algos.fields import convert, describe
 from briskrl.algos.settings import CHANGEABLE, Settings
-from briskrl.cli.options import Parser, add_environment, flag_of, json_object
+from briskrl.cli.options import SCHEDULES, Parser, add_environment, flag_of, json_object
 from briskrl.cli.runs import conclude, naming_the_flag, train_and_evaluate
-from briskrl.runs.arguments import CODE, load_algo, merged_env_kwargs, names_code, read_config
+from briskrl.runs.arguments import CODE, load_algo, merged_env_kwargs, naming_code, read_config
 
 # What a config file may hold besides settings, with its type.
 _COLLECTING = {"timeout_s": float | None, "restarts": int}
@@ -36,8 +36,8 @@ def run_train(argv: Sequence[str]) -> int | None:
     file, seeds = flags.pop("config", None), flags.pop("seeds", None)
     try:
         in_file = read_config(file.expanduser()) if file else {}
-        if names_code(in_file.get("optimizer"), settings_class):
-            raise ValueError("A config file cannot name code. Give this optimizer on the command line.")
+        for name in naming_code(in_file, settings_class):
+            raise ValueError(f"A config file cannot name code. Give this {name} on the command line.")
         env_kwargs = given.pop("env_kwargs", None)
         options = _checked(settings_class, in_file | given)
         if env_kwargs is not None:
@@ -61,7 +61,7 @@ def run_resume(argv: Sequence[str]) -> None:
     parser.add_run()
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     parser.add_argument("--dataset", metavar="X", help="an offline run's dataset, if it has moved")
-    parser.add_code(*CODE, "optimizer")
+    parser.add_code(*CODE, "optimizer", *SCHEDULES)
     _add_settings(
         parser,
         Settings,
@@ -146,7 +146,8 @@ def _add_settings(
     for field in fields(settings_class):
         if names is not None and field.name not in names:
             continue
-        form: dict[str, Any] = {"nargs": "*", "action": _Joined} if isinstance(field.default, tuple) else {}
+        is_list = isinstance(field.default, tuple) or field.name == "critic_hidden"
+        form: dict[str, Any] = {"nargs": "*", "action": _Joined} if is_list else {}
         if isinstance(field.default, bool):
             form = {"nargs": "?", "const": True}
         summary = describe(settings_class, field.name)["help"] + f" (default: {field.default})" * (not names)

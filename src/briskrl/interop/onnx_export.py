@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from briskrl import specs, tree
 from briskrl.errors import require
+from briskrl.spaces import without_keys
 from briskrl.training.agent import Agent
 from briskrl.tree import Tree
 
@@ -43,7 +44,8 @@ def export(agent: Agent, path: str | os.PathLike[str]) -> None:
             f"A {type(agent.policy).__name__} cannot be exported. Give the policy a `module`, such as a "
             "briskrl.nn.Actor, whose forward(obs, state) returns (action, state)."
         )
-    obs, action = specs.of(agent.observation_space), specs.of(agent.action_space)
+    obs = specs.of(without_keys(agent.observation_space, getattr(agent, "critic_keys", ())))
+    action = specs.of(agent.action_space)
     inputs = _names("obs", obs)
     examples = [
         torch.zeros(_EXAMPLE_ROWS, *x.shape, dtype=getattr(torch, x.dtype.name)) for x in tree.leaves(obs)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from briskrl import devices
 from briskrl.compiler import Mode, Step
 from briskrl.nn.heads import ActionHead, masked
-from briskrl.nn.layers import EvalMode
+from briskrl.nn.layers import EvalMode, mlp
 from briskrl.nn.randomness import DeviceNoise
-from briskrl.nn.trunk import Trunk, has_convolution
+from briskrl.nn.trunk import Trunk, has_convolution, with_critic_features
 from briskrl.tree import Tree
 
 
@@ -97,15 +97,33 @@ class ActorPolicy:
 
 
 class ActorCritic(nn.Module):
-    """Separate `hidden` layers for policy and value on one trunk, which for vectors has no weights."""
+    """Separate `hidden` layers for policy and value on one trunk, which for vectors has no weights.
+
+    The value also takes the features of `critic_trunk`, and has the widths `critic_hidden`, if those are given.
+    """
 
     def __init__(
-        self, trunk: Trunk, head: ActionHead, hidden: Sequence[int], activation: str, has_mask: bool = False
+        self,
+        trunk: Trunk,
+        head: ActionHead,
+        hidden: Sequence[int],
+        activation: str,
+        has_mask: bool = False,
+        *,
+        layer_norm: bool = False,
+        critic_hidden: Sequence[int] | None = None,
+        critic_trunk: Trunk | None = None,
     ) -> None:
         super().__init__()
         # A small last layer starts the policy near uniform.
-        self.actor = Actor(trunk, trunk.branch("policy", head.size, hidden, activation, 0.01), head, has_mask)
-        self.critic = trunk.branch("value", 1, hidden, activation, 1.0)
+        body = trunk.branch("policy", head.size, hidden, activation, 0.01, layer_norm=layer_norm)
+        self.actor, self.critic_trunk = Actor(trunk, body, head, has_mask), critic_trunk
+        hidden = hidden if critic_hidden is None else critic_hidden
+        self.critic = (
+            trunk.branch("value", 1, hidden, activation, 1.0, layer_norm=layer_norm)
+            if critic_trunk is None
+            else mlp(trunk.size + critic_trunk.size, hidden, 1, activation, 1.0, layer_norm=layer_norm)
+        )
         # Features that are dear to compute and cheap to keep spare the values a second pass over the images.
         self.actor.keeps_features = has_convolution(trunk) and trunk.core is None and 0 < trunk.size <= 4096
 
@@ -114,10 +132,18 @@ class ActorCritic(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The head's inputs, `[batch, head.size]`, and the values, `[batch]`, or only these `rows` of them."""
         features, _ = self.actor.trunk(obs, state, first)
-        outputs, value = self.actor.outputs(features, obs), self.critic(features).squeeze(1)
+        outputs, value = self.actor.outputs(features, obs), self.value_of(features, obs)
         return (outputs, value) if rows is None else (outputs[rows], value[rows])
 
     def value(self, obs: Tree, state: Any = None, first: Any = None) -> tuple[Tensor, Any]:
         """The values, `[batch]`, and the next state."""
         features, state = self.actor.trunk(obs, state, first)
-        return self.critic(features).squeeze(1), state
+        return self.value_of(features, obs), state
+
+    def value_of(self, features: Any, obs: Tree) -> Tensor:
+        """The values of observations whose features the actor's trunk has given."""
+        return self.critic(with_critic_features(features, self.critic_trunk, obs)).squeeze(1)
+
+    def critic_parameters(self) -> list[Tensor]:
+        """Those on which only the value depends."""
+        return [*self.critic.parameters(), *(self.critic_trunk.parameters() if self.critic_trunk else ())]

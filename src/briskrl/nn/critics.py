@@ -15,17 +15,28 @@ from briskrl.nn.layers import ACTIVATIONS
 class Ensemble(nn.Module):
     """`count` independent MLPs as one batched network."""
 
-    def __init__(self, count: int, inputs: int, hidden: Sequence[int], outputs: int, activation: str) -> None:
+    def __init__(
+        self,
+        count: int,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        activation: str,
+        *,
+        layer_norm: bool = False,
+    ) -> None:
         super().__init__()
         self.layers = nn.ModuleList(_Linears(count, *shape) for shape in pairwise([inputs, *hidden, outputs]))
+        self.norms = nn.ModuleList(_LayerNorms(count, width) for width in hidden) if layer_norm else None
         self.activation = ACTIVATIONS[activation]()
 
     def forward(self, *inputs: Tensor, members: Tensor | slice | None = None) -> Tensor:
         """`[count, batch, outputs]` from `[batch, n]` inputs side by side, or only the rows `members` of that."""
         x = torch.cat(inputs, 1)
         *hidden, last = self.layers
-        for layer in hidden:
-            x = self.activation(layer(x, members))
+        for i, layer in enumerate(hidden):
+            x = layer(x, members)
+            x = self.activation(x if self.norms is None else self.norms[i](x, members))
         return last(x, members)
 
 
@@ -41,6 +52,17 @@ class _Linears(nn.Module):
             (self.weight, self.bias) if members is None else (self.weight[members], self.bias[members])
         )
         return torch.baddbmm(bias, x.expand(len(weight), -1, -1) if x.ndim == 2 else x, weight)
+
+
+class _LayerNorms(nn.Module):
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(count, 1, width))
+        self.bias = nn.Parameter(torch.zeros(count, 1, width))
+
+    def forward(self, x: Tensor, members: Tensor | slice | None) -> Tensor:
+        members = slice(None) if members is None else members
+        return nn.functional.layer_norm(x, x.shape[2:]) * self.weight[members] + self.bias[members]
 
 
 class Target(nn.Module):

@@ -30,15 +30,29 @@ def orthogonal(layer: _Layer, gain: float = math.sqrt(2)) -> _Layer:
 
 
 def mlp(
-    inputs: int, hidden: Sequence[int], outputs: int, activation: str, gain: float | None = None
+    inputs: int,
+    hidden: Sequence[int],
+    outputs: int,
+    activation: str,
+    gain: float | None = None,
+    *,
+    layer_norm: bool = False,
 ) -> nn.Sequential:
     """With `gain`, the weights start orthogonal and the last layer's have that scale; else as torch's do."""
     layers: list[nn.Module] = []
     for shape in pairwise([inputs, *hidden]):
-        layer = nn.Linear(*shape)
-        layers += [layer if gain is None else orthogonal(layer), ACTIVATIONS[activation]()]
+        layer, after = nn.Linear(*shape), ACTIVATIONS[activation]()
+        after = nn.Sequential(nn.LayerNorm(shape[1]), after) if layer_norm else after
+        layers += [layer if gain is None else orthogonal(layer), after]
     last = nn.Linear([inputs, *hidden][-1], outputs)
     return nn.Sequential(*layers, last if gain is None else orthogonal(last, gain))
+
+
+class OnFirstColumns(nn.Sequential):
+    """The layers of an `mlp`, which read as many columns as they have inputs and ignore any that follow."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x[:, : self[0].in_features])
 
 
 class RecurrentCore(nn.Module):

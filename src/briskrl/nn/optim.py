@@ -22,6 +22,8 @@ class Optimizer(nn.Module):
     are scaled down to it, unless it is 0.
     """
 
+    base_lr: float | None = None  # what an algorithm's schedule starts from, if that is not the setting `lr`
+
     def __init__(self, parameters: Parameters, max_grad_norm: float) -> None:
         super().__init__()
         self.max_grad_norm = max_grad_norm
@@ -79,12 +81,60 @@ def optimizer_keys(algo: Any) -> set[str]:
     return {key for name, x in parts if isinstance(x, Optimizer) for key in x.state_dict(prefix=f"{name}.")}
 
 
+class Joint(Optimizer):
+    """Optimisers with learning rates of their own, which share one backward pass and one limit of its norm."""
+
+    parts: Any
+
+    def __init__(self, *parts: Optimizer) -> None:
+        super().__init__(partial(_given_to, parts), parts[0].max_grad_norm)
+        self.parts, self.left_alone = nn.ModuleList(parts), parts[0].left_alone
+
+    def set_lr(self, lr: float) -> None:
+        """Does nothing, since each of `parts` has its own."""
+
+    def follow_parameters(self) -> None:
+        for part in self.parts:
+            part.follow_parameters()
+        known = [weight for part in self.parts for weight in part._known]
+        if list(map(id, known)) != list(map(id, self._known)):
+            self._known = known
+
+    def _step(self, gradients: dict[int, Tensor]) -> None:
+        excess, start = self._excess(torch.cat([gradient.flatten() for gradient in gradients.values()])), 0
+        for part in self.parts:
+            own = {i - start: x for i, x in gradients.items() if 0 <= i - start < len(part._known)}
+            if own:
+                part._step(own if excess is None else {i: x / excess for i, x in own.items()})
+            start += len(part._known)
+
+
+def _given_to(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [weight for optimizer in optimizers for weight in optimizer.given()]
+
+
 class TorchOptimizer(Optimizer):
     """`make(parameters, lr=lr)`, where `make` may also be the name of a class in `torch.optim`."""
 
-    def __init__(self, make: Any, parameters: Parameters, lr: float, *, max_grad_norm: float = 0.0) -> None:
+    def __init__(
+        self,
+        make: Any,
+        parameters: Parameters,
+        lr: float,
+        *,
+        max_grad_norm: float = 0.0,
+        weight_decay: float | None = None,
+    ) -> None:
         super().__init__(parameters, max_grad_norm)
         self.make = _in_torch_optim(make) if isinstance(make, str) else make
+        if weight_decay is not None and callable(self.make):
+            try:
+                inspect.signature(self.make).bind_partial(weight_decay=weight_decay)
+            except TypeError:
+                raise ValueError(
+                    f"The optimizer {make!r} takes no argument weight_decay. Give it one, or leave the setting out."
+                ) from None
+            self.make = partial(self.make, weight_decay=weight_decay)
         self._first_lr = self._lr = lr
         self.optimizer: Any = None
         self.follow_parameters()
@@ -147,7 +197,10 @@ def _in_torch_optim(name: str) -> Any:
 
 
 class Adam(Optimizer):
-    """What `torch.optim.Adam` does, with its state in a few flat tensors and with no synchronisation."""
+    """What `torch.optim.Adam` does, with its state in a few flat tensors and with no synchronisation.
+
+    With `weight_decay` it does what `torch.optim.AdamW` does.
+    """
 
     lr: Tensor
     sizes: Tensor  # of each parameter's part of `mean` and `square`; 0 for one that has always been frozen
@@ -156,10 +209,16 @@ class Adam(Optimizer):
     square: Tensor
 
     def __init__(
-        self, parameters: Parameters, lr: float, *, eps: float = 1e-8, max_grad_norm: float = 0.0
+        self,
+        parameters: Parameters,
+        lr: float,
+        *,
+        eps: float = 1e-8,
+        max_grad_norm: float = 0.0,
+        weight_decay: float | None = None,
     ) -> None:
         super().__init__(parameters, max_grad_norm)
-        self.eps = eps
+        self.eps, self.weight_decay = eps, weight_decay
         self._sizes: list[int] = []
         zero = self._listed()[0].new_zeros((), dtype=torch.float32)
         # A tensor, so that a compiled step follows a schedule at no cost.
@@ -176,6 +235,10 @@ class Adam(Optimizer):
         flat = torch.cat(list(map(_flat, gradients.values(), weights)))
         if flat.dtype != torch.float32 or self.mean.dtype != torch.float32:
             raise _not_float32(flat.dtype if flat.dtype != torch.float32 else self.mean.dtype)
+        if self.weight_decay:
+            kept = 1 - self.lr * self.weight_decay
+            for weight in weights:
+                weight.mul_(kept)
         state = self.mean.split(self._sizes), self.square.split(self._sizes), self.count.unbind()
         kernels.adam(
             [_in_memory_order(weight, weight).view(-1) for weight in weights],

@@ -68,13 +68,14 @@ class QLayers(nn.Module):
         dueling: bool = False,
         noisy: bool = False,
         support: Tensor | None = None,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         self.atoms = 1 if support is None else len(support)
         self.register_buffer("support", support, persistent=False)
         self.streams, self.noise_size = nn.ModuleList(), 0
         for name, size in ({"advantage": actions, "value": 1} if dueling else {"q": actions}).items():
-            stream = trunk.branch(name, size * self.atoms, hidden, activation)
+            stream = trunk.branch(name, size * self.atoms, hidden, activation, layer_norm=layer_norm)
             if noisy:
                 stream = NoisyLayers(stream, self.noise_size)
                 self.noise_size = stream.end

@@ -1,7 +1,7 @@
 """Raw observations to features: the start of every network, and the home of the `network=` contract."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from briskrl import devices, specs, tree
 from briskrl.nn.encoders import encoder
 from briskrl.nn.layers import EvalMode, RecurrentCore, mlp
 from briskrl.nn.normalizers import ObsNormalizer
+from briskrl.spaces import without_keys
 from briskrl.tree import Tree
 
 Network: TypeAlias = Callable[[Any, Any], nn.Module]
@@ -25,7 +26,7 @@ class Trunk(nn.Module):
 
     `network(obs_space, action_space)` gives a module that takes a batch of observations. One that returns
     `[batch, features]` is an encoder, and `branch` adds layers to it. One that returns a dict is a whole
-    network, and `branch` picks from it.
+    network, and `branch` picks from it. The keys `ignored` of a Dict are left out of the space and the observations.
     """
 
     def __init__(
@@ -37,8 +38,10 @@ class Trunk(nn.Module):
         normalize: bool = False,
         recurrent: str | None = None,
         recurrent_size: int = 64,
+        ignored: Collection[Any] = (),
     ) -> None:
         super().__init__()
+        self.ignored, obs_space = ignored, without_keys(obs_space, ignored)
         for leaf in tree.leaves(specs.of(obs_space)):
             if leaf.dtype.type is np.longdouble:
                 raise ValueError(
@@ -63,11 +66,18 @@ class Trunk(nn.Module):
         return (features, None) if self.core is None else self.core(features, state, first)
 
     def branch(
-        self, name: str, size: int, hidden: Sequence[int], activation: str, gain: float | None = None
+        self,
+        name: str,
+        size: int,
+        hidden: Sequence[int],
+        activation: str,
+        gain: float | None = None,
+        *,
+        layer_norm: bool = False,
     ) -> nn.Module:
         """A module from this trunk's features to the output called `name`, `[batch, size]`."""
         if self.shapes is None:
-            return mlp(self.size, hidden, size, activation, gain)
+            return mlp(self.size, hidden, size, activation, gain, layer_norm=layer_norm)
         shape = self.shapes.get(name)
         if shape != (_PROBE_ROWS, size) and (size, shape) != (1, (_PROBE_ROWS,)):
             found = "has no such key" if shape is None else f"gave {list(shape)} for a batch of {_PROBE_ROWS}"
@@ -100,6 +110,11 @@ class Trunk(nn.Module):
                 'or a dict of outputs such as {"policy": ..., "value": ...}.'
             )
         return output
+
+
+def with_critic_features(features: Any, critic_trunk: Trunk | None, obs: Tree) -> Any:
+    """The actor's `features`, followed by those of the keys that only the critics see, if there are any."""
+    return features if critic_trunk is None else torch.cat([features, critic_trunk(obs)[0]], 1)
 
 
 class Pick(nn.Module):

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from briskrl.algos.fields import convert, describe
+from briskrl.algos.fields import Schedule, convert, describe
 from briskrl.algos.settings import own_fields
 from briskrl.errors import unknown
 
@@ -125,19 +125,29 @@ def load_algo(algo: Any) -> str | type:
     return load_object(algo) if ":" in str(algo) else algo
 
 
-def names_code(optimizer: Any, settings_class: Any) -> bool:
-    """Whether this value of `optimizer` is text to import. A user's own field of that name never is."""
-    return isinstance(optimizer, str) and ":" in optimizer and "optimizer" not in own_fields(settings_class)
+def code_settings(settings_class: Any) -> list[str]:
+    """The settings that may be functions, or name them. A user's own field called `optimizer` is none."""
+    schedules = [name for name, kind in typing.get_type_hints(settings_class).items() if kind == Schedule]
+    return ["optimizer"] * ("optimizer" not in own_fields(settings_class)) + schedules
 
 
-def load_optimizer(optimizer: Any, settings_class: Any) -> Any:
-    """The setting as the algorithm gets it. A class of `torch.optim` becomes its name, which a run can store."""
+def naming_code(values: Mapping[str, Any], settings_class: Any) -> list[str]:
+    """The settings among `values` that are text to import."""
+    return [
+        name for name in code_settings(settings_class) if isinstance(x := values.get(name), str) and ":" in x
+    ]
+
+
+def load_settings(values: Mapping[str, Any], settings_class: Any) -> dict[str, Any]:
+    """`values` as the algorithm gets them. A class of `torch.optim` becomes its name, which a run can store."""
     import torch
 
-    if names_code(optimizer, settings_class):
-        optimizer = load_object(optimizer)
-    is_torchs = isinstance(optimizer, type) and getattr(torch.optim, optimizer.__name__, None) is optimizer
-    return optimizer.__name__ if is_torchs and "optimizer" not in own_fields(settings_class) else optimizer
+    loaded = {**values, **{name: load_object(values[name]) for name in naming_code(values, settings_class)}}
+    if "optimizer" in code_settings(settings_class):
+        for name, cls in vars(torch.optim).items():
+            if isinstance(cls, type) and cls is loaded.get("optimizer"):
+                loaded["optimizer"] = name
+    return loaded
 
 
 def name_of(value: Any) -> str:

@@ -104,9 +104,9 @@ class Folder:
     def time_to_save(self) -> bool:
         return time.monotonic() >= self._next_s
 
-    def save(self, state: dict[str, Any]) -> None:
+    def save(self, state: dict[str, Any], keep: int) -> None:
         start = time.monotonic()
-        self.latest.write(state)
+        self.latest.write(state, keep)
         end = time.monotonic()
         self._next_s = end + max(_AUTO_APART_S, (end - start) / _AUTO_SHARE)
 
@@ -127,13 +127,14 @@ class Folder:
 
 
 class Checkpoints:
-    """A folder of checkpoints. It keeps the newest, and the sound one before it."""
+    """A folder of checkpoints."""
 
     def __init__(self, folder: Path, allow_pickle: bool = False) -> None:
         self.folder, self.allow_pickle = folder, allow_pickle
         self._sound: Path | None = None
 
-    def write(self, state: dict[str, Any]) -> None:
+    def write(self, state: dict[str, Any], keep: int = 2) -> None:
+        """Leaves `keep` checkpoints at most: this one, the sound one before it, and those before that."""
         older = self._newest_first()
         # Numbered, because steps go back when a run resumes from before a damaged checkpoint.
         path = self.folder / f"{_number(older[0]) + 1 if older else 1:06}-steps-{state['steps']}"
@@ -148,15 +149,20 @@ class Checkpoints:
                 sync_folder(self.folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        for old in older:
-            if old != self._sound:
-                _delete(old)
+        sound = older.index(self._sound) if self._sound in older else len(older)
+        for old in older[:sound] + older[sound + keep - 1 :]:
+            _delete(old)
         self._sound = path
 
-    def read(self, keys: Iterable[str] | None = None) -> dict[str, Any] | None:
-        """The newest sound state, or those `keys` of it. None if there is no checkpoint yet."""
-        faults = []
-        for path in self._newest_first():
+    def read(self, keys: Iterable[str] | None = None, steps: int | None = None) -> dict[str, Any] | None:
+        """The newest sound state, or that at `steps`, or those `keys` of it. None if there is no checkpoint yet."""
+        faults, kept = [], {path: int(path.name.rpartition("-")[2]) for path in self._newest_first()}
+        if steps is not None and steps not in kept.values():
+            raise FileNotFoundError(
+                f"{self.folder} has no checkpoint at step {steps!r}. Choose from {sorted(kept.values())}, or train "
+                "with a higher keep_checkpoints."
+            )
+        for path in (path for path in kept if steps in (None, kept[path])):
             try:
                 state = _read(path, keys, self.allow_pickle)
             except jsonable.Refused as error:
@@ -169,7 +175,9 @@ class Checkpoints:
             self._sound = path
             return state
         if faults:
-            raise ValueError(f"{' '.join(faults)} No other is left: restore one from a copy, or train again.")
+            remedy = "No other is left: restore one from a copy, or train again."
+            remedy = remedy if steps is None else "Choose another."
+            raise ValueError(f"{' '.join(faults)} {remedy}")
         return None
 
     def _newest_first(self) -> list[Path]:

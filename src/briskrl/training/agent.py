@@ -17,10 +17,11 @@ from briskrl import devices, specs, tree
 from briskrl import wrappers as built_in
 from briskrl.collect.policy import Policy
 from briskrl.envs.sources import Wrapper, wrapper_list
+from briskrl.nn import Trunk
 from briskrl.nn.optim import optimizer_keys
 from briskrl.runs import agent_file
 from briskrl.runs.record import Record
-from briskrl.spaces import bounds, observes_mask
+from briskrl.spaces import bounds, observes_mask, without_keys
 from briskrl.tree import Tree
 
 _MOST_ROWS = 1024  # in one pass of `act_batch`
@@ -30,7 +31,8 @@ class Agent:
     """Takes observations as the wrapped environment gives them. Normalisation is inside.
 
     `steps` counts the environment steps that it was trained on, and `updates` the calls of the algorithm's
-    `update`. `atari` says that it was trained behind the standard Atari preprocessing.
+    `update`. `atari` says that it was trained behind the standard Atari preprocessing. `critic_keys` are the keys of
+    `observation_space` that it does not need.
     """
 
     # The algorithm that `policy` is part of, and what is needed to build that again. One made by hand has neither.
@@ -50,7 +52,9 @@ class Agent:
         self.policy, self.atari = policy, atari
         self.observation_space, self.action_space = observation_space, action_space
         self.steps = self.updates = 0
-        self._leaves = specs.of(observation_space)
+        trunk = getattr(getattr(policy, "module", None), "trunk", None)
+        self.critic_keys = tuple(trunk.ignored) if isinstance(trunk, Trunk) else ()
+        self._leaves = specs.of(without_keys(observation_space, self.critic_keys))
         self._rng = np.random.default_rng(seed)
 
     def act(self, obs: Tree, deterministic: bool = True) -> Tree:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from briskrl.envs.sources import Wrapper, exists
 from briskrl.errors import count
 from briskrl.nn import seeded
 from briskrl.runs.metrics import SUCCESS_KEYS, success_rate, successes
+from briskrl.spaces import without_keys
 from briskrl.training.agent import Agent
 from briskrl.training.compatibility import check_can_play
 
@@ -121,7 +123,8 @@ def _evaluation_collector(agent: Any, env: Any, copies: int, **options: Any) -> 
         options |= {"steps": _STEPS, "copy": False, "info_keys": SUCCESS_KEYS}
         collector = on_failure.enter_context(Collector(env, agent.policy if is_agent else agent, **options))
         if is_agent:
-            check_can_play(*((x.observation_space, x.action_space) for x in (agent, collector)))
+            seen = partial(without_keys, keys=agent.critic_keys)
+            check_can_play(*((seen(x.observation_space), x.action_space) for x in (agent, collector)))
         on_failure.pop_all()
     collector.deterministic = True
     return collector

@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 
 from briskrl import machine, specs, tree
+from briskrl.algos.settings import builtin_value
 
 _FLOAT_BYTES = 4
 _COPIES_OF_A_WEIGHT = 3  # the weight, its gradient, and at least one number of the optimiser's state
@@ -26,19 +27,27 @@ def check_memory(settings: Any, obs_space: spaces.Space[Any], action_space: spac
     on_cpu = settings.device == "cpu" or not torch.cuda.is_available()
     networks, hidden = _get(settings, "critics", 1), _get(settings, "hidden", ())
     memory = settings.recurrent_size if settings.recurrent else 0
-    weights = networks * sum(inputs * outputs for inputs, outputs in pairwise(hidden))
+    critic_hidden = builtin_value(settings, "critic_hidden")
+    widths, named = hidden if critic_hidden is None else critic_hidden, f"hidden={hidden}"
+    weights = networks * _weights(widths)
+    if critic_hidden is not None:
+        weights, named = weights + _weights(hidden), f"{named} and critic_hidden={critic_hidden}"
     machine.check_memory(
-        f"A network with hidden={hidden}" + f" and recurrent_size={memory:,}" * bool(memory),
+        f"A network with {named}" + f" and recurrent_size={memory:,}" * bool(memory),
         (weights + 3 * memory**2) * _FLOAT_BYTES * (_COPIES_OF_A_WEIGHT if on_cpu else 1),
         "Choose narrower layers.",
     )
     if settings.learns_from != "rollouts":
         # The backward pass keeps each layer's outputs.
-        outputs = networks * sum(hidden) * (1 + 3 * _get(settings, "penalty_actions", 0))
+        outputs = networks * sum(widths) * (1 + 3 * _get(settings, "penalty_actions", 0))
         length = settings.sequence_length if settings.recurrent else 1
         kept_bytes = outputs * _FLOAT_BYTES if on_cpu else 0
         what = f" with sequence_length={length:,}" * bool(settings.recurrent)
         _check(settings, "batch_size", length * (2 * obs_bytes + action_bytes + kept_bytes), what)
+
+
+def _weights(widths: tuple[int, ...]) -> int:
+    return sum(inputs * outputs for inputs, outputs in pairwise(widths))
 
 
 def _get(settings: Any, name: str, default: Any) -> Any:

@@ -47,8 +47,8 @@ def _update(algo: algos.Algo, data: Any) -> Mapping[str, Any]:
 class Run:
     """An algorithm, its environments and its counters. `options` are settings and `COLLECTOR_OPTIONS`.
 
-    A callback may use `envs`, `agent`, `settings`, `metrics`, `stop()`, `evaluation` (this round's, or None) and
-    `user_state`, a dict that is saved with each checkpoint.
+    A callback may use `envs`, `agent`, `algo`, `settings`, `metrics`, `stop()`, `evaluation` (this round's, or
+    None) and `user_state`, a dict that is saved with each checkpoint.
     """
 
     def __init__(self, algo: str | type, env: Any, *, network: Network | None = None, **options: Any) -> None:

@@ -15,9 +15,10 @@ import numpy as np
 import torch
 
 from briskrl import algos, rules, tree
+from briskrl.algos.settings import builtin_value
 from briskrl.envs.sources import exists, wrapper_list
 from briskrl.runs import agent_file, metrics
-from briskrl.runs.arguments import load_algo, load_object, load_optimizer
+from briskrl.runs.arguments import load_algo, load_object, load_settings
 from briskrl.runs.env_state import EnvState, log_actions
 from briskrl.runs.folder import Folder
 from briskrl.runs.interruptions import deferred_signals, shelter
@@ -42,12 +43,15 @@ class Session:
     def __init__(self, stack: ExitStack, arguments: dict[str, Any], stored: bool) -> None:
         self._stack, options = stack, dict(arguments)
         algo, env = load_algo(options.pop("algo")), options.pop("env")
-        if "optimizer" in options:
-            options["optimizer"] = load_optimizer(options["optimizer"], algos.settings_class(algo))
+        options = load_settings(options, algos.settings_class(algo))
         eval_env, wrappers = options.pop("eval_env", None), options.pop("wrappers", ())
-        network, self._callback = (load_object(options.pop(name, None)) for name in ("network", "callback"))
-        if self._callback is not None and not callable(self._callback):
-            raise TypeError(f"callback must be a function that takes the run, not {self._callback!r}.")
+        network, callback = (load_object(options.pop(name, None)) for name in ("network", "callback"))
+        callbacks = callback if type(callback) in (list, tuple) else [callback] * (callback is not None)
+        self._callbacks = list(map(load_object, callbacks))
+        if not all(map(callable, self._callbacks)):
+            raise TypeError(
+                f"callback must be a function that takes the run, or a list of them, not {callback!r}."
+            )
         wrappers = wrapper_list(map(load_object, wrappers) if type(wrappers) in (list, tuple) else wrappers)
         sheltered = [partial(shelter, os.getpid())] * stored
         # An instance is never stepped behind its owner's back, so its episodes are not rerun.
@@ -79,7 +83,7 @@ class Session:
 
     def save_again(self, folder: Folder) -> None:
         """For a state that changed as it was restored, before the record that would hide the reason is written."""
-        folder.save(self._state())
+        folder.save(self._state(), builtin_value(self.run.settings, "keep_checkpoints"))
 
     def finish(self, progress: bool) -> None:
         with self._display(progress) as refresh:
@@ -153,8 +157,8 @@ class Session:
 
     def _close_round(self) -> None:
         run = self.run
-        if self._callback:
-            self._callback(run)
+        for callback in self._callbacks:
+            callback(run)
         run.assigned.end_round()
         if self._kept and run.user_state.keys() != self._user_keys:  # The next checkpoint may be hours away.
             self._kept[0].check_storable("The run's user_state", run.user_state)
@@ -194,7 +198,7 @@ class Session:
         folder, writer = self._kept
         if self._saved != (run.agent.steps, self._open):
             writer.sync()
-            folder.save(self._state())
+            folder.save(self._state(), builtin_value(self.run.settings, "keep_checkpoints"))
             self._saved = run.agent.steps, self._open
         if announce:
             print(f"Saved at step {run.agent.steps:,}. The run to resume is {folder.path}", file=sys.stderr)

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -14,13 +14,13 @@ from torch import nn
 
 from briskrl import algos, jsonable, rules
 from briskrl.algos.fields import meanings
-from briskrl.algos.settings import CHANGEABLE, own_fields, scheduled
+from briskrl.algos.settings import CHANGEABLE, builtin_names, own_fields, scheduled
 from briskrl.errors import EnvError, unknown
 from briskrl.nn.optim import TorchOptimizer, optimizer_keys
 from briskrl.nn.randomness import seeded
 from briskrl.nn.trunk import Network, Trunk
 from briskrl.runs import agent_file, metrics
-from briskrl.runs.arguments import CODE, load_algo, load_object, load_optimizer, names_code
+from briskrl.runs.arguments import CODE, code_settings, load_algo, load_object, load_settings, naming_code
 from briskrl.runs.folder import AGENT_KEYS, BEST, LATEST, Checkpoints, Folder, refuse_existing
 from briskrl.runs.record import Record, decode_space
 from briskrl.training.agent import Agent
@@ -30,6 +30,7 @@ from briskrl.training.session import Session
 
 RunDir: TypeAlias = str | os.PathLike[str]
 Callback: TypeAlias = Callable[[Run], Any]
+Callbacks: TypeAlias = Callback | str | Sequence[Callback | str]
 
 
 def train(
@@ -41,7 +42,7 @@ def train(
     run_dir: RunDir | None = None,
     network: Network | str | None = None,
     eval_env: Any = None,
-    callback: Callback | str | None = None,
+    callback: Callbacks | None = None,
     device: str = "auto",
     progress: bool = True,
     **settings: Any,
@@ -53,7 +54,7 @@ def train(
     defaults for its spaces. `env_kwargs`, `wrappers`, `timeout_s` and `restarts` go to the collector.
 
     With `run_dir`, settings, metrics and checkpoints are kept there, and `allow_pickle=True` lets a checkpoint
-    hold objects that JSON cannot. `callback(run)` is called after each round.
+    hold objects that JSON cannot. `callback(run)` is called after each round, as is each of a list of them.
     """
     code = {"network": network, "eval_env": eval_env, "callback": callback}
     with _started(algo, env, run_dir, steps=steps, seed=seed, device=device, **code, **settings) as session:
@@ -99,7 +100,7 @@ def resume(
     steps: int | None = None,
     env: Any = None,
     network: Network | str | None = None,
-    callback: Callback | str | None = None,
+    callback: Callbacks | None = None,
     *,
     progress: bool = True,
     allow_pickle: bool = False,
@@ -108,8 +109,8 @@ def resume(
     """Goes on from the latest checkpoint, to the run's total of steps or to a new one.
 
     Pass again whatever was your own code or object: `env`, `network`, `callback`, and among `options`, `algo`,
-    `eval_env`, `wrappers`, `optimizer` or `dataset`. `options` may also change the settings that do not shape
-    learning, such as `device`, `workers` and `eval_every_steps`.
+    `eval_env`, `wrappers`, `optimizer`, a schedule or `dataset`. `options` may also change the settings that
+    do not shape learning, such as `device`, `workers` and `eval_every_steps`.
 
     The schedules of `lr` and `clip` follow the steps over the new total, so a higher one raises them again.
     Exploration never rises. On another environment, the best checkpoint is chosen anew.
@@ -163,7 +164,8 @@ def _restore(
     if outdated:
         session.save_again(folder)
     for name in ("lr", "clip") if progress and total != settings.steps else ():
-        if (schedule := getattr(settings, f"{name}_schedule", None)) in ("linear", "cosine"):
+        schedule: Any = getattr(settings, key := f"{name}_schedule", None)
+        if schedule in ("linear", "cosine") or (callable(schedule) and key in code_settings(type(settings))):
             old, new = (
                 scheduled(schedule, steps / end, getattr(settings, name)) for end in (total, settings.steps)
             )
@@ -200,12 +202,14 @@ def _arguments(record: Record, given: dict[str, Any]) -> dict[str, Any]:
     arguments = record.recall([*record.arguments, *record.own.keys() - {"callback"}], given)
     settings_class: Any = algos.settings_class(load_algo(arguments["algo"]))
     defaults = {field.name: field for field in fields(settings_class)}
-    # A user's own field called `jit` means something else, and may shape learning.
-    changeable = [name for name in CHANGEABLE if name != "jit" or name not in own_fields(settings_class)]
+    changeable = builtin_names(settings_class, CHANGEABLE)  # A user's own field may shape learning.
     allowed = {*CODE, *COLLECTOR_OPTIONS, *changeable, *record.own}
-    if names_code(stored := record.arguments.get("optimizer"), settings_class):
-        raise ValueError(f"run.json names code as its optimizer, {stored!r}. Restore it from a copy.")
-    if str(load_optimizer(given.get("optimizer"), settings_class)).lower() == str(stored).lower():
+    for name in naming_code(record.arguments, settings_class):
+        raise ValueError(
+            f"run.json names code as its {name}, {record.arguments[name]!r}. Restore it from a copy."
+        )
+    optimizers = load_settings(given, settings_class).get("optimizer"), record.arguments.get("optimizer")
+    if len({str(optimizer).lower() for optimizer in optimizers}) == 1:
         allowed.add("optimizer")
     for name in given.keys() - allowed:
         if name not in defaults:
@@ -222,26 +226,28 @@ def load(
     *,
     algo: type | str | None = None,
     best: bool = False,
+    checkpoint: int | None = None,
     device: str = "auto",
     spaces: tuple[Any, Any] | None = None,
     allow_pickle: bool = False,
 ) -> Agent:
     """The agent of the latest checkpoint, or with `best` that of the best evaluation. It needs no environment.
 
+    `checkpoint` chooses an earlier checkpoint that is still kept, by its steps.
     `run_dir` may also be a file that `Agent.save` wrote. Pass `network` and `algo` again if they were your own, and
     `spaces` if one was of a class of your own.
     """
     path = Path(run_dir).expanduser()
     state: Any = None
     if agent_file.is_named_by(path):
-        if best:
+        if best or checkpoint is not None:
             raise ValueError(f"{path} holds one agent. To choose a checkpoint, give the run's folder.")
         record, state = agent_file.read(path)
     else:
         record = Record.read(path)
     code = record.recall(["algo", "network"], {"algo": algo, "network": network})
     if not (from_file := state is not None):
-        state = Checkpoints(path / (BEST if best else LATEST), allow_pickle).read(AGENT_KEYS)
+        state = Checkpoints(path / (BEST if best else LATEST), allow_pickle).read(AGENT_KEYS, checkpoint)
     if state is None:
         cause = "best checkpoint, since it was never evaluated" if best else "checkpoint yet. Resume it first"
         raise FileNotFoundError(f"The run {path} has no {cause}.")
