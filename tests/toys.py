@@ -83,6 +83,46 @@ class Cue(gym.Env):
         return obs, float(over and action == self.cue), over, False, {}
 
 
+class Bits(gym.Env):
+    """Each action flips one bit. A step costs 1 unless it reaches the goal, and there are as many steps as bits."""
+
+    def __init__(self, bits=12):
+        keys = "observation", "achieved_goal", "desired_goal"
+        self.observation_space = gym.spaces.Dict({key: gym.spaces.MultiBinary(bits) for key in keys})
+        self.action_space, self.bits = gym.spaces.Discrete(bits), bits
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1)
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        (self.state, self.goal), self.t = self.np_random.integers(2, size=(2, self.bits), dtype=np.int8), 0
+        return self.reset() if (self.state == self.goal).all() else (self.observe(), {})
+
+    def step(self, action):
+        self.state[action] ^= 1
+        self.t += 1
+        reached = bool(self.compute_terminated(self.state, self.goal, {}))
+        reward = self.compute_reward(self.state, self.goal, {})
+        return self.observe(), reward, reached, self.t == self.bits, {"is_success": reached}
+
+    def observe(self):
+        return {
+            "observation": self.state.copy(),
+            "achieved_goal": self.state.copy(),
+            "desired_goal": self.goal,
+        }
+
+    def state_dict(self):
+        return {"state": self.state, "goal": self.goal, "t": self.t}
+
+    def load_state_dict(self, state):
+        vars(self).update(copy.deepcopy(state))
+
+
 class Anything(gym.Env):
     """Random observations, and an error for any action outside its space."""
 

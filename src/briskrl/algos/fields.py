@@ -18,6 +18,7 @@ _BOOLEANS = {"true": True, "false": False}
 ADDED_LATER = (
     *("jit", "optimizer", "weight_decay", "layer_norm", "target_kl", "keep_checkpoints"),
     *("critic_keys", "critic_hidden", "critic_lr"),
+    *("hindsight", "hindsight_share", "dataset_share", "noise_correlation"),
 )
 _MOST_ITEMS = 4096
 
@@ -54,6 +55,9 @@ _OTHER_NAMES = {
     "epsilon_share": "exploration_fraction",
     "target_noise": "target_policy_noise policy_noise",
     "noise": "action_noise exploration_noise",
+    "noise_correlation": "use_sde sde_sample_freq",
+    "hindsight": "her replay_buffer_class goal_selection_strategy",
+    "hindsight_share": "n_sampled_goal her_ratio",
     "eval_every_steps": "eval_freq",
     "eval_episodes": "n_eval_episodes",
 }

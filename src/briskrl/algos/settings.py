@@ -31,7 +31,9 @@ FIXED = (
     *("optimizer", "weight_decay", "layer_norm", "critics", "critic_keys", "critic_hidden", "critic_lr"),
     *("alpha", "learn_alpha", "batch_size", "n_step", "frame_stack", "buffer_size", "warmup_steps"),
     *("update_every_steps", "updates_per_round", "prioritized", "priority_alpha", "priority_beta"),
+    *("hindsight", "hindsight_share", "dataset_share", "noise_correlation"),
 )
+_CORRELATION = "correlation of each step's exploration noise with that of the step before"
 
 
 def scheduled(schedule: Schedule, progress: float, start: float, end: float = 0.0) -> float:
@@ -228,6 +230,13 @@ class BatchSettings(Settings):
     tau: float = setting(0.005, "share of the way that a target network moves when it is updated", most=1)
     frame_stack: int = setting(1, "frames on the first axis of an observation; each is then stored once")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        offline = isinstance(self, OfflineSettings)
+        dataset = vars(self)["dataset"] if offline else builtin_value(self, "dataset")
+        if isinstance(dataset, os.PathLike):
+            object.__setattr__(self, "dataset", os.fspath(dataset))
+
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(BatchSettings):
@@ -242,6 +251,12 @@ class OffPolicySettings(BatchSettings):
     prioritized: bool = setting(False, "draw transitions by the size of their last error")
     priority_alpha: float = setting(0.6, "exponent of those priorities", most=10)
     priority_beta: float = setting(0.4, "exponent of the importance weights, which rises to 1", most=1)
+    hindsight: bool = setting(
+        False, "also learn as if the goal had been one that the episode went on to achieve"
+    )
+    hindsight_share: float = setting(0.8, "share of each batch that gets such a goal", most=1)
+    dataset: Any | None = setting(None, "demonstrations: a Minari id, a saved ReplayBuffer, or a D4RL file")
+    dataset_share: float = setting(0.5, "share of each batch that is drawn from them", most=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -291,6 +306,7 @@ class TD3Settings(CriticSettings, OffPolicySettings):
     actor_every_updates: int = setting(2, "updates between those of the actor and the target networks")
     noise: float = setting(0.1, "deviation of the exploration noise, for actions from -1 to 1")
     noise_schedule: Schedule = setting("constant", "how that noise falls to 0 over the run")
+    noise_correlation: float = setting(0.0, _CORRELATION, most=1)
     target_noise: float = setting(0.2, "deviation of the noise on a target's action")
     target_noise_clip: float = setting(0.5, "limit of that noise")
 
@@ -316,6 +332,7 @@ class SoftSettings(CriticSettings, BatchSettings):
 class SACSettings(SoftSettings, OffPolicySettings):
     target_critics: int = setting(2, "critics, drawn at random, of which a target takes the lowest")
     actor_every_updates: int = setting(1, "updates between those of the actor")
+    noise_correlation: float = setting(0.0, _CORRELATION, most=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -352,11 +369,6 @@ class OfflineSettings(BatchSettings):
         1.0, "multiplies rewards; critics fit best where returns are about 10 or less"
     )
     dataset: Any = setting(None, "a Minari id, a saved ReplayBuffer, or a D4RL-style .npz or HDF5 file")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if isinstance(self.dataset, os.PathLike):
-            object.__setattr__(self, "dataset", os.fspath(self.dataset))
 
 
 @dataclass(frozen=True, kw_only=True)

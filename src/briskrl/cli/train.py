@@ -60,7 +60,7 @@ def run_resume(argv: Sequence[str]) -> None:
     )
     parser.add_run()
     parser.add_argument("--quiet", action="store_true", help="show no progress")
-    parser.add_argument("--dataset", metavar="X", help="an offline run's dataset, if it has moved")
+    parser.add_argument("--dataset", metavar="X", help="the run's dataset, if it has moved")
     parser.add_code(*CODE, "optimizer", *SCHEDULES)
     _add_settings(
         parser,

@@ -15,8 +15,10 @@ from briskrl.envs import infos
 from briskrl.errors import count, unknown
 from briskrl.replay import archive
 from briskrl.replay.batch import Batch, Prefetcher, deliver, resolve, stage
+from briskrl.replay.hindsight import Hindsight
 from briskrl.replay.links import NONE, SLOT
-from briskrl.replay.samplers import SAMPLERS, Prioritized, Sampler, WithoutReplacement, draw_windows
+from briskrl.replay.mixing import mix, spread
+from briskrl.replay.samplers import SAMPLERS, Prioritized, Sampler, Uniform, WithoutReplacement, draw_windows
 from briskrl.replay.storage import Storage
 from briskrl.replay.transitions import Prepared, Transitions, layout_of
 from briskrl.tree import Tree
@@ -75,6 +77,7 @@ class ReplayBuffer:
         self._prefetcher = Prefetcher()
         self._lock = threading.Lock()
         self._contents: tuple[Transitions, Sampler] | None = None  # Laid out by the first rollout.
+        self._hindsight: Hindsight | None = None
 
     @property
     def capacity(self) -> int:
@@ -124,17 +127,38 @@ class ReplayBuffer:
         self._contents = contents
 
     def sample(
-        self, batch_size: int, device: Any = None, sequence: int | None = None, *, pad: bool = False
+        self,
+        batch_size: int,
+        device: Any = None,
+        sequence: int | None = None,
+        *,
+        pad: bool = False,
+        hindsight: Any = None,
+        hindsight_share: float = 0.8,
+        dataset: "ReplayBuffer | None" = None,
+        dataset_share: float = 0.5,
     ) -> Batch:
         """A batch of NumPy arrays, or of tensors on `device`. It is the caller's to keep.
 
         With `sequence=L`, leaves are `[L, batch_size, ...]`: consecutive steps of one episode in each column.
         Episodes with fewer than L steps stored are passed over. With `pad=True` they are drawn too, and their
         last step repeats to the end of the column, with a `weight` of 0 and an `index` of -1.
+
+        `hindsight` is an environment with `compute_reward`. `hindsight_share` of the rows then get a goal that their
+        episode went on to achieve. With `dataset`, `dataset_share` of the rows come from that buffer, uniformly.
         """
         length = None if sequence is None else count("sequence", sequence, 1, _MOST_ROWS)
         request = count("batch_size", batch_size, 1, _MOST_ROWS), length, bool(pad)
         device = resolve(device)
+        if hindsight is not None or dataset is not None:
+            if length is not None or self._settings["prefetch"]:
+                other = "prefetch" if length is None else "sequence"
+                raise ValueError(
+                    f"{other} cannot be used with hindsight or a dataset. Leave one of them out."
+                )
+            goals = hindsight, _number("hindsight_share", hindsight_share, 1)
+            fields = self._mixed(request[0], goals, dataset, _number("dataset_share", dataset_share, 1))
+            return deliver(stage(fields, device), device)
         with self._lock:
             staged = self._prefetcher.take(request, device) or stage(
                 self._read(*self._draw(*request)), device
@@ -228,6 +252,33 @@ class ReplayBuffer:
             return drawn, drawn, weight
         # Ids rise along an episode, so the running maximum repeats the last step over the padding.
         return np.maximum.accumulate(index), index, np.where(index == NONE, 0, weight)
+
+    def _mixed(self, n: int, goals: tuple[Any, float], dataset: Any, share: float) -> dict[str, Tree]:
+        if not isinstance(dataset, ReplayBuffer | None):
+            raise TypeError(f"dataset must be a ReplayBuffer, not a {type(dataset).__name__}.")
+        if dataset is not None and not len(dataset):
+            raise ValueError("The dataset is an empty buffer. Add rollouts to it first.")
+        from_dataset = 0 if dataset is None else len(spread(n, share)[0])
+        how = self._rng, self._settings["n_step"], self._settings["gamma"], *goals
+        with self._lock:
+            ids, index, weight = self._draw(max(n - from_dataset, 1), None, False)
+            fields = self._relabelled(ids, *how) | {"index": index, "weight": weight}
+        if dataset is None:
+            return fields
+        # With this buffer's generator, so that its state is all there is to save.
+        with dataset._lock:
+            ids = Uniform(dataset._filled()[0].links, self._rng).draw(max(from_dataset, 1))
+            return mix(fields, dataset._relabelled(ids, *how), n, share)
+
+    def _relabelled(
+        self, ids: np.ndarray, rng: np.random.Generator, n_step: int, gamma: float, env: Any, share: float
+    ) -> dict[str, Tree]:
+        store = self._filled()[0]
+        if env is None or not len(rows := spread(len(ids), share)[0]):
+            return store.read(ids, n_step, gamma)
+        if self._hindsight is None or self._hindsight.env is not env:
+            self._hindsight = Hindsight(env, store)
+        return self._hindsight.read(ids, rows, rng.random(len(rows)), n_step, gamma)
 
     def _read(self, ids: np.ndarray, index: np.ndarray, weight: np.ndarray) -> dict[str, Tree]:
         fields = self._filled()[0].read(ids, self._settings["n_step"], self._settings["gamma"])

@@ -33,7 +33,7 @@ def load_dataset(dataset: Any, options: dict[str, Any], check: ColumnCheck) -> R
         return buffer
     if not isinstance(dataset, str):
         raise ValueError(
-            "An offline algorithm needs dataset=: a Minari id, a ReplayBuffer or the file that it saved, or a "
+            "Learning from stored steps needs dataset=: a Minari id, a ReplayBuffer or the file that it saved, or a "
             f"D4RL-style .npz or HDF5 file. It got {'nothing' if dataset is None else type(dataset).__name__}."
         )
     path = Path(dataset).expanduser()

@@ -89,15 +89,19 @@ class Transitions:
 
     def read(self, ids: np.ndarray, n_step: int, gamma: float) -> dict[str, Tree]:
         """The transitions that begin at `ids`, which may have any shape."""
-        first, last, reward, discount, terminated = self.links.follow(ids.ravel(), n_step, gamma)
+        return self.gather(self.links.follow(ids.ravel(), n_step, gamma), ids.shape)
+
+    def gather(self, followed: tuple[np.ndarray, ...], shape: tuple[int, ...]) -> dict[str, Tree]:
+        """The transitions that `Links.follow` found, as a batch of this shape."""
+        first, last, reward, discount, terminated = followed
         obs, next_obs = [], []
         for frames in self._obs_leaves:
-            pair = frames.read(first, last, ids.shape)
+            pair = frames.read(first, last, shape)
             obs.append(pair[0])
             next_obs.append(pair[1])
-        if ids.ndim > 1:
+        if len(shape) > 1:
             first, reward, discount, terminated = (
-                x.reshape(ids.shape) for x in (first, reward, discount, terminated)
+                x.reshape(shape) for x in (first, reward, discount, terminated)
             )
 
         def take(column: Column) -> np.ndarray:

@@ -7,17 +7,20 @@ of each environment in one `run.collect()`. Its `advance(run)` is one round, and
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 import numpy as np
 
 from briskrl import specs, tree
-from briskrl.algos.settings import scheduled
+from briskrl.algos.settings import OffPolicySettings, builtin_value, scheduled
 from briskrl.collect.rollout import Rollout
+from briskrl.envs.foreign import Foreign
 from briskrl.replay import Batch, ReplayBuffer
 from briskrl.replay.batch import split
 from briskrl.replay.dataset_checks import ColumnCheck
 from briskrl.replay.datasets import load_dataset
+from briskrl.replay.hindsight import check_goals, goal_functions
 from briskrl.spaces import observes_mask
 from briskrl.training.agent import Agent
 
@@ -71,6 +74,7 @@ def _buffer_options(settings: Any) -> dict[str, Any]:
         "n_step": settings.n_step,
         "gamma": settings.gamma,
         "frame_stack": settings.frame_stack,
+        "info_keys": None if builtin_value(settings, "hindsight") else (),  # `compute_reward` may read any
         "seed": rng,
     }
 
@@ -88,6 +92,40 @@ class Replay:
         self.buffer: ReplayBuffer | None = None  # The settings are final only once the spaces are known.
         self._ahead = 0  # how many batches are drawn at a time
         self._rounds: dict[bool, tuple[int, int]] = {}  # `_round`, by whether it may be long
+        self._mixing: dict[str, Any] = {}  # the arguments of `sample` for hindsight and a dataset
+        self._passed_on: dict[str, Any] = {}  # the values of `set_attr` that hindsight's environment has got
+
+    def load(self, settings: Any, envs: Any, stack: ExitStack) -> None:
+        """Readies `hindsight` and `dataset` for the collector `envs`. What this opens is closed with `stack`."""
+        hindsight, dataset = builtin_value(settings, "hindsight") or None, builtin_value(settings, "dataset")
+        shares = {name: builtin_value(settings, name) for name in ("hindsight_share", "dataset_share")}
+        for name, source in {"hindsight": hindsight, "dataset": dataset}.items():
+            if source is None and shares[f"{name}_share"] != getattr(OffPolicySettings, f"{name}_share"):
+                raise ValueError(f"{name}_share has no effect without {name}. Set that too, or leave it out.")
+        if hindsight is None and dataset is None:
+            return
+        if settings.recurrent:
+            name, data = ("hindsight", "another goal") if hindsight else ("dataset", "a dataset's steps")
+            raise ValueError(
+                f"{name} cannot be used with recurrent: a sequence starts from the memory that the policy had when "
+                f"it acted, and there is none for {data}. Leave one of them out."
+            )
+        if hindsight:
+            check_goals(tree.flatten(specs.of(envs.observation_space)))
+            hindsight = _goal_env(envs._source, stack)
+            goal_functions(hindsight)
+        if dataset is not None:
+            check = ColumnCheck(envs.observation_space, envs.action_space)
+            dataset = load_dataset(dataset, _buffer_options(settings), check)
+        self._mixing = {"hindsight": hindsight, "dataset": dataset, **shares}
+
+    def _pass_attributes_on(self, envs: Any) -> None:
+        """Gives hindsight's environment what `set_attr` gave the first of `envs`, since rewards may depend on it."""
+        if hasattr(goal_env := self._mixing["hindsight"], "set_wrapper_attr"):
+            for name, values in envs._source.attributes.items():
+                if name not in self._passed_on or self._passed_on[name] is not values[0]:
+                    goal_env.set_wrapper_attr(name, values[0])
+                    self._passed_on[name] = values[0]
 
     def advance(self, run: Loop) -> None:
         settings = run.settings
@@ -99,13 +137,15 @@ class Replay:
                     f"{settings.warmup_steps:,}. Raise steps, or lower warmup_steps.",
                     stacklevel=2,
                 )
+        if self._mixing:
+            self._pass_attributes_on(run.envs)
         buffer, agent = self.buffer, run.agent
         if settings.prioritized:
             buffer.beta = scheduled("linear", run.algo.progress, settings.priority_beta, 1.0)
         if (long := len(buffer) >= _LONG_ROUND_FROM) not in self._rounds:
             self._rounds[long] = _round(run, long)
         turns, self._ahead = self._rounds[long]
-        batches = _batches(run, buffer, self._ahead)
+        batches = _batches(run, buffer, self._ahead, self._mixing)
 
         every, per_round, warmup = (
             settings.update_every_steps,
@@ -128,7 +168,7 @@ class Replay:
         while turns:
             shared = self._shared_turns(run, turns) if len(buffer) else 1
             if shared > 1 and (count := earned(shared * rollout_steps) - agent.updates) > 0:
-                batches = _batches(run, buffer, count)
+                batches = _batches(run, buffer, count, self._mixing)
             buffer.add(self._collect(run, shared, learn))
             learn()
             turns = 0 if run.finished else turns - shared
@@ -189,13 +229,24 @@ def _round(run: Loop, may_be_long: bool) -> tuple[int, int]:
     return turns, 1
 
 
-def _batches(run: Loop, buffer: ReplayBuffer, count: int) -> Iterator[Batch]:
+def _batches(run: Loop, buffer: ReplayBuffer, count: int, mixing: dict[str, Any]) -> Iterator[Batch]:
     """Endless batches, drawn `count` at a time when the first of them is asked for."""
     settings = run.settings
     length = settings.sequence_length if settings.recurrent else None
     while True:
-        drawn = buffer.sample(count * settings.batch_size, run.device, length, pad=True)
+        drawn = buffer.sample(count * settings.batch_size, run.device, length, pad=True, **mixing)
+        drawn.info = {}  # Hindsight's may hold objects, which no compiled step takes.
         yield from split(drawn, count) if count > 1 else [drawn]
+
+
+def _goal_env(source: Any, stack: ExitStack) -> Any:
+    """An environment in this process, for its `compute_reward`. Workers cannot answer in the middle of a rollout."""
+    if isinstance(source, Foreign):
+        envs = source.envs.unwrapped
+        if not hasattr(envs, "env_fns") or hasattr(envs, "compute_reward"):
+            return envs
+        return envs.envs[0] if hasattr(envs, "envs") else stack.enter_context(envs.env_fns[0]())
+    return stack.enter_context(source.factories[0]())
 
 
 def _priority(algo: Any) -> Any:

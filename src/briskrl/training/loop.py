@@ -5,7 +5,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -26,13 +26,14 @@ from briskrl.compiler import Attempt, run_settings
 from briskrl.envs.sources import Wrapper, is_atari, wrapper_list
 from briskrl.errors import EnvError
 from briskrl.nn import ActorPolicy, Randomness
+from briskrl.nn.correlated import CorrelatedPolicy
 from briskrl.nn.trunk import Network, is_small
 from briskrl.runs.metrics import OWN, SUCCESS_KEYS, Assigned, InfoMeans, apart, success_rate, successes
 from briskrl.spaces import observes_mask
 from briskrl.training import limits, presets
 from briskrl.training.agent import Agent, observe_mask
 from briskrl.training.evaluation import Evaluation, can_copy, can_wrap
-from briskrl.training.feeds import FEEDS, Dataset
+from briskrl.training.feeds import FEEDS, Dataset, Replay
 from briskrl.training.magnitudes import Magnitudes, starts_large
 
 COLLECTOR_OPTIONS = ("env_kwargs", "wrappers", "timeout_s", "restarts")
@@ -65,11 +66,12 @@ class Run:
         # Spread out, so that neither the next seed's run nor an evaluation shares an environment's seed.
         env_seed, *torch_seeds = (np.random.SeedSequence(settings.seed).generate_state(3) >> 2).tolist()
         self.feed = FEEDS[settings.learns_from](settings)
+        self._opened = ExitStack()
         self.envs = _training_collector(
             env,
             seed=env_seed,
             copy=False,
-            info_keys=settings.info_keys,
+            info_keys=None if builtin_value(settings, "hindsight") else settings.info_keys,
             **_collector_options(settings, self.feed.rollout_steps),
             **collecting,
         )
@@ -90,6 +92,8 @@ class Run:
                 self.algo: algos.Algo = algos.algorithm_class(algo)(*spaces, self.settings, network=network)
             if isinstance(self.feed, Dataset):
                 self.feed.load(*spaces)
+            elif isinstance(self.feed, Replay):
+                self.feed.load(self.settings, self.envs, self._opened)
             self.device = torch.device(getattr(self.algo, "device", "cpu"))
             self._acting = _Acting(self.envs, self.algo.policy, self.device, self.settings)
         except BaseException:
@@ -240,7 +244,8 @@ class Run:
             self.algo._progress_reached = self._progress_reached
 
     def close(self) -> None:
-        self.envs.close()
+        with self._opened:
+            self.envs.close()
 
     def __enter__(self) -> Self:
         return self
@@ -269,13 +274,13 @@ class Run:
 
 
 def _training_collector(
-    env: Any, wrappers: Sequence[Wrapper] = (), info_keys: Sequence[str] = (), **options: Any
+    env: Any, wrappers: Sequence[Wrapper] = (), info_keys: Sequence[str] | None = (), **options: Any
 ) -> Collector:
     """A collector with no policy yet, with Atari preprocessing and `action_mask` where they apply."""
     if is_atari(env):
         wrappers = [built_in.atari, *wrapper_list(wrappers)]
     kind: Any = ParallelCollector if "actors" in options else Collector
-    keys = (*info_keys, *SUCCESS_KEYS, "action_mask")
+    keys = None if info_keys is None else (*info_keys, *SUCCESS_KEYS, "action_mask")
     collector = kind(env, None, wrappers=wrappers, info_keys=keys, **options)
     if "action_mask" not in collector.reset_info or observes_mask(collector.observation_space):
         return collector
@@ -345,6 +350,12 @@ class _Acting:
             raise ValueError(
                 "act_device needs actors, or an algorithm whose policy is a briskrl.nn.ActorPolicy."
             )
+        if correlation := builtin_value(settings, "noise_correlation"):
+            if type(policy) is not ActorPolicy or not hasattr(policy.module.head, "to_box"):
+                raise ValueError(
+                    "noise_correlation needs the built-in policy. Leave it out for one of your own."
+                )
+            policy = CorrelatedPolicy(policy.module, policy.cuda_graphs, policy.step.mode, correlation)
         envs.policy = policy
         # Within a rollout, only a policy that shares the learner's weights sees them change.
         self.can_pause: bool = not (settings.actors or self.copied) and envs.can_pause
