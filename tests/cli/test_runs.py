@@ -144,7 +144,7 @@ def test_plot_gives_seeds_one_line_and_a_band(clean, tmp_path, capsys):
         (30, 4),
     }
     assert [text.get_text() for text in legend.texts] == [
-        "ppo on $x_{$, lr=0.1 (mean of 2 runs, with a band from the lowest to the highest)",
+        "ppo on $x_{$, lr=0.1 (2 seeds, too few to trust the interval)",
         "ppo on $x_{$, lr=0.2",
     ]
     assert plot([tmp_path / "all/b"], "return", "seconds").axes[0].lines[0].get_xdata().tolist() == [1, 2, 4]
@@ -178,7 +178,7 @@ def test_plot_keeps_apart_runs_that_differ_in_a_partial_or_a_closure(tmp_path):
     assert [line.get_ydata().tolist() for line in figure.axes[0].lines] == [[1], [2], [1], [2]]
     labels = [text.get_text() for text in figure.legends[0].texts]
     assert labels[1].endswith("env=toys:Counter(2)")
-    assert "length=2) (mean of 2 runs" in labels[3]
+    assert "length=2) (2 seeds" in labels[3]
 
 
 def test_env_kwargs_go_over_those_of_a_file_and_of_a_run_key_by_key(tmp_path, capsys):

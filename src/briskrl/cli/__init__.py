@@ -20,6 +20,7 @@ COMMANDS = {
     "resume": ("train", "go on with a run from its latest checkpoint"),
     "eval": ("runs", "measure or film a run's agent"),
     "plot": ("runs", "draw the learning curves of runs"),
+    "compare": ("runs", "say which of several experiments scored higher, over their seeds"),
     "export": ("runs", "write a run's agent as one file, or its policy as ONNX"),
     "bench": ("diagnostics", "measure an environment against the machine's limit and Gymnasium"),
     "check": ("diagnostics", "find the faults of an environment"),

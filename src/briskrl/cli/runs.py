@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -131,11 +131,69 @@ def run_export(argv: Sequence[str]) -> None:
     print(f"Wrote {out}: the policy after {agent.steps:,} steps.")
 
 
+def run_compare(argv: Sequence[str]) -> None:
+    parser = Parser(
+        "compare",
+        "Takes the last value of a metric from each seed. Reports each folder's interquartile mean, and for each two "
+        "folders the probability that a seed of the first is higher, with 95% bootstrap intervals.",
+    )
+    add = parser.add_argument
+    add("folders", metavar="DIR", nargs="+", type=Path, help="a folder with the seeds of one experiment")
+    add(
+        "--metric",
+        metavar="NAME",
+        default="test_return",
+        help="a column of metrics.csv (default: test_return)",
+    )
+    add("--json", action="store_true", default=False, help="print the result as JSON")
+    args = parser.read(argv)
+
+    from briskrl.runs.comparison import LEAST_SEEDS, compare
+
+    report = compare([folder.expanduser() for folder in args["folders"]], args["metric"])
+    if args["json"]:
+        print(json.dumps(report))
+        return
+    groups, pairs = report["groups"], report["pairs"]
+    # Enough decimals for four digits of the largest score, and never fewer than two.
+    largest = max(abs(run["score"]) for group in groups for run in group["runs"])
+    score = f"{{:,.{max(2, 3 - math.floor(math.log10(largest or 1)))}f}}".format
+    rows = [("Folder", "Seeds", "Steps", f"IQM of {args['metric']}", "95% interval")]
+    for group in groups:
+        steps = sorted({run["steps"] for run in group["runs"]})
+        span = f"{steps[0]:,}" + f" to {steps[-1]:,}" * (len(steps) > 1)
+        rows.append((group["dir"], str(group["seeds"]), span, score(group["iqm"]), _span(group, score)))
+    _print_table(rows, "<>>>>")
+    if pairs:
+        rows = [("A", "B", "P(A > B)", "95% interval", "Verdict")]
+        for pair in pairs:
+            verdict = "A is " * (pair["verdict"] in ("higher", "lower")) + pair["verdict"]
+            share = "{:.0%}".format
+            chance = share(pair["probability_of_improvement"])
+            rows.append((pair["first"], pair["second"], chance, _span(pair, share), verdict))
+        print()
+        _print_table(rows, "<<>><")
+    if few := [group["dir"] for group in groups if group["too_few_seeds"]]:
+        print(
+            f"\nThere are too few seeds in {', '.join(few)} to trust the intervals. Train at least {LEAST_SEEDS}."
+        )
+
+
+def _span(result: dict[str, Any], form: Callable[[float], str]) -> str:
+    return "none" if None in result["interval"] else " to ".join(map(form, result["interval"]))
+
+
+def _print_table(rows: Sequence[Sequence[str]], alignments: str) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("   ".join(map("{:{}{}}".format, row, alignments, widths)).rstrip())
+
+
 def run_plot(argv: Sequence[str]) -> None:
     parser = Parser(
         "plot",
-        "Draws a metric of several runs. Those that differ only in their seed share a line, their mean, and a "
-        "band from their lowest to their highest.",
+        "Draws a metric of several runs. Those that differ only in their seed share a line, their "
+        "interquartile mean, and a band, its 95% bootstrap interval.",
     )
     add = parser.add_argument
     add("folders", metavar="DIR", nargs="+", type=Path, help="runs, or folders with runs inside")

@@ -39,7 +39,34 @@ def read(folder: Path) -> list[dict[str, str]]:
         raise ValueError(
             f"{path} has no column `steps`. Save it with commas, and its header on the first line."
         )
-    return [row for row in reader if None not in row.values()]
+    rows = list(reader)
+    if rows and None in rows[-1].values() and not text.endswith("\n"):
+        rows.pop()
+    # Spreadsheets may leave out the commas of empty cells at the end of a row.
+    return [{name: cell or "" for name, cell in row.items()} for row in rows]
+
+
+def read_numbers(folder: Path, metric: str, x: str) -> tuple[list[str], np.ndarray]:
+    """The names of all columns, and `[2, rows]`: `x` and `metric` where that has a value, in the order of the steps."""
+    names, points = [], []
+    for row in read(folder):
+        where = f"The row of steps {row['steps']!r} in {folder / FILE}"
+        if any(cell.strip() for name, cells in row.items() if name is None for cell in cells):
+            raise ValueError(f"{where} has more cells than the header. Take any commas out of its numbers.")
+        cells = {name.strip(): cell.strip() for name, cell in row.items() if name is not None}
+        names = list(cells)
+        if cells.get(metric):
+            points.append([_number(where, name, cells.get(name, "")) for name in ("steps", x, metric)])
+    return names, np.array(sorted(points, key=lambda point: point[0])).reshape(-1, 3).T[1:]
+
+
+def _number(where: str, name: str, cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        raise ValueError(
+            f"{where} has {cell!r} as {name}. Write a plain number, such as 12000 or -1.5."
+        ) from None
 
 
 class InfoMeans:
