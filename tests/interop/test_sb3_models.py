@@ -86,6 +86,7 @@ CASES = {
     "VecNormalize": ("PPO", FAR, None, None, {"epsilon": 0.01}),
     "VecNormalize of a key": ("PPO", MIXED, None, None, {"norm_obs_keys": ["z"]}),
     "VecNormalize of rewards": ("TD3", VECTOR, None, None, {"norm_obs": False}),
+    "other critics": ("TD3", VECTOR, None, None, None, {"net_arch": {"pi": [5], "qf": [6, 7]}}),
     "other layers": ("PPO", VECTOR, None, None, None, {"net_arch": [5, 6, 7], "activation_fn": nn.ELU}),
 }
 
@@ -102,7 +103,7 @@ def test_it_gives_the_models_actions_also_after_saving(case, tmp_path):
 
 
 def test_the_value_function_and_the_deviation_come_along():
-    model = make("PPO", FAR, normalize={})
+    model = make("PPO", FAR, normalize={}, policy_kwargs={"net_arch": {"pi": [5], "vf": [6, 7]}})
     learner, obs = briskrl.from_sb3(model)._algo.learner, observations(FAR)
     theirs = model.policy.predict_values(torch.tensor(seen_by(model, obs)))
     torch.testing.assert_close(learner.model.value(torch.tensor(obs))[0], theirs[:, 0])

@@ -31,7 +31,7 @@ MIXED = spaces.Dict(move=spaces.Box(2, 6, (2,)), use=spaces.MultiDiscrete([2, 4]
 
 @pytest.fixture(scope="module")
 def agent():
-    return briskrl.train("ppo", partial(Anything, NESTED, MIXED), steps=32, jit=False, **PPO)
+    return briskrl.train("ppo", partial(Anything, NESTED, MIXED), steps=32, jit=False, critic_lr=0.1, **PPO)
 
 
 def batch_of(space, n):
@@ -170,7 +170,7 @@ def test_foreign_and_newer_files_are_refused(tmp_path):
     }.items():
         with pytest.raises(ValueError, match=message):
             briskrl.load(file)
-    with pytest.raises(FileNotFoundError, match=r"absent\.safetensors'"):
+    with pytest.raises(FileNotFoundError, match=r"There is no .*absent"):
         briskrl.load(tmp_path / "absent.safetensors")
     with pytest.raises(ValueError, match="holds one agent"):
         briskrl.load(STORED, best=True)

@@ -46,6 +46,10 @@ def write(path: Path, record: Record, state: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> tuple[Record, dict[str, Any]]:
+    if not path.exists():
+        raise FileNotFoundError(
+            f"There is no {path}. Give a file that `agent.save` wrote, or a run's folder."
+        )
     path.open("rb").close()  # Safetensors would report a file that may not be read as missing.
     try:
         with safetensors.safe_open(path, "pt") as file:
