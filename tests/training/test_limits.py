@@ -130,5 +130,5 @@ def test_another_librarys_name_is_answered_with_ours(algo, theirs, ours, capsys)
 
 
 def test_widths_for_each_network_are_refused():
-    with pytest.raises(ValueError, match=r"hidden must be one list.*network="):
+    with pytest.raises(ValueError, match=r"hidden must be one list.*critic_hidden"):
         algos.PPOSettings(hidden={"pi": [64], "vf": [32]})
