@@ -1,3 +1,5 @@
+import pytest
+
 import briskrl
 
 
@@ -26,3 +28,11 @@ def test_change_ppo_learns_the_task_and_the_prediction(scores, monkeypatch):
     monkeypatch.setattr(briskrl, "train", lambda *args, **options: train(*args, **options | short))
     assert scores("change_ppo.py")["Trained"] > 200
     assert errors[-1] < errors[0] / 2
+
+
+def test_finetuning_improves_on_the_clone_and_exports_it(scores, tmp_path, monkeypatch):
+    pytest.importorskip("onnxscript")
+    monkeypatch.chdir(tmp_path)
+    result = scores("finetune.py")
+    assert result["Cloned"] < 60 < 200 < result["Tuned"]
+    assert (tmp_path / "policy.onnx").stat().st_size

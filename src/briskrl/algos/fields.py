@@ -16,6 +16,7 @@ Schedule: TypeAlias = Literal["constant", "linear", "cosine"] | Callable[[float]
 _BOOLEANS = {"true": True, "false": False}
 # A user's class may have had a field of such a name first, with another meaning.
 ADDED_LATER = (
+    *("init", "freeze", "critic_warmup_steps", "tanh_mean"),
     *("jit", "optimizer", "weight_decay", "layer_norm", "target_kl", "keep_checkpoints"),
     *("critic_keys", "critic_hidden", "critic_lr"),
     *("hindsight", "hindsight_share", "dataset_share", "noise_correlation"),

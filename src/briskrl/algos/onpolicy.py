@@ -65,7 +65,7 @@ class OnPolicyLearner(nn.Module):
         super().__init__()
         self.random, self.recurrent = Randomness(settings.seed), bool(settings.recurrent)
         with self.random.as_global():
-            head = ActionHead(action_space, settings.log_std)
+            head = ActionHead(action_space, settings.log_std, builtin_value(settings, "tanh_mean"))
             trunk = make_trunk(obs_space, action_space, settings, network)
             masks = has_mask(obs_space, action_space)
             options = {name: builtin_value(settings, name) for name in ("layer_norm", "critic_hidden")}

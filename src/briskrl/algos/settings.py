@@ -27,6 +27,7 @@ CHANGEABLE = (
 FIXED = (
     *(name for name in CHANGEABLE if name != "compile"),
     *("seed", "num_envs", "hidden", "activation", "normalize_obs", "recurrent", "recurrent_size", "log_std"),
+    *("init", "freeze", "critic_warmup_steps", "tanh_mean"),
     *("normalize_returns", "rollout_steps", "dueling", "noisy", "atoms", "min_return", "max_return"),
     *("optimizer", "weight_decay", "layer_norm", "critics", "critic_keys", "critic_hidden", "critic_lr"),
     *("alpha", "learn_alpha", "batch_size", "n_step", "frame_stack", "buffer_size", "warmup_steps"),
@@ -34,6 +35,7 @@ FIXED = (
     *("hindsight", "hindsight_share", "dataset_share", "noise_correlation"),
 )
 _CORRELATION = "correlation of each step's exploration noise with that of the step before"
+_TANH_MEAN = "the mean of a bounded Box of actions passes through tanh, as in SAC and TD3"
 
 
 def scheduled(schedule: Schedule, progress: float, start: float, end: float = 0.0) -> float:
@@ -114,6 +116,15 @@ class Settings:
     )
     recurrent_size: int = setting(64, "width of that memory", most=2**14)
     sequence_length: int = setting(32, "consecutive steps that a recurrent network's gradient runs through")
+    init: Any | None = setting(None, "a trained agent to start from: a run's folder, or a saved agent's file")
+    freeze: tuple[str, ...] = setting(
+        (), "parts that do not learn: encoder, actor, critic, or prefixes of the network's parameter names"
+    )
+    critic_warmup_steps: int | Literal["auto"] = setting(
+        "auto",
+        'steps in which only the critic learns; "auto" is 0 unless init brings no critic that fits',
+        least=0,
+    )
     jit: bool | Literal["auto"] = setting(
         "auto", "run acting and updates as native code; with true, what cannot be compiled is an error"
     )
@@ -187,6 +198,7 @@ class OnPolicySettings(Settings):
     log_std: float = setting(
         0.0, "first log deviation of Box actions, whose bounds are -1 and 1", least=-math.inf
     )
+    tanh_mean: bool = setting(False, _TANH_MEAN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -375,9 +387,7 @@ class OfflineSettings(BatchSettings):
 class BCSettings(OfflineSettings):
     lr: float = 1e-3
     lr_schedule: Schedule = "linear"
-    tanh_mean: bool = setting(
-        True, "the mean of a bounded Box of actions passes through tanh, as in SAC and TD3"
-    )
+    tanh_mean: bool = setting(True, _TANH_MEAN)
 
 
 @dataclass(frozen=True, kw_only=True)

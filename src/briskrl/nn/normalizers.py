@@ -77,6 +77,8 @@ class Float32(nn.Module):
 class ObsNormalizer(nn.Module):
     """Makes each Box that is not an image float32 and, if `enabled`, standardises it."""
 
+    learning = True  # If not, `update` does nothing.
+
     def __init__(self, space: spaces.Space[Any], enabled: bool = True) -> None:
         super().__init__()
         self.parts = nn.ModuleList()
@@ -105,7 +107,8 @@ class ObsNormalizer(nn.Module):
                 widen = not (leaf.is_floating_point() or leaf.is_mps)
                 part.update((leaf.double() if widen else leaf)[rows])
 
-        tree.map(update, self.layout, obs)
+        if self.learning:
+            tree.map(update, self.layout, obs)
 
 
 class ReturnNormalizer(nn.Module):

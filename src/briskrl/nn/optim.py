@@ -47,6 +47,8 @@ class Optimizer(nn.Module):
         trained = [
             i for i, weight in enumerate(self._known) if weight.requires_grad and id(weight) not in skipped
         ]
+        if not loss.requires_grad and not any(weight.requires_grad for weight in self.given()):
+            return  # Its own parameters are frozen, and the loss does not use any that a subclass has added.
         found = (
             torch.autograd.grad(loss, [self._known[i] for i in trained], allow_unused=True) if trained else ()
         )

@@ -89,16 +89,7 @@ class Trunk(nn.Module):
 
     @torch.no_grad()
     def _probe(self, space: spaces.Space[Any]) -> Any:
-        space = copy.deepcopy(space)
-        for leaf in tree.leaves(specs.of(space)):
-            if isinstance(box := leaf.space, spaces.Box) and leaf.dtype.itemsize == 8:
-                # Gymnasium cannot draw from the widest ranges of these dtypes.
-                most = 1e30 if leaf.dtype.kind == "f" else 2**53
-                least = 0 if leaf.dtype.kind == "u" else -most
-                box.low, box.high = (np.asarray(x.clip(least, most)) for x in (box.low, box.high))
-        space.seed(0)
-        rows = [space.sample() for _ in range(_PROBE_ROWS)]
-        obs = devices.to_torch(tree.map(_stack, specs.of(space), *rows))
+        obs = example_obs(space)
         # In eval mode the made-up rows stay out of statistics such as BatchNorm's.
         with EvalMode(self.encoder):
             output = self.encoder(self.normalizer(obs))
@@ -124,6 +115,20 @@ class Pick(nn.Module):
 
     def forward(self, outputs: dict[str, Tensor]) -> Tensor:
         return outputs[self.name].reshape(-1, self.size)
+
+
+def example_obs(space: spaces.Space[Any]) -> Tree:
+    """A few made-up observations as a batch of tensors, which are always the same."""
+    space = copy.deepcopy(space)
+    for leaf in tree.leaves(specs.of(space)):
+        if isinstance(box := leaf.space, spaces.Box) and leaf.dtype.itemsize == 8:
+            # Gymnasium cannot draw from the widest ranges of these dtypes.
+            most = 1e30 if leaf.dtype.kind == "f" else 2**53
+            least = 0 if leaf.dtype.kind == "u" else -most
+            box.low, box.high = (np.asarray(x.clip(least, most)) for x in (box.low, box.high))
+    space.seed(0)
+    rows = [space.sample() for _ in range(_PROBE_ROWS)]
+    return devices.to_torch(tree.map(_stack, specs.of(space), *rows))
 
 
 def _stack(leaf: specs.Leaf, *values: Any) -> np.ndarray:

@@ -35,8 +35,27 @@ def check_can_resume(stored: list[Any], given: Sequence[spaces.Space[Any]]) -> N
             old = jsonable.decode(encoded, {"space": decode_space})
         except ValueError:
             raise _mismatch(name, "of a class of your own", new) from None
-        if name == "action_space" or _apart_from_bounds(old) != _apart_from_bounds(new):
+        if name == "action_space" or not mean_the_same(old, new):
             raise _mismatch(name, old, new)
+
+
+def check_can_start_from(trained: Sequence[spaces.Space[Any]], given: Sequence[spaces.Space[Any]]) -> None:
+    """For an actor's weights, which go into a network that is built from `given`."""
+    if not mean_the_same(trained[0], given[0]):
+        raise ValueError(
+            f"The agent observes {trained[0]}, and the run's actor observes {given[0]}. Give the environment the "
+            "agent's space with a wrapper, or put new keys in critic_keys."
+        )
+    if jsonable.encode(trained[1], encode_space) != jsonable.encode(given[1], encode_space):
+        raise ValueError(
+            f"The agent acts in {trained[1]}, and this environment in {given[1]}. Give the environment the agent's "
+            "space, with a wrapper such as gymnasium.wrappers.RescaleAction."
+        )
+
+
+def mean_the_same(old: spaces.Space[Any], new: spaces.Space[Any]) -> bool:
+    """Whether a network takes the observations of the two spaces in the same way."""
+    return _apart_from_bounds(old) == _apart_from_bounds(new)
 
 
 def _mismatch(name: str, old: Any, new: spaces.Space[Any]) -> ValueError:

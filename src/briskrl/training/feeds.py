@@ -191,6 +191,7 @@ class Replay:
 
         settings = run.settings
         warming_up = run.agent.steps < settings.warmup_steps
+        warming_up = warming_up and builtin_value(settings, "init") is None  # A trained policy acts at once.
         # Only the policy knows which actions a mask allows, and what its memory holds.
         if not warming_up or settings.recurrent or observes_mask(run.envs.observation_space):
             return collect()

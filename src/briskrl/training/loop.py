@@ -34,7 +34,9 @@ from briskrl.training import limits, presets
 from briskrl.training.agent import Agent, observe_mask
 from briskrl.training.evaluation import Evaluation, can_copy, can_wrap
 from briskrl.training.feeds import FEEDS, Dataset, Replay
+from briskrl.training.freezing import Freezer
 from briskrl.training.magnitudes import Magnitudes, starts_large
+from briskrl.training.transfer import Init
 
 COLLECTOR_OPTIONS = ("env_kwargs", "wrappers", "timeout_s", "restarts")
 # Weights go out after each rollout, and that would cost more than a shorter one does.
@@ -55,7 +57,10 @@ class Run:
     def __init__(self, algo: str | type, env: Any, *, network: Network | None = None, **options: Any) -> None:
         collecting = {name: options.pop(name) for name in COLLECTOR_OPTIONS if name in options}
         settings_class = algos.settings_class(algo)
-        chosen = presets.for_env(algo, env) | options
+        init = (
+            options.pop("init") if isinstance(options.get("init"), Init) else None
+        )  # A resume has its name.
+        chosen = presets.for_env(algo, env, fine_tuning=init is not None) | options
         settings = settings_class.of(**chosen)
         if can_copy(env) or "num_envs" in options:
             collecting["num_envs"] = settings.num_envs
@@ -83,6 +88,8 @@ class Run:
             is_builtin = algos.builtin_name(algo) is not None
             if is_builtin and network is None and not settings.normalize_obs and starts_large(self.envs):
                 chosen.setdefault("normalize_obs", True)
+            if init:
+                chosen |= init.settings(settings_class.of(**chosen), spaces[0], options)
             self.settings = settings_class.of(**chosen)
             limits.check_memory(self.settings, *spaces)
             # Users' code may draw from torch's global generators: these stand in for them.
@@ -90,6 +97,11 @@ class Run:
             self.threads = 1  # while weights are drawn, so that they do not depend on the machine
             with self._own_torch():
                 self.algo: algos.Algo = algos.algorithm_class(algo)(*spaces, self.settings, network=network)
+                self._init_report = None
+                if init:
+                    self.settings, self._init_report = init.copy_to(self.algo, self.settings, spaces, options)
+            self.threads = self._choose_threads()  # It counts the weights that are trained.
+            self._freezer = Freezer(self.algo, self.settings)
             if isinstance(self.feed, Dataset):
                 self.feed.load(*spaces)
             elif isinstance(self.feed, Replay):
@@ -101,7 +113,6 @@ class Run:
             raise
         if self.device.type == "cuda":
             self._random.append(Randomness(torch_seeds[1], self.device))
-        self.threads = self._choose_threads()
         normalized = is_builtin and self.settings.normalize_obs
         self._magnitudes = Magnitudes(spaces[0], normalized, network is not None or not is_builtin)
         self.can_pause = self._acting.can_pause  # whether `collect_with_pauses` serves
@@ -155,6 +166,7 @@ class Run:
         """One round of collecting and learning."""
         start = time.perf_counter()
         self.assigned.end_round()
+        self._freezer.follow(self.agent.steps)
         self.algo.progress = progress = self.agent.steps / self.settings.steps
         with self._own_torch(), run_settings(self._jit, self.settings.cuda_graphs):
             self.feed.advance(self)

@@ -136,6 +136,11 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "bc": {name: {"hidden": (64, 64), "lr": 3e-3} for name in ("CartPole", "Acrobot", "Pendulum")},
 }
 
+# What takes the place of `PRESETS` for a run with `init`, where one that learns fast from scratch harms a good policy.
+FINE_TUNING: dict[str, dict[str, dict[str, Any]]] = {
+    "ppo": {"CartPole": {"gamma": 0.98, "entropy_weight": 0.0}}
+}
+
 # By algorithm, then by what the spaces hold. The environments exist by then, so their number and the length
 # of a rollout cannot be set here.
 SPACE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
@@ -175,7 +180,7 @@ _FAMILIES = {
 }
 
 
-def for_env(algo: str | type, env: Any) -> dict[str, Any]:
+def for_env(algo: str | type, env: Any, fine_tuning: bool = False) -> dict[str, Any]:
     """The preset of the environment's family, under its own."""
     if not isinstance(env, str):
         return {}
@@ -185,7 +190,8 @@ def for_env(algo: str | type, env: Any) -> dict[str, Any]:
     family = (
         "atari" if is_atari(env) else next((key for key, names in _FAMILIES.items() if name in names), "")
     )
-    return _chosen(PRESETS, algo, [family, name])
+    tuning = _chosen(FINE_TUNING, algo, [family, name]) if fine_tuning else {}
+    return tuning or _chosen(PRESETS, algo, [family, name])
 
 
 def for_spaces(

@@ -122,6 +122,8 @@ class Session:
             steps = self.run.agent.steps
             resumed = f", {'finished at' if self._over else 'from'} step {steps:,}" * (steps > 0)
             print(f"Run: {self._kept[0].path}{resumed}", file=sys.stderr)
+        if progress and self.run._init_report:
+            print(self.run._init_report, file=sys.stderr)
         self._clock = time.perf_counter()
         return _progress_display(self.run) if progress else nullcontext(lambda: None)
 

@@ -14,19 +14,29 @@ from torch import nn
 
 from briskrl import algos, jsonable, rules
 from briskrl.algos.fields import meanings
-from briskrl.algos.settings import CHANGEABLE, builtin_names, own_fields, scheduled
+from briskrl.algos.settings import CHANGEABLE, builtin_names, builtin_value, own_fields, scheduled
 from briskrl.errors import EnvError, unknown
 from briskrl.nn.optim import TorchOptimizer, optimizer_keys
 from briskrl.nn.randomness import seeded
 from briskrl.nn.trunk import Network, Trunk
 from briskrl.runs import agent_file, metrics
-from briskrl.runs.arguments import CODE, code_settings, load_algo, load_object, load_settings, naming_code
+from briskrl.runs.arguments import (
+    CODE,
+    code_settings,
+    load_algo,
+    load_object,
+    load_settings,
+    name_of,
+    naming_code,
+)
+from briskrl.runs.details import details_of
 from briskrl.runs.folder import AGENT_KEYS, BEST, LATEST, Checkpoints, Folder, refuse_existing
 from briskrl.runs.record import Record, decode_space
 from briskrl.training.agent import Agent
 from briskrl.training.compatibility import check_can_resume
 from briskrl.training.loop import COLLECTOR_OPTIONS, Run, use_eval_mode, use_jit
 from briskrl.training.session import Session
+from briskrl.training.transfer import Init
 
 RunDir: TypeAlias = str | os.PathLike[str]
 Callback: TypeAlias = Callable[[Run], Any]
@@ -52,6 +62,9 @@ def train(
     `algo` is a name such as "ppo", or a class that follows `briskrl.algos.Algo`. `env` and `eval_env` are
     whatever a `Collector` takes. `settings` are the algorithm's, over its preset for that environment, over the
     defaults for its spaces. `env_kwargs`, `wrappers`, `timeout_s` and `restarts` go to the collector.
+
+    `init` is an agent to start from, or a run's folder or a file that holds one. Its sizes, activation, memory and
+    normalisation go over the presets. `freeze` names parts that do not learn.
 
     With `run_dir`, settings, metrics and checkpoints are kept there, and `allow_pickle=True` lets a checkpoint
     hold objects that JSON cannot. `callback(run)` is called after each round, as is each of a list of them.
@@ -85,14 +98,40 @@ def _started(
         if path:
             refuse_existing(path)
         # Before the folder is made, so that a mistake in the arguments leaves nothing behind.
-        session = Session(stack, {"algo": algo, "env": env} | options, stored=path is not None)
+        if init := _init(algo, options, allow_pickle):
+            options["init"] = init
+        with rules.following(init.rules() if init else rules.in_force()):
+            session = Session(stack, {"algo": algo, "env": env} | options, stored=path is not None)
         _check_outputs(session.run, may_refuse=True)
         if path:
             folder = stack.enter_context(closing(Folder(path, allow_pickle)))
             refuse_existing(path)
             folder.write_record(session.record(), type(session.run.settings))
             session.keep_in(folder)
+            if init:  # so that a resume never needs it
+                session.save_again(folder)
         yield session
+
+
+def _init(algo: str | type, options: dict[str, Any], allow_pickle: bool) -> Init | None:
+    """The agent that `init` stands for. A stored one is built with this run's code, if that is what it names."""
+    settings_class: Any = algos.settings_class(load_algo(algo))
+    if (init := options.get("init")) is None or "init" in own_fields(settings_class):
+        return None
+    if not isinstance(init, str | os.PathLike):
+        return Init(init)
+    path, given = Path(init).expanduser(), {"algo": algo, "network": options.get("network")}
+    record = agent_file.read(path)[0] if agent_file.is_named_by(path) else Record.read(path)
+    code: Any = {name: x for name, x in given.items() if name in record.own}
+    for name, x in code.items():
+        details = record.details.get(name) if x is not None and not isinstance(x, str) else None
+        if x is None or not record.is_named(name, name_of(x)) or details not in (None, details_of(x)):
+            raise ValueError(
+                f"init={os.fspath(init)!r} was trained with the {name} {record.own[name]}, and this run has "
+                f"{'the default' if x is None else 'another, ' + name_of(x)}. Give this run the same {name}, or pass "
+                f"init=briskrl.load({os.fspath(init)!r}, {name}=...) with the one that the agent had."
+            )
+    return Init(load(path, **code, device="cpu", allow_pickle=allow_pickle), os.fspath(init))
 
 
 def resume(
@@ -133,6 +172,10 @@ def resume(
                     f"steps is the run's new total, and it has taken {state['steps']:,} already."
                 )
             _restore(session, folder, state, before, record, progress)
+        elif builtin_value(run.settings, "init") is not None:
+            raise FileNotFoundError(
+                f"{path} has no checkpoint, and a resume does not read init again. Train in another folder."
+            )
         elif len(metrics.read(path)) > 1 and before.arguments["checkpoint_every_steps"] != 0:
             raise FileNotFoundError(
                 f"The checkpoints of {path} are gone, and starting over would erase its metrics. Restore them "
