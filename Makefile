@@ -14,7 +14,7 @@ UV := .venv-uv/bin/uv
 TEST_TOOLS := hatchling hypothesis pytest pytest-timeout pytest-xdist
 NEWEST_PYTHON := 3.15
 # These have no wheels for that Python yet.
-NOT_ON_NEWEST := ale_py,Box2D,cpprb,envpool,h5py,minari,onnxruntime,ray,tensordict,tianshou,torchrl
+NOT_ON_NEWEST := ale_py,Box2D,cpprb,envpool,h5py,minari,onnxruntime,ray,supersuit,tensordict,tianshou,torchrl
 
 .PHONY: demo test test-myosuite test-windows test-oldest test-newest bench bench-quick compare
 
@@ -92,16 +92,16 @@ $(UV):
 .venv-oldest/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --clear --seed --python 3.11 .venv-oldest
 	$(UV) pip compile --quiet --python .venv-oldest --resolution lowest-direct --no-deps pyproject.toml \
-		$(addprefix --extra ,atari box2d mujoco offline plot ray) --output-file .venv-oldest/bounds.txt
+		$(addprefix --extra ,atari box2d mujoco multiagent offline plot ray) --output-file .venv-oldest/bounds.txt
 	$(UV) pip install --quiet --python .venv-oldest --constraint .venv-oldest/bounds.txt --editable ".[bench,offline,ray]" \
-		$(TEST_TOOLS)
+		$(TEST_TOOLS) supersuit
 	touch $@
 
 # Needs micromamba. Every library is at its latest version, torch too.
 .venv-newest/ready: pyproject.toml | $(UV)
 	rm -rf .venv-newest
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-newest --channel conda-forge python=$(NEWEST_PYTHON) pip
-	$(UV) pip install --quiet --python .venv-newest/bin/python --editable ".[mujoco,plot]" $(TEST_TOOLS) \
+	$(UV) pip install --quiet --python .venv-newest/bin/python --editable ".[mujoco,multiagent,plot]" $(TEST_TOOLS) \
 		gym==0.26.2 onnx onnxscript opencv-python-headless stable-baselines3
 	touch $@
 

@@ -11,6 +11,7 @@ __all__ = ["OneHot", "is_image"]
 
 STANDS_FOR_INFINITY = 1e30  # as a bound or a value, such as the largest float32 for "nothing seen"
 SQUARE_OVERFLOWS = 1e19  # in float32
+STATE_KEY, UNNAMED_KEY = "env_state", "agent_obs"  # of `with_state`
 
 
 class OneHot(spaces.MultiBinary):
@@ -60,7 +61,18 @@ def without_keys(space: Any, keys: Collection[Any]) -> spaces.Space[Any]:
     if not keys or not isinstance(space, spaces.Dict):
         return space
     # Pairs, because Gymnasium sorts the keys of a dict.
-    return spaces.Dict([(key, part) for key, part in space.items() if key not in keys])
+    rest = spaces.Dict([(key, part) for key, part in space.items() if key not in keys])
+    return rest[UNNAMED_KEY] if STATE_KEY in keys and list(rest) == [UNNAMED_KEY] else rest
+
+
+def with_state(space: spaces.Space[Any], state_space: spaces.Space[Any]) -> spaces.Dict:
+    """An agent's observations, with the whole environment's state as one more key."""
+    own = space.spaces if isinstance(space, spaces.Dict) else {UNNAMED_KEY: space}
+    if STATE_KEY in own:
+        raise ValueError(
+            f"An observation has a key {STATE_KEY!r} already. Rename it, or pass central_critic=False."
+        )
+    return spaces.Dict([*own.items(), (STATE_KEY, state_space)])
 
 
 def choice_counts(space: Any) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from briskrl import errors
+from briskrl.envs import multi_agent
 from briskrl.envs.atari import atari
 
 __all__ = ["ObserveInfo", "RenameKeys", "atari"]
@@ -29,6 +30,10 @@ class ObserveInfo:
 
     def __call__(self, env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
         added = dict(self.keys)
+        if multi_agent.is_pettingzoo(env):
+            if added != {"action_mask": None}:
+                raise ValueError('In a PettingZoo environment, ObserveInfo can move only ["action_mask"].')
+            return multi_agent.MasksObserved(env, env.possible_agents)  # type: ignore[attr-defined, return-value]
         if added.get("action_mask", ...) is None and isinstance(env.action_space, spaces.Discrete):
             added["action_mask"] = spaces.MultiBinary(int(env.action_space.n))
         if unknown := [key for key, space in added.items() if space is None]:

@@ -36,3 +36,8 @@ def test_finetuning_improves_on_the_clone_and_exports_it(scores, tmp_path, monke
     result = scores("finetune.py")
     assert result["Cloned"] < 60 < 200 < result["Tuned"]
     assert (tmp_path / "policy.onnx").stat().st_size
+
+
+def test_several_agents(scores):
+    result = scores("several_agents.py")
+    assert result["Random"] < 0.5 and result["Trained"] == 1

@@ -1,6 +1,7 @@
 """How a setting is declared, and how a value from Python, a file or a flag becomes one."""
 
 import dataclasses
+import json
 import math
 import numbers
 import types
@@ -12,6 +13,7 @@ from typing import Any, Literal, TypeAlias
 from briskrl.errors import count, unknown
 
 Schedule: TypeAlias = Literal["constant", "linear", "cosine"] | Callable[[float], float]
+Policies: TypeAlias = Literal["shared", "separate"] | dict[str, str]
 
 _BOOLEANS = {"true": True, "false": False}
 # A user's class may have had a field of such a name first, with another meaning.
@@ -20,6 +22,7 @@ ADDED_LATER = (
     *("jit", "optimizer", "weight_decay", "layer_norm", "target_kl", "keep_checkpoints"),
     *("critic_keys", "critic_hidden", "critic_lr"),
     *("hindsight", "hindsight_share", "dataset_share", "noise_correlation"),
+    *("policies", "central_critic", "opponents"),
 )
 _MOST_ITEMS = 4096
 
@@ -88,6 +91,16 @@ def convert(name: str, value: Any, kind: Any, about: typing.Mapping[str, Any]) -
     word = value.strip().lower() if isinstance(value, str) else None
     if kind == Schedule:  # Text with a colon names a function.
         return value if callable(value) or ":" in (word or "") else convert(name, value, options[0], about)
+    if kind == Policies:
+        with suppress(ValueError):
+            value = json.loads(value) if (word or "").startswith("{") else value
+        if isinstance(value, typing.Mapping):
+            return {str(agent): str(group) for agent, group in value.items()}
+        if word not in typing.get_args(options[0]):
+            raise ValueError(
+                f'{name} must be "shared", "separate" or {{"agent": "group", ...}}, not {value!r}.'
+            )
+        return word
     if origin in (typing.Union, types.UnionType):
         if type(None) in options and (value is None or word == "none"):
             return None

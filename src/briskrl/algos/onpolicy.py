@@ -173,7 +173,7 @@ class OnPolicyLearner(nn.Module):
             for rows in self._shuffled(valid.nonzero()[:, 0], size):
                 yield {"columns": columns, **_padded(rows, int(min(size, len(valid))) if padded else None)}
             return
-        sequences = _sequences(rollout.valid, sequence_length)
+        sequences = _sequences(rollout.valid, sequence_length, rollout.padding)
         padded = padded or rollout.steps % sequences.shape[1] != 0
         obs, state, first = flat_rows((rollout.obs, rollout.extras["state"], rollout.first))
         for chosen in self._shuffled(sequences, max(size / sequences.shape[1], 1)):
@@ -227,10 +227,13 @@ def _passes(obs: Tree) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(leaves[0]), rows)]
 
 
-def _sequences(valid: Tensor, length: int) -> Tensor:
+def _sequences(valid: Tensor, length: int, padding: Any) -> Tensor:
     """Row numbers, `[sequences, length]`, of each environment's consecutive steps, padded with -1."""
     length = min(length, len(valid))
     rows = torch.arange(valid.numel(), device=valid.device).view_as(valid).T
+    if padding is not None:  # A sequence starts from the memory of its first row, which must be a real one.
+        rows = rows + torch.as_tensor(padding, device=valid.device)[:, None] * valid.shape[1]
+        rows = torch.where(rows < valid.numel(), rows, -1)
     rows = nn.functional.pad(rows, (0, -len(valid) % length), value=-1).reshape(-1, length)
     return rows[((rows >= 0) & valid.flatten()[rows]).any(1)]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
 
-from briskrl.algos.fields import ADDED_LATER, Schedule, convert, describe, meanings, setting
+from briskrl.algos.fields import ADDED_LATER, Policies, Schedule, convert, describe, meanings, setting
 from briskrl.errors import unknown
 
 # For each schedule, the share of the way from its start to its end that is left at a progress from 0 to 1.
@@ -30,6 +30,7 @@ FIXED = (
     *("init", "freeze", "critic_warmup_steps", "tanh_mean"),
     *("normalize_returns", "rollout_steps", "dueling", "noisy", "atoms", "min_return", "max_return"),
     *("optimizer", "weight_decay", "layer_norm", "critics", "critic_keys", "critic_hidden", "critic_lr"),
+    *("policies", "central_critic", "opponents"),
     *("alpha", "learn_alpha", "batch_size", "n_step", "frame_stack", "buffer_size", "warmup_steps"),
     *("update_every_steps", "updates_per_round", "prioritized", "priority_alpha", "priority_beta"),
     *("hindsight", "hindsight_share", "dataset_share", "noise_correlation"),
@@ -124,6 +125,14 @@ class Settings:
         "auto",
         'steps in which only the critic learns; "auto" is 0 unless init brings no critic that fits',
         least=0,
+    )
+    policies: Policies = setting(
+        "shared",
+        "PettingZoo's agents with equal spaces share a policy; or separate, or {agent: group} as JSON",
+    )
+    central_critic: bool | Literal["auto"] = setting("auto", "the critics also see PettingZoo's env.state()")
+    opponents: int | None = setting(
+        20, "earlier versions to play in a two-player game; none if the players cooperate", least=0, most=1000
     )
     jit: bool | Literal["auto"] = setting(
         "auto", "run acting and updates as native code; with true, what cannot be compiled is an error"

@@ -22,6 +22,11 @@ def run_eval(argv: Sequence[str]) -> None:
     add("--seed", metavar="S", type=int, default=0, help="of the environments (default: 0)")
     add("--stochastic", action="store_true", default=False, help="draw actions as in training")
     add("--json", action="store_true", default=False, help="print the result as JSON")
+    add(
+        "--opponent",
+        metavar="X",
+        help="in a game of two agents: random, self, or another run or saved agent (default after self-play: random)",
+    )
     add("--video", metavar="FILE", nargs="?", const="", help="film one episode (default: DIR/episode.mp4)")
     add(
         "--env-kwargs",
@@ -51,6 +56,7 @@ def run_eval(argv: Sequence[str]) -> None:
                 wrappers=agent.wrappers(options["wrappers"]),
             )
             print(f"Video: {path}")
+        options["opponent"] = _opponent(agent, args)
         result = briskrl.evaluate(agent, env, args["episodes"], seed, deterministic=deterministic, **options)
     if not args["json"]:
         print(f"After {agent.steps:,} steps: {result}")
@@ -63,6 +69,8 @@ def run_eval(argv: Sequence[str]) -> None:
         "interval": [low, high],
         "success_rate": result.success_rate,
     }
+    if result.agent_returns:
+        report["agent_means"] = {str(name): mean for name, mean in result.agent_means.items()}
     print(json.dumps(report | {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}))
 
 
@@ -82,6 +90,15 @@ def _stored_agent(args: dict[str, Any]) -> Any:
     return briskrl.load(**{name: args[name] for name in args.keys() & names})
 
 
+def _opponent(agent: Any, args: dict[str, Any]) -> Any:
+    stored = agent._record().arguments
+    played_itself = isinstance(stored.get("policies"), dict) and stored.get("opponents") is not None
+    name = args.get("opponent", "random" if played_itself and hasattr(agent, "policies") else "self")
+    if name in ("random", "self"):
+        return None if name == "self" else name
+    return _stored_agent({"run_dir": name} | {key: args[key] for key in args.keys() & {"algo", "network"}})
+
+
 def train_and_evaluate(options: dict[str, Any]) -> float:
     return conclude(briskrl.train(**options), options)
 
@@ -92,8 +109,8 @@ def conclude(agent: Any, args: dict[str, Any]) -> float:
 
     print(f"Saved in {args['run_dir']}", flush=True)
     env, options = _environment(Record.read(Path(args["run_dir"]).expanduser()), args, prefer_eval_env=True)
-    result = briskrl.evaluate(agent, env, **options)
-    print(f"Evaluation: {result}")
+    result = briskrl.evaluate(agent, env, **options, opponent=_opponent(agent, {}))
+    print(f"Evaluation{' against random moves' * (result.seats is not None)}: {result}")
     return result.mean
 
 
@@ -125,7 +142,10 @@ def run_export(argv: Sequence[str]) -> None:
 
     agent = _stored_agent(args)
     if out.lower().endswith(".onnx"):
+        from briskrl.interop.onnx_export import files_of
+
         briskrl.export(agent, out)
+        out = ", ".join(map(str, files_of(agent, out)))
     else:
         agent.save(out)
     print(f"Wrote {out}: the policy after {agent.steps:,} steps.")

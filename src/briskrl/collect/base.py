@@ -19,6 +19,7 @@ def _counter(name: str) -> Any:
 class BaseCollector:
     _source: Any  # a pool of workers or of actors, or another library's vector environment
     num_envs: int
+    groups: dict[str, tuple[Any, ...]] | None = None  # of a PettingZoo environment's agents
     _check_attr: Callable[[str, Any], None] | None = None  # a stored run's, which refuses what it cannot save
     restarts: int = _counter("restarts")
     broken_episodes: int = _counter("broken_episodes")

@@ -8,9 +8,11 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+import gymnasium as gym
 import numpy as np
 
-from briskrl import specs, tree
+from briskrl import machine, specs, tree
+from briskrl.collect.agents import Agents, observe_more
 from briskrl.collect.base import BaseCollector
 from briskrl.collect.blocks import Access, Blocks, uploads_for
 from briskrl.collect.policy import PolicyRunner, RandomActions, RandomAllowedActions, stack
@@ -19,8 +21,9 @@ from briskrl.collect.streams import Streams
 from briskrl.envs.atari import GAME_KEY
 from briskrl.envs.block import Block, Plan
 from briskrl.envs.foreign import is_vector, wrappers_refused
+from briskrl.envs.multi_agent import layout_of
 from briskrl.envs.opening import open_envs
-from briskrl.envs.pool import Recover
+from briskrl.envs.pool import Pool, Recover
 from briskrl.envs.sources import Wrapper
 from briskrl.spaces import can_mask, observes_mask
 
@@ -57,11 +60,16 @@ class Collector(BaseCollector):
         restarts: How many times in all a crashed or hung worker is replaced, before that is an error.
         overlap: Whether the policy decides for half of the environments while the other half steps. It is then
             called with half a batch, and its random draws fall to other steps than without.
+        policies: Which agents of a PettingZoo environment form a group: "shared" for those with equal spaces,
+            "separate", or `{agent: group}`. `policy` may then be `{group: policy}`, and each result is
+            `{group: Rollout}`.
+        central_critic: Whether each agent's observation also holds `env.state()`, under "env_state".
 
     `num_envs`, `workers`, `env_kwargs`, `wrappers` and `timeout_s` are those of `make_vec`.
 
     Attributes:
         deterministic: What a `Policy` is given under that name.
+        groups: For a PettingZoo environment, the agents of each group.
         reset_info: The batched info of the first reset.
         restarts, broken_episodes: The workers replaced so far, and the episodes cut short by that.
         seconds: The time spent so far in "env" and in "policy".
@@ -85,6 +93,8 @@ class Collector(BaseCollector):
         timeout_s: float | None = None,
         restarts: int = 0,
         overlap: bool = False,
+        policies: str | Mapping[Any, str] = "shared",
+        central_critic: bool | str = False,
     ) -> None:
         super().__init__(steps, seed, info_keys, store_device)
         self._copy, self.device, self._overlap = copy, device, overlap
@@ -98,21 +108,58 @@ class Collector(BaseCollector):
         self._runner: PolicyRunner | None = None
         self._is_torch = bool(is_vector(env) and getattr(env, "metadata", {}).get("torch"))
         self._tensors: TensorLoop | None = None
+        self._agents: Agents | None = None
         try:
+            if layout_of(self._source):
+                unusable = {"overlap": overlap, "restarts": restarts, "actors": isinstance(env, Pool)}
+                self._set_up_agents(policies, central_critic, unusable)
+                self.policy = policy
+                return
+            if policies != "shared" or central_critic is True:
+                name = "policies" if policies != "shared" else "central_critic"
+                raise ValueError(f"{name} is for the agents of a PettingZoo environment. Leave it out.")
             self.policy = policy
             self._set_up()
         except BaseException:
             self.close()
             raise
 
+    def _set_up_agents(self, policies: Any, central_critic: bool | str, unusable: dict[str, Any]) -> None:
+        for name in filter(unusable.get, unusable):
+            raise ValueError(f"{name} cannot be used with a PettingZoo environment. Leave it out.")
+        self._copy, source = False, self._source  # Splitting a rollout by groups copies it.
+        self._set_up()
+        if observe_more(source, central_critic):
+            self._open_blocks().release()
+            self._set_up()
+        layout: Any = layout_of(source)
+        self._agents = Agents(layout, self.num_envs, policies, self.device, not source.in_caller)
+        what = f"A rollout of {self.steps:,} steps x {self.num_envs:,} environments x {len(layout.names):,} agents"
+        machine.check_memory(what, self.steps * self._agents.row_bytes, "Use fewer steps or environments.")
+        self._agents.start(self._columns(None), self._seed)
+        self._runner = PolicyRunner(self._agents, None, self.num_envs, False)
+        self.groups = {name: group.names for name, group in self._agents.groups.items()}
+
+    @property
+    def observation_space(self) -> gym.Space[Any]:
+        """That of one environment. With several agents, a Dict of the space of one agent of each group."""
+        return (self._agents or self._source).observation_space
+
+    @property
+    def action_space(self) -> gym.Space[Any]:
+        """That of one environment. With several agents, a Dict of the space of one agent of each group."""
+        return (self._agents or self._source).action_space
+
     @property
     def policy(self) -> Any:
         """Can be assigned between rollouts. Episodes go on, and a new policy starts from its initial state."""
-        return self._runner and self._runner.policy
+        return self._agents.policy if self._agents else self._runner and self._runner.policy
 
     @policy.setter
     def policy(self, policy: Any) -> None:
-        if policy is not self.policy:
+        if self._agents and self._runner:
+            self._runner.threads = self._agents.set_policy(policy)
+        elif policy is not self.policy:
             workers = not getattr(self._source, "in_caller", False)
             self._runner = (
                 None if policy is None else PolicyRunner(policy, self.device, self.num_envs, workers)
@@ -150,6 +197,8 @@ class Collector(BaseCollector):
             self._source.reset(block, 0, {i: None if seed is None else seed + i for i in columns.tolist()})
             self.reset_info = self._source.reset_infos(block)
         self._streams.start(block, columns)
+        if self._agents:
+            self._agents.start(columns, seed)
         self._resets = self._source.resets
         if mask is None:
             self._interrupted, self._masks_in_info = False, bool(block.gave_mask.any())
@@ -162,7 +211,7 @@ class Collector(BaseCollector):
     @property
     def can_pause(self) -> bool:
         """Whether `take` accepts pauses: all environments finish a step together, and every step is valid."""
-        return not (self._overlap or self._is_torch or self._streams.has_fillers)
+        return not (self._overlap or self._is_torch or self._streams.has_fillers or self._agents)
 
     def __next__(self) -> Rollout:
         return self.take(self.steps)
@@ -187,6 +236,8 @@ class Collector(BaseCollector):
                 rollout = self._fill(blocks, access, pauses)
         except specs.SpaceMismatch as error:
             raise ValueError(f"The policy returned {error}.") from None
+        if self._agents:
+            rollout = self._agents.split(rollout)  # type: ignore[assignment]
         self._interrupted, self._resets = False, source.resets
         self.seconds["policy"] += self._policy_s
         self.seconds["env"] += perf_counter() - started - self._policy_s - self._paused_s
@@ -325,6 +376,8 @@ class Collector(BaseCollector):
             "rng": self._rng.bit_generator.state,
             "policy_state": deepcopy(self._runner.state) if self._runner else None,
         }
+        if self._agents:
+            own["agents"] = self._agents.state_dict()
         return own | super().state_dict() | (self._tensors.state_dict() if self._tensors else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -333,12 +386,18 @@ class Collector(BaseCollector):
         self._rng.bit_generator.state = state["rng"]
         if self._tensors:
             self._tensors.load_state_dict(state)
+        if self._agents:
+            self._agents.load_state_dict(state["agents"])
         if self._runner:
             self._runner.state = deepcopy(state["policy_state"])
         super().load_state_dict(state)
 
     def wrap(self, wrapper: Wrapper) -> None:
         """Puts one more wrapper around each environment, and starts them all again from the seed."""
+        if self._agents:
+            raise ValueError(
+                "The wrappers of a PettingZoo environment must be given at the start, as wrappers=."
+            )
         if not self._owned or self._blocks is None:
             raise wrappers_refused("what this collector was given")
         self._source.wrap(wrapper)

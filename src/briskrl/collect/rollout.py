@@ -98,6 +98,10 @@ class Rollout:
     start_step: np.ndarray  # [num_envs]
     episodes: Episodes
     policy_version: int = 0
+    agents: tuple[Any, ...] | None = None  # in a PettingZoo environment, the name of each column's agent
+    # [num_envs], in a turn-based one: how many first rows of each column are not valid, and only fill it up. Unlike
+    # other rows that are not valid, they do not interrupt an episode.
+    padding: np.ndarray | None = None
 
     @property
     def steps(self) -> int:

@@ -15,6 +15,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from briskrl import specs, tree
 from briskrl.envs import transport
+from briskrl.envs.multi_agent import ACTS, TERMINATED, TRUNCATED, Adapter
 from briskrl.envs.sources import Factory
 from briskrl.spaces import allowed_actions, can_mask
 
@@ -59,6 +60,9 @@ def check(factory: Factory, steps: int, seconds: float) -> Report:
     report = Report()
     try:
         with factory() as env:
+            if isinstance(env, Adapter):  # as in training
+                env.reset(seed=0)
+                env.observe(env.masks_in_info, env.find_state_space())
             played = _inspect(env, report, steps, perf_counter() + seconds)
             for (call, expected), (_, _, again) in zip(played, _play(env), strict=False):
                 if "NaN" not in report.findings and not data_equivalence(expected, again[:-1], exact=True):
@@ -71,28 +75,69 @@ def check(factory: Factory, steps: int, seconds: float) -> Report:
 
 def _play(env: gym.Env[Any, Any]) -> Iterator[tuple[str, float, Any]]:
     """Endless `(call, its seconds, its result)`, the same calls each time."""
+    if isinstance(env, Adapter):
+        yield from _play_agents(env)
     actions = copy.deepcopy(env.action_space)
     actions.seed(0)
     seed: int | None = 0
     step, over, mask = 0, True, None
     while True:
-        if can_mask(mask, actions):
-            (action,) = allowed_actions(actions, np.array([mask]), actions.np_random)
-        else:
-            action = actions.sample()
+        action = _draw(actions, mask)
         start = perf_counter()
         result = env.reset(seed=seed) if over else env.step(action)
         seconds, step = perf_counter() - start, step + (not over)
-        yield (
-            f"the reset after step {step}" if over and step else "reset" if over else f"step {step}",
-            seconds,
-            result,
-        )
+        yield _name_of_call(step, over), seconds, result
         masks = [
             x["action_mask"] for x in (result[0], result[-1]) if isinstance(x, dict) and "action_mask" in x
         ]
         mask = masks[0] if masks else None
         seed, over = None, not over and bool(result[2] or result[3])  # type: ignore[misc]
+
+
+def _play_agents(env: Adapter) -> Iterator[tuple[str, float, Any]]:
+    """`_play` for several agents. An observation is `{name: (obs, reward)}` of those that got one."""
+    spaces = {name: copy.deepcopy(env.env.action_space(name)) for name in env.names}
+    for seed, space in enumerate(spaces.values()):
+        space.seed(seed)
+    step, is_reset = 0, True
+    while True:
+        waiting = {} if is_reset else env.observations()
+        actions = {
+            name: _draw(spaces[name], isinstance(x, dict) and x.get("action_mask"))
+            for name, x in waiting.items()
+        }
+        start, over = perf_counter(), False
+        if is_reset:
+            env.reset(seed=None if step else 0)
+        else:
+            over, step = env.play(actions), step + 1
+        seconds, rewards = perf_counter() - start, dict(zip(env.names, env.rewards.tolist(), strict=True))
+        seen = {
+            name: (obs, rewards[name])
+            for name, obs in env.observations(ACTS | TERMINATED | TRUNCATED).items()
+        }
+        outcome = () if is_reset else (0.0, over, False)
+        yield _name_of_call(step, is_reset), seconds, (seen, *outcome, env.infos())
+        is_reset = over
+
+
+def _draw(space: gym.Space[Any], mask: Any) -> Any:
+    if can_mask(mask, space):
+        return allowed_actions(space, np.array([mask]), space.np_random)[0]
+    return space.sample()
+
+
+def _name_of_call(step: int, is_reset: bool) -> str:
+    return f"the reset after step {step}" if is_reset and step else "reset" if is_reset else f"step {step}"
+
+
+def _check_agents(env: Adapter, result: Any, call: str, report: Report) -> None:
+    for name, (obs, reward) in result[0].items():
+        whose = f"{call}, for agent {name!r},"
+        _check_obs(specs.of(env.env.observation_space(name)), obs, [], whose, report)
+        _check_info(result[-1][name], whose, report)
+        if not math.isfinite(reward):
+            report.note("NaN", f"{whose} returned the reward {reward}.")
 
 
 def _inspect(env: gym.Env[Any, Any], report: Report, steps: int, deadline: float) -> list[tuple[str, Any]]:
@@ -105,8 +150,11 @@ def _inspect(env: gym.Env[Any, Any], report: Report, steps: int, deadline: float
         if not _check_types(result, is_step, call, report):
             return []
         times[is_step].append(seconds)
-        previous = _check_obs(spec, result[0], previous, call, report)
-        _check_info(result[-1], call, report)
+        if isinstance(env, Adapter):
+            _check_agents(env, result, call, report)
+        else:
+            previous = _check_obs(spec, result[0], previous, call, report)
+            _check_info(result[-1], call, report)
         if len(played) < _REPEATED_STEPS:
             played.append((call, copy.deepcopy(result[:-1])))
         report.steps += is_step

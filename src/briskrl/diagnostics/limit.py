@@ -1,19 +1,23 @@
 """The limit: how fast this machine steps some environments when nothing else is asked of it."""
 
+import itertools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from briskrl import machine, specs, tree
 from briskrl.collect.policy import RandomActions
 from briskrl.envs import placement, transport
 from briskrl.envs.block import action_reader, writer
+from briskrl.envs.multi_agent import Adapter
 from briskrl.envs.process import Link, Process
 from briskrl.envs.sources import Factory
 from briskrl.errors import EnvError
+from briskrl.spaces import allowed_actions
 from briskrl.tree import Tree
 
 STEPS = 128
@@ -67,6 +71,8 @@ def _serve(link: Link) -> None:
     try:
         for seed, env in zip(factories, envs, strict=True):
             env.reset(seed=seed)
+        if isinstance(envs[0], Adapter):
+            return _serve_agents(link, dict(zip(factories, envs, strict=True)))
         turns, rows = _prepare(envs, seed)
         while True:
             seconds, rounds, reset_s, start = link.pipe.recv(), 0, 0.0, perf_counter()
@@ -83,6 +89,64 @@ def _serve(link: Link) -> None:
     finally:
         for env in envs:
             env.close()
+
+
+def _serve_agents(link: Link, adapters: dict[int, Any]) -> None:
+    """The same for PettingZoo environments, which are stepped without their adapters."""
+    reset_s = [0.0]
+    players = [_play_agents(adapter.env, seed, reset_s) for seed, adapter in adapters.items()]
+    while True:
+        seconds, rounds, reset_s[0], start = link.pipe.recv(), 0, 0.0, perf_counter()
+        while (elapsed := perf_counter() - start) < seconds or not rounds:
+            rounds += 1
+            for player in players * STEPS:
+                next(player)
+        link.pipe.send((elapsed / rounds, reset_s[0] / elapsed))
+
+
+def _play_agents(env: Any, seed: int, reset_s: list[float]) -> Iterator[None]:
+    """Takes a step each time. An agent that has a mask takes the first action that it allows."""
+    drawn, put = {}, {}
+    for name in env.possible_agents:
+        obs_spec, action_spec = specs.of(env.observation_space(name)), specs.of(env.action_space(name))
+        drawn[name] = list(
+            map(action_reader(action_spec, random_actions(action_spec, 1, seed)), range(STEPS))
+        )
+        put[name] = writer(
+            obs_spec, [np.ones((STEPS, *x.shape), x.dtype) for x in tree.leaves(obs_spec)], "obs"
+        )
+
+    def action(name: Any, obs: Any, info: Any, t: int) -> Any:
+        put[name](t, obs)
+        holder = obs if type(obs) is dict and "action_mask" in obs else info
+        if not holder or "action_mask" not in holder:
+            return drawn[name][t]
+        return first_allowed(env.action_space(name), np.asarray(holder["action_mask"])[None])[0]
+
+    turn_based, result = hasattr(env, "agent_iter"), env.reset(seed=seed)
+    for t in itertools.cycle(range(STEPS)):
+        while turn_based and env.agents and any((result := env.last())[2:4]):
+            env.step(None)
+        if not env.agents:
+            reset_s[0] -= perf_counter()
+            result = env.reset() or env.last()
+            reset_s[0] += perf_counter()
+        if turn_based:
+            env.step(action(env.agent_selection, result[0], result[-1], t))
+        else:
+            result = env.step(
+                {name: action(name, result[0][name], result[-1].get(name), t) for name in env.agents}
+            )
+            if env.agents and all(result[2].get(name) or result[3].get(name) for name in env.agents):
+                result = env.reset()  # It has left them in its list.
+        yield
+
+
+def first_allowed(space: Any, masks: np.ndarray) -> np.ndarray:
+    """An allowed action for each row of `masks`, at next to no cost if the space is Discrete."""
+    if isinstance(space, spaces.Discrete):
+        return masks.argmax(1) + space.start
+    return allowed_actions(space, masks, np.random.default_rng(0))
 
 
 def _prepare(envs: list[Any], seed: int) -> tuple[list[tuple[int, Any, Any]], Any]:

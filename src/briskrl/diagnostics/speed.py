@@ -13,11 +13,12 @@ import gymnasium as gym
 
 from briskrl import specs
 from briskrl.collect.collector import Collector
-from briskrl.diagnostics.limit import STEPS, Limit, random_actions
+from briskrl.diagnostics.limit import STEPS, Limit, first_allowed, random_actions
 from briskrl.envs import transport
 from briskrl.envs.block import batch_action_reader
 from briskrl.envs.sources import Factory
 from briskrl.envs.vector import make_vec
+from briskrl.spaces import observes_mask
 from briskrl.tree import Tree
 
 Work = Callable[[], float]
@@ -77,9 +78,26 @@ def stepping(envs: Any, action_space: gym.Space[Any] | None = None) -> Work:
 
 def collecting(collector: Collector) -> Work:
     """A loop over rollouts, with a plain function as the policy, called at every step."""
+    if groups := collector.groups:
+        spaces: Any = collector.observation_space, collector.action_space
+        collector.policy = {
+            group: _plain_policy(spaces[0][group], spaces[1][group], collector.num_envs * len(agents))
+            for group, agents in groups.items()
+        }
+        return rollouts(collector)
     actions = drawn_actions(collector.action_space, collector.num_envs)
     collector.policy = lambda obs: next(actions)
     return rollouts(collector)
+
+
+def _plain_policy(
+    obs_space: gym.Space[Any], action_space: gym.Space[Any], rows: int
+) -> Callable[[Tree], Tree]:
+    """For a group of agents, the same choices as in the limit."""
+    if observes_mask(obs_space):
+        return lambda obs: first_allowed(action_space, obs["action_mask"])
+    actions = drawn_actions(action_space, rows)
+    return lambda obs: next(actions)
 
 
 def rollouts(collector: Collector) -> Work:
@@ -118,10 +136,11 @@ def compare(factories: Sequence[Factory], seconds: float, repeats: int) -> dict[
         # Ours first, as it explains a faulty environment best.
         collector = stack.enter_context(Collector(factories, steps=STEPS, seed=0, copy=False))
         works, failures = {"briskrl Collector": collecting(collector)}, {}
-        works["briskrl make_vec"] = stepping(stack.enter_context(make_vec(factories)))
+        if alone := collector.groups is None:  # A vector environment has no place for several agents.
+            works["briskrl make_vec"] = stepping(stack.enter_context(make_vec(factories)))
         surroundings = transport.pack(transport.Surroundings())
         portable = [_PortableFactory(factory, surroundings) for factory in factories]
-        for peer in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv):
+        for peer in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv) if alone else ():
             name = f"Gymnasium {peer.__name__}"
             try:
                 work = stepping(stack.enter_context(closing(peer(portable))))

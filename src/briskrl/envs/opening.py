@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from briskrl import machine
-from briskrl.envs import foreign, sources
+from briskrl.envs import foreign, multi_agent, sources
 from briskrl.envs.foreign import Foreign
 from briskrl.envs.pool import Pool
 from briskrl.envs.vector import VectorEnv
@@ -24,6 +24,7 @@ def open_envs(
     overlap: bool,
 ) -> tuple[Pool | Foreign, bool]:
     """What the collector steps, and whether it is the collector's to close."""
+    multi_agent.refuse_vectorized(env)
     if overlap:
         workers = _workers_for_overlap(env, num_envs, workers, restarts)
     if isinstance(env, Pool):  # An actor builds its own.
@@ -46,6 +47,10 @@ def open_envs(
             "factory, such as `lambda: MyEnv()`."
         )
     wrappers = sources.wrapper_list(wrappers)
+    if multi_agent.is_pettingzoo(env):
+        return Pool(
+            [partial(sources.wrap, env, [*wrappers, multi_agent.adapted, _KeptOpen])], workers=0
+        ), True
     if not foreign.is_vector(env):
         return Pool([partial(sources.wrap, env, [_KeptOpen, *wrappers])], workers=0), True
     if wrappers:

@@ -15,7 +15,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from briskrl import errors
-from briskrl.envs import legacy, transport
+from briskrl.envs import legacy, multi_agent, transport
 
 Factory = Callable[[], gym.Env[Any, Any]]
 Wrapper = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
@@ -40,13 +40,15 @@ def factories(
         env = resolve(env)
     if isinstance(env, EnvSpec):
         env = partial(gym.make, transport.portable(env))
+    multi_agent.refuse_vectorized(env)
     if exists(env):
         raise TypeError(
             f"{env} exists already, so it cannot be built in a worker. Pass an id or a factory, such as "
             "`lambda: MyEnv()`, or hand it to Collector or train as it is."
         )
     if not callable(env):
-        raise TypeError(f"An environment is an id, a factory or a list of factories, not {env!r}.")
+        advice = " Of a PettingZoo module, pass its parallel_env or its env." * hasattr(env, "raw_env")
+        raise TypeError(f"An environment is an id, a factory or a list of factories, not {env!r}.{advice}")
     return [partial(_build, env, dict(env_kwargs or {}), wrappers)] * num_envs
 
 
@@ -73,12 +75,15 @@ def wrap(env: Any, wrappers: Iterable[Wrapper]) -> gym.Env[Any, Any]:
     env = _checked(legacy.Adapter(env) if legacy.is_single(env) else env, "The factory")
     for wrapper in wrappers:
         env = _checked(wrapper(env), f"The wrapper {wrapper!r}")
-    return env
+    return multi_agent.adapted(env)
 
 
 def _checked(env: Any, source: str) -> gym.Env[Any, Any]:
-    if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):
-        raise TypeError(f"{source} gave {env!r}. It must return one gymnasium.Env.")
+    multi_agent.refuse_vectorized(env)
+    if not (isinstance(env, gym.Env) or multi_agent.is_pettingzoo(env)) or isinstance(
+        env, gym.vector.VectorEnv
+    ):
+        raise TypeError(f"{source} gave {env!r}. It must return one gymnasium.Env, or one of PettingZoo.")
     return env
 
 

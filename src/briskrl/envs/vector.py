@@ -13,6 +13,7 @@ from briskrl import errors, machine, specs, tree
 from briskrl.envs import sources
 from briskrl.envs.block import Plan, writer
 from briskrl.envs.infos import InfoBuilder
+from briskrl.envs.multi_agent import layout_of
 from briskrl.envs.pool import Pool
 from briskrl.envs.supervision import WorkerLost
 from briskrl.tree import Tree
@@ -51,6 +52,10 @@ def make_vec(
         raise errors.unknown("autoreset_mode", autoreset_mode, modes)
     pool = Pool(sources.factories(env, num_envs, env_kwargs, wrappers), workers, timeout_s)
     try:
+        if layout_of(pool):
+            raise TypeError(
+                "A vector environment has one agent in each copy. For PettingZoo, use Collector or train."
+            )
         return VectorEnv(pool, mode, copy)
     except BaseException:
         pool.close()

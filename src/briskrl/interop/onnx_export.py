@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from briskrl import specs, tree
 from briskrl.errors import require
 from briskrl.spaces import without_keys
 from briskrl.training.agent import Agent
+from briskrl.training.team import TeamAgent
 from briskrl.tree import Tree
 
 _EXAMPLE_ROWS = 3  # a batch of one would be fixed in the graph
@@ -26,12 +28,33 @@ def export(agent: Agent, path: str | os.PathLike[str]) -> None:
 
     The input is "obs" and the output "action", or for nested spaces one for each leaf, such as "obs.arm.0". A
     recurrent agent also takes "state", which is zeros at an episode's start, and gives "next_state".
+
+    An agent with several policies writes a file for each group: "policy.onnx" becomes "policy-GROUP.onnx".
     """
     if not hasattr(agent, "policy"):
         raise TypeError(
             f"export takes an agent, not this {type(agent).__name__}. Pass what `train` or `briskrl.load(run_dir)` "
             "returns, or `briskrl.Agent(policy, observation_space, action_space)`."
         )
+    for file, one in files_of(agent, path).items():
+        _export(one, file)
+
+
+def files_of(agent: Any, path: str | os.PathLike[str]) -> dict[Any, Any]:
+    """The files that `export` writes, each with its policy's agent."""
+    if not isinstance(agent, TeamAgent):
+        return {path: agent}
+    file, groups = Path(path), list(agent._members)
+    names = [re.sub(r"[^\w+.-]", "_", group) for group in groups]
+    if len({name.lower() for name in names}) < len(names):
+        raise ValueError(
+            f"Two of the groups {groups} would share a file. Export each: export(agent[group], path)."
+        )
+    paths = [file.with_stem(f"{file.stem}-{name}") for name in names] if names[1:] else [file]
+    return {own: agent[group] for own, group in zip(paths, groups, strict=True)}
+
+
+def _export(agent: Agent, path: str | os.PathLike[str]) -> None:
     for module in ("onnx", "onnxscript"):
         require(module, "export")
     if torch.__version__ < "2.7":  # which compares as a version

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from briskrl import specs, tree
 from briskrl.collect.rollout import Rollout
 from briskrl.returns import gae
-from briskrl.spaces import is_image
+from briskrl.spaces import UNNAMED_KEY, is_image
 from briskrl.tree import Tree
 
 LIMIT = 10.0  # standard deviations
@@ -94,6 +94,7 @@ class ObsNormalizer(nn.Module):
         self.layout = tree.map(add, specs.of(space))
 
     def forward(self, obs: Tree) -> Tree:
+        obs = self._own(obs)
         if self.layout == 0:
             return self.parts[0](obs)
         return tree.map(lambda index, leaf: self.parts[index](leaf), self.layout, obs)
@@ -108,7 +109,11 @@ class ObsNormalizer(nn.Module):
                 part.update((leaf.double() if widen else leaf)[rows])
 
         if self.learning:
-            tree.map(update, self.layout, obs)
+            tree.map(update, self.layout, self._own(obs))
+
+    def _own(self, obs: Tree) -> Tree:
+        """An agent's observation that is no dict comes inside one, while critics see the environment's state."""
+        return obs[UNNAMED_KEY] if isinstance(obs, dict) and not isinstance(self.layout, dict) else obs
 
 
 class ReturnNormalizer(nn.Module):
@@ -123,16 +128,17 @@ class ReturnNormalizer(nn.Module):
     def forward(self, rollout: Rollout) -> Tensor:
         """Adds a rollout of tensors to the statistics, and returns its rewards scaled."""
         reward = rollout.reward.float()
-        missing = max(int(np.max(rollout.env_ids)) + 1 - len(self.carried), 0)
+        ids = rollout.env_ids if rollout.agents is None else np.arange(rollout.num_envs)
+        missing = max(int(np.max(ids)) + 1 - len(self.carried), 0)
         self.carried = nn.functional.pad(self.carried.to(reward.device), (0, missing))
-        columns = torch.tensor(rollout.env_ids, device=reward.device)
+        columns = torch.tensor(ids, device=reward.device)
         zero, before = torch.zeros_like(reward), torch.zeros_like(reward)
         before[-1] = self.carried[columns]
         # A running sum is a return with time reversed, in which an episode's start is its end.
-        starts = rollout.first.flip(0)
-        _, sums = gae(
-            reward.flip(0), zero, before, starts, torch.zeros_like(starts), gamma=self.gamma, lam=1.0
-        )
+        starts, gamma = rollout.first.flip(0), self.gamma
+        if rollout.padding is not None:  # No time passes there.
+            gamma = np.where(np.arange(rollout.steps)[::-1, None] < rollout.padding, 1, gamma)  # type: ignore[assignment]
+        _, sums = gae(reward.flip(0), zero, before, starts, torch.zeros_like(starts), gamma=gamma, lam=1.0)
         self.carried[columns] = sums[0]
         self.sums.update(sums[rollout.valid.flip(0)])
         return (reward * self.sums.scale).clip(-LIMIT, LIMIT)

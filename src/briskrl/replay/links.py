@@ -13,6 +13,7 @@ import numpy as np
 from briskrl.collect.rollout import Rollout
 
 NONE = -1
+_NO_PADDING = np.zeros(0, np.int64)
 ROW = np.dtype(
     [("reward", "<f8"), ("previous", "<i8"), ("next", "<i8"), ("terminated", "?"), ("truncated", "?")],
     align=True,
@@ -58,7 +59,12 @@ class Links:
         tails = self._latest[1].copy() if streams == self._latest[0] else self._look_up(streams)
         table = np.empty((valid.size, 4), np.int64)
         flags = valid, rollout.terminated, rollout.truncated
-        kept, first_id, ends = _place(*flags, rollout.start_step, tails, self.added, self.capacity, table)
+        padding = (
+            _NO_PADDING if rollout.padding is None else np.broadcast_to(rollout.padding, len(streams)).copy()
+        )
+        kept, first_id, ends = _place(
+            *flags, rollout.start_step, padding, tails, self.added, self.capacity, table
+        )
         slot = first_id % self.capacity
         if kept == len(table) and slot + kept <= self.capacity:
             return Placement(table, slice(slot, slot + kept), None, first_id, ends, streams, tails)
@@ -124,6 +130,7 @@ def _place(
     terminated: np.ndarray,
     truncated: np.ndarray,
     start_step: np.ndarray,
+    padding: np.ndarray,
     tails: np.ndarray,
     added: int,
     size: int,
@@ -150,7 +157,8 @@ def _place(
                 table[row, SUCCESSOR] = (steps + 1) * width + ends if done else (t + 1) * width + i
                 table[row, PREVIOUS] = tails[i, 1] if tails[i, 1] >= oldest else NONE
             tails[i, 0] += valid[t, i]
-            tails[i, 1] = added if valid[t, i] and not done else NONE
+            if valid[t, i] or not len(padding) or t >= padding[i]:
+                tails[i, 1] = added if valid[t, i] and not done else NONE
             added += valid[t, i]
             ends += done
     return total - first_id, first_id, ends

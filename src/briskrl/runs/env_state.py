@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from briskrl import jsonable, specs, tree
+from briskrl.envs.multi_agent import adapted, layout_of
 
 # One call to a worker reruns an episode for about this long, so that a long episode does not run into `timeout_s`.
 _SLICE_S = 0.02
@@ -147,9 +148,10 @@ class ActionLog(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def log_actions(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
-    """A wrapper for environments that were made from an id and cannot give their state."""
+    """A wrapper for environments that were made from an id, or are PettingZoo's, and cannot give their state."""
+    env = adapted(env)
     inner = env.unwrapped
-    can_rerun = inner.spec is not None and not _has_state(inner) and not _is_ale(inner)
+    can_rerun = (inner.spec is not None or layout_of(inner)) and not _has_state(inner) and not _is_ale(inner)
     return ActionLog(env) if can_rerun else env
 
 

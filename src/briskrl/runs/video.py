@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from briskrl.envs.multi_agent import FIRST, Adapter
 from briskrl.envs.sources import Wrapper, factories, resolve
 from briskrl.errors import require
 
@@ -35,7 +36,7 @@ def film(
     if isinstance(resolve(env), EnvSpec):
         env_kwargs = (env_kwargs or {}) | {"render_mode": "rgb_array"}
     with closing(factories(env, 1, env_kwargs, wrappers)[0]()) as playing:
-        frames = _frames(step, playing, seed)
+        frames = (_frames_of_agents if isinstance(playing, Adapter) else _frames)(step, playing, seed)
         first = next(frames)
         path.parent.mkdir(parents=True, exist_ok=True)
         with av.open(str(path), "w") as file:
@@ -56,6 +57,18 @@ def _frames(step: Step, env: gym.Env[Any, Any], seed: int) -> Iterator[np.ndarra
         obs, _, terminated, truncated, _ = env.step(action)
         yield _frame(env)
         if terminated or truncated:
+            return
+
+
+def _frames_of_agents(step: Step, env: Any, seed: int) -> Iterator[np.ndarray]:
+    env.reset(seed=seed)
+    yield _frame(env)
+    states: dict[Any, Any] = {}
+    for _ in range(_MAX_STEPS):
+        actions, states = step(env.observations(), states | dict.fromkeys(env.observations(FIRST)))
+        over = env.play(actions)
+        yield _frame(env)
+        if over:
             return
 
 

@@ -4,23 +4,24 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from briskrl import devices
+from briskrl import devices, specs
 from briskrl.algos.settings import Settings, builtin_value
 from briskrl.collect.collector import Collector
 from briskrl.compiler import run_settings
 from briskrl.envs.sources import Wrapper, exists
-from briskrl.errors import count
+from briskrl.errors import count, unknown
 from briskrl.nn import seeded
 from briskrl.runs.metrics import SUCCESS_KEYS, success_rate, successes
 from briskrl.spaces import without_keys
 from briskrl.training.agent import Agent
 from briskrl.training.compatibility import check_can_play
+from briskrl.training.team import TeamAgent
 
 _NUM_ENVS = 10
 _STEPS = 32
@@ -38,11 +39,26 @@ class Evaluation:
 
     `success_rate` is the share of episodes whose last step had a true `info["is_success"]` or `info["success"]`. It is
     None if no last step had either key.
+
+    With several agents, `agent_returns` has each one's returns by its name, and NaN where it took no part. `returns`
+    are the means over them. Against an opponent they are those of the agent that `seats` names.
     """
 
     returns: np.ndarray
     lengths: np.ndarray
     success_rate: float | None = None
+    agent_returns: dict[Any, np.ndarray] = field(default_factory=dict)
+    seats: np.ndarray | None = None
+
+    @property
+    def agent_means(self) -> dict[Any, float]:
+        """Each agent's mean return, over the episodes in which it took part and was not the opponent's."""
+        means = {}
+        for name, returns in self.agent_returns.items():
+            played = ~np.isnan(returns) & (self.seats is None or [seat == name for seat in self.seats])
+            if played.any():
+                means[name] = float(returns[played].mean())
+        return means
 
     @property
     def mean(self) -> float:
@@ -62,7 +78,7 @@ class Evaluation:
         return (
             f"mean return {self.mean:,.2f}{interval}, standard deviation {self.returns.std():,.2f}, "
             f"mean length {self.lengths.mean():,.1f}, {success}over {n:,} episode{'s' * (n > 1)}"
-        )
+        ) + "".join(f"\n  {name}: {mean:,.2f}" for name, mean in self.agent_means.items())
 
 
 def _student_quantile(freedom: int) -> float:
@@ -84,18 +100,24 @@ def evaluate(
     wrappers: Sequence[Wrapper] = (),
     timeout_s: float | None = None,
     max_episode_steps: int = 100_000,
+    opponent: Any = None,
 ) -> Evaluation:
     """Plays `episodes` whole episodes with an `Agent`, or with any policy that a collector takes.
 
     Each environment owes a fixed share of them: taking the first to end would favour the short ones. An
     episode longer than `max_episode_steps` is an error, since a deterministic policy can circle for ever.
+
+    In a PettingZoo environment of two agents, `opponent` plays one of them, and the two swap seats after each episode.
+    It is another agent, or "random".
     """
     episodes, max_episode_steps = (
         count("episodes", episodes, most=10**8),
         count("max_episode_steps", max_episode_steps),
     )
     options = {"workers": workers, "env_kwargs": env_kwargs, "wrappers": wrappers, "timeout_s": timeout_s}
-    with _evaluation_collector(agent, env, min(episodes, _NUM_ENVS), seed=seed, **options) as collector:
+    with _evaluation_collector(
+        agent, env, min(episodes, _NUM_ENVS), opponent, seed=seed, **options
+    ) as collector:
         collector.deterministic = deterministic
         evaluation = _play(collector, episodes, max_episode_steps)
     assert evaluation
@@ -112,7 +134,7 @@ def can_wrap(env: Any) -> bool:
     return not (exists(env) and hasattr(env, "num_envs"))
 
 
-def _evaluation_collector(agent: Any, env: Any, copies: int, **options: Any) -> Collector:
+def _evaluation_collector(agent: Any, env: Any, copies: int, opponent: Any, **options: Any) -> Collector:
     """A deterministic collector, of that many `copies` if `env` is an id or a factory."""
     is_agent = isinstance(agent, Agent)
     if is_agent and can_wrap(env):
@@ -121,13 +143,50 @@ def _evaluation_collector(agent: Any, env: Any, copies: int, **options: Any) -> 
         options["num_envs"] = copies
     with ExitStack() as on_failure:
         options |= {"steps": _STEPS, "copy": False, "info_keys": SUCCESS_KEYS}
-        collector = on_failure.enter_context(Collector(env, agent.policy if is_agent else agent, **options))
-        if is_agent:
-            seen = partial(without_keys, keys=agent.critic_keys)
-            check_can_play(*((seen(x.observation_space), x.action_space) for x in (agent, collector)))
+        if isinstance(agent, TeamAgent):  # An opponent's groups may be others.
+            options["policies"] = agent.policies if opponent is None else "separate"
+        collector = on_failure.enter_context(Collector(env, None, **options))
+        collector.policy = _policy_for(collector, agent)
+        if opponent is not None:
+            _seat(collector, opponent)
         on_failure.pop_all()
     collector.deterministic = True
     return collector
+
+
+def _policy_for(collector: Collector, agent: Any) -> Any:
+    """The policy of `agent`, which must be able to play there. Anything else is a policy already."""
+    if not isinstance(agent, Agent):
+        return agent
+    if not isinstance(agent, TeamAgent):
+        if collector.groups:
+            raise ValueError("This agent was trained alone, so it cannot play in a PettingZoo environment.")
+        _check_fits(agent, collector.observation_space, collector.action_space)
+        return agent.policy
+    if not collector.groups:
+        raise ValueError("This agent plays for several, so it needs a PettingZoo environment.")
+    policies, spaces = {}, list[Any]([collector.observation_space, collector.action_space])
+    for group, (name, *_) in collector.groups.items():
+        if str(name) not in agent.policies:
+            raise unknown("agent", name, agent.policies)
+        member = agent[agent.policies[str(name)]]
+        _check_fits(member, *(space[group] for space in spaces))
+        policies[group] = member.policy
+    return policies
+
+
+def _check_fits(agent: Agent, obs_space: Any, action_space: Any) -> None:
+    seen = partial(without_keys, keys=agent.critic_keys)
+    check_can_play((seen(agent.observation_space), agent.action_space), (seen(obs_space), action_space))
+
+
+def _seat(collector: Collector, opponent: Any) -> None:
+    if not collector._agents or len(collector._agents.layout.names) != 2:
+        raise ValueError("opponent is for a PettingZoo environment of two agents. Leave it out.")
+    if isinstance(opponent, str) and opponent != "random":
+        raise ValueError(f'opponent must be "random" or an agent, as briskrl.load gives, not {opponent!r}.')
+    policy = None if isinstance(opponent, str) else _policy_for(collector, opponent)
+    collector._agents.set_opponent(policy, lambda rng, envs, games: 1 - (envs + games) % 2)
 
 
 def _play(
@@ -140,9 +199,13 @@ def _play(
     while owed.any():
         if interrupted():
             return None
-        rollout = next(collector).to(None)
+        result: Any = next(collector)
+        rollout = result._whole if collector.groups else result.to(None)
         ended = rollout.episodes
-        for i, *episode in zip(ended.env_ids, ended.returns, ended.lengths, successes(rollout), strict=True):
+        own = [*result.agent_returns.values(), result._opposed] if collector.groups else []
+        for i, *episode in zip(
+            ended.env_ids, ended.returns, ended.lengths, successes(rollout), *own, strict=True
+        ):
             if owed[i]:
                 owed[i] -= 1
                 played.append(episode)
@@ -152,18 +215,28 @@ def _play(
                 f"An episode of environment {running.argmax()} has not ended after {max_episode_steps:,} "
                 "steps. Give it a time limit (gymnasium.wrappers.TimeLimit), or raise max_episode_steps."
             )
-    returns, lengths, outcomes = map(np.array, zip(*played, strict=True))
-    return Evaluation(returns, lengths, success_rate(outcomes))
+    returns, lengths, outcomes, *own = map(np.array, zip(*played, strict=True))
+    if not own:
+        return Evaluation(returns, lengths, success_rate(outcomes))
+    names, opposed = list(result.agent_returns), own.pop()
+    seats = specs.objects(names)[opposed.argmin(1)] if opposed.any() else None
+    return Evaluation(returns, lengths, None, dict(zip(names, own, strict=True)), seats)
 
 
 class Evaluator:
     """Evaluates during training, on environments of its own. `every_steps` is 0 if it is off.
 
-    Each evaluation starts from the same seed, so that they compare.
+    Each evaluation starts from the same seed, so that they compare. A game is played against random moves.
     """
 
     def __init__(
-        self, agent: Agent, settings: Settings, env: Any, eval_env: Any, options: dict[str, Any]
+        self,
+        agent: Agent,
+        settings: Settings,
+        env: Any,
+        eval_env: Any,
+        options: dict[str, Any],
+        is_game: bool = False,
     ) -> None:
         every_steps = settings.eval_every_steps
         if every_steps == "auto":
@@ -191,7 +264,9 @@ class Evaluator:
         # No more environments than training has, and as few as end in the same number of turns.
         copies = math.ceil(self.episodes / math.ceil(self.episodes / settings.num_envs))
         self._seed = int(np.random.SeedSequence(settings.seed, spawn_key=(1,)).generate_state(1)[0] >> 2)
-        self._collector = _evaluation_collector(agent, env, copies, seed=self._seed, **options)
+        self._collector = _evaluation_collector(
+            agent, env, copies, "random" if is_game else None, seed=self._seed, **options
+        )
 
     def evaluate(self, threads: int, interrupted: Callable[[], Any]) -> Evaluation | None:
         assert self._collector

@@ -23,6 +23,7 @@ from briskrl.replay.datasets import load_dataset
 from briskrl.replay.hindsight import check_goals, goal_functions
 from briskrl.spaces import observes_mask
 from briskrl.training.agent import Agent
+from briskrl.training.team import group_settings
 
 _LEAST_PRIORITY = 1e-6  # so that every transition can be drawn again
 _ROUND = 16  # steps or updates in one `advance`, which spreads the loop's own cost over them
@@ -131,12 +132,7 @@ class Replay:
         settings = run.settings
         if self.buffer is None:
             self.buffer = self._new_buffer(settings)
-            if settings.steps <= settings.warmup_steps:
-                warnings.warn(
-                    f"This run will learn nothing: its {settings.steps:,} steps all fall within warmup_steps="
-                    f"{settings.warmup_steps:,}. Raise steps, or lower warmup_steps.",
-                    stacklevel=2,
-                )
+            _warn_if_all_warm_up(settings)
         if self._mixing:
             self._pass_attributes_on(run.envs)
         buffer, agent = self.buffer, run.agent
@@ -213,6 +209,65 @@ class Replay:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.buffer = state["buffer"]
+
+
+class GroupReplay(Replay):
+    """`Replay` for several agents. Each group has a buffer, and an update is one of each group that has data."""
+
+    def __init__(self, settings: Any) -> None:
+        super().__init__(settings)
+        self.buffers: dict[str, ReplayBuffer] = {}
+
+    def load(self, settings: Any, envs: Any, stack: ExitStack) -> None:
+        if builtin_value(settings, "hindsight") or builtin_value(settings, "dataset") is not None:
+            raise ValueError("hindsight and dataset are for one agent. Leave them out with PettingZoo.")
+        super().load(settings, envs, stack)
+
+    def advance(self, run: Loop) -> None:
+        settings, agent, buffers = run.settings, run.agent, self.buffers
+        if not buffers:
+            _warn_if_all_warm_up(settings)
+            for number, group in enumerate(run.envs.groups):
+                buffers[group] = self._new_buffer(group_settings(settings, number))
+        for buffer in buffers.values() if settings.prioritized else ():
+            buffer.beta = scheduled("linear", run.algo.progress, settings.priority_beta, 1.0)
+        length = settings.sequence_length if settings.recurrent else None
+        for _ in range(math.ceil(_ROUND / (self.rollout_steps * settings.num_envs))):
+            rollouts: Any = self._collect(run, 1, lambda _: None)
+            for group, rollout in rollouts.items():
+                if rollout.valid.any():
+                    buffers[group].add(rollout)
+            rounds = (agent.steps - settings.warmup_steps) // settings.update_every_steps
+            while agent.updates < rounds * settings.updates_per_round:
+                batches = {
+                    group: buffer.sample(
+                        settings.batch_size, getattr(run.algo[group], "device", "cpu"), length, pad=True
+                    )
+                    for group, buffer in buffers.items()
+                    if len(buffer)
+                }
+                run.update(batches)
+                for group, batch in batches.items() if settings.prioritized else ():
+                    buffers[group].update_priorities(
+                        batch.index, _priority(run.algo[group]) + _LEAST_PRIORITY
+                    )
+            if run.finished:
+                return
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"buffers": self.buffers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.buffers = state["buffers"]
+
+
+def _warn_if_all_warm_up(settings: Any) -> None:
+    if settings.steps <= settings.warmup_steps:
+        warnings.warn(
+            f"This run will learn nothing: its {settings.steps:,} steps all fall within warmup_steps="
+            f"{settings.warmup_steps:,}. Raise steps, or lower warmup_steps.",
+            stacklevel=3,
+        )
 
 
 def _round(run: Loop, may_be_long: bool) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -30,12 +31,13 @@ from briskrl.nn.correlated import CorrelatedPolicy
 from briskrl.nn.trunk import Network, is_small
 from briskrl.runs.metrics import OWN, SUCCESS_KEYS, Assigned, InfoMeans, apart, success_rate, successes
 from briskrl.spaces import observes_mask
-from briskrl.training import limits, presets
-from briskrl.training.agent import Agent, observe_mask
+from briskrl.training import limits, presets, team
+from briskrl.training.agent import observe_mask
 from briskrl.training.evaluation import Evaluation, can_copy, can_wrap
-from briskrl.training.feeds import FEEDS, Dataset, Replay
+from briskrl.training.feeds import FEEDS, Dataset, GroupReplay, Replay
 from briskrl.training.freezing import Freezer
 from briskrl.training.magnitudes import Magnitudes, starts_large
+from briskrl.training.self_play import Opponents
 from briskrl.training.transfer import Init
 
 COLLECTOR_OPTIONS = ("env_kwargs", "wrappers", "timeout_s", "restarts")
@@ -78,16 +80,21 @@ class Run:
             copy=False,
             info_keys=None if builtin_value(settings, "hindsight") else settings.info_keys,
             **_collector_options(settings, self.feed.rollout_steps),
+            **team.collector_options(settings),
             **collecting,
         )
         try:
             spaces = self.envs.observation_space, self.envs.action_space
-            chosen = presets.for_spaces(algo, *spaces) | chosen | {"num_envs": self.envs.num_envs}
+            self.is_game = team.is_game(self.envs, settings)
+            chosen |= team.decided_settings(self.envs, settings) | {"num_envs": self.envs.num_envs}
+            chosen = presets.for_spaces(algo, *spaces, self.is_game) | chosen
             if settings.device == "auto" and hasattr(self.envs, "env_device"):
                 chosen["device"] = str(self.envs.env_device)
             is_builtin = algos.builtin_name(algo) is not None
             if is_builtin and network is None and not settings.normalize_obs and starts_large(self.envs):
                 chosen.setdefault("normalize_obs", True)
+            if init and self.envs.groups:
+                raise ValueError("init is for one agent. To train on with several, resume their run.")
             if init:
                 chosen |= init.settings(settings_class.of(**chosen), spaces[0], options)
             self.settings = settings_class.of(**chosen)
@@ -96,29 +103,45 @@ class Run:
             self._random: Any = nn.ModuleList([Randomness(torch_seeds[0])])
             self.threads = 1  # while weights are drawn, so that they do not depend on the machine
             with self._own_torch():
-                self.algo: algos.Algo = algos.algorithm_class(algo)(*spaces, self.settings, network=network)
+                self.algo: algos.Algo = team.make_algorithm(
+                    algos.algorithm_class(algo), *spaces, self.settings, network
+                )
                 self._init_report = None
                 if init:
                     self.settings, self._init_report = init.copy_to(self.algo, self.settings, spaces, options)
             self.threads = self._choose_threads()  # It counts the weights that are trained.
-            self._freezer = Freezer(self.algo, self.settings)
+            self._freezers = [Freezer(each, self.settings) for each in team.members(self.algo).values()]
+            if isinstance(self.feed, Replay) and self.envs.groups:
+                self.feed = GroupReplay(self.settings)
             if isinstance(self.feed, Dataset):
                 self.feed.load(*spaces)
             elif isinstance(self.feed, Replay):
                 self.feed.load(self.settings, self.envs, self._opened)
             self.device = torch.device(getattr(self.algo, "device", "cpu"))
-            self._acting = _Acting(self.envs, self.algo.policy, self.device, self.settings)
+            self._acting: Any = (
+                _GroupsActing(self.envs, self.algo, self.settings)
+                if self.envs.groups
+                else _Acting(self.envs, self.algo.policy, self.device, self.settings)
+            )
+            self._opponents = None
+            if self.is_game and builtin_value(self.settings, "opponents"):
+                self._opponents = Opponents(self.envs, self.algo.policy, self.settings)
         except BaseException:
             self.close()
             raise
         if self.device.type == "cuda":
             self._random.append(Randomness(torch_seeds[1], self.device))
         normalized = is_builtin and self.settings.normalize_obs
-        self._magnitudes = Magnitudes(spaces[0], normalized, network is not None or not is_builtin)
+        by_group: Any = spaces[0] if self.envs.groups else {None: spaces[0]}
+        self._magnitudes = {
+            group: Magnitudes(space, normalized, network is not None or not is_builtin)
+            for group, space in by_group.items()
+        }
         self.can_pause = self._acting.can_pause  # whether `collect_with_pauses` serves
-        self.agent = Agent(self.algo.policy, *spaces, atari=is_atari(env), seed=settings.seed)
+        self.agent = team.make_agent(self.algo, *spaces, atari=is_atari(env), seed=settings.seed)
         self.recent_returns: deque[float] = deque(maxlen=100)
         self._successes: deque[float] = deque(maxlen=100)  # of the same episodes
+        self._agent_returns: dict[str, deque[float]] = {}  # of each of several agents' own last episodes
         self.episodes = 0
         self.user_state: dict[str, Any] = {}
         self.infos = InfoMeans(self.settings.info_keys)
@@ -150,6 +173,7 @@ class Run:
         """
         counters = {"steps": self.agent.steps, "updates": self.agent.updates, "episodes": self.episodes}
         recent = {"return": float(np.mean(self.recent_returns))} if self.recent_returns else {}
+        recent |= {f"return/{name}": float(np.mean(own)) for name, own in self._agent_returns.items()}
         if (rate := success_rate(self._successes)) is not None:
             recent["success_rate"] = rate
         own = counters | recent | self.scores | self.infos.means
@@ -166,9 +190,12 @@ class Run:
         """One round of collecting and learning."""
         start = time.perf_counter()
         self.assigned.end_round()
-        self._freezer.follow(self.agent.steps)
+        for freezer in self._freezers:
+            freezer.follow(self.agent.steps)
         self.algo.progress = progress = self.agent.steps / self.settings.steps
         with self._own_torch(), run_settings(self._jit, self.settings.cuda_graphs):
+            if self._opponents:
+                self._opponents.choose(self.agent.steps)
             self.feed.advance(self)
         if self.agent.updates and progress > self._progress_reached:
             self._progress_reached = progress
@@ -176,19 +203,20 @@ class Run:
 
     def collect(self) -> Rollout:
         """The next rollout, checked and counted. It is valid until the one after."""
-        return self._counted(self._acting.collect(self.agent.updates))
+        rollout = self._acting.collect(self.agent.updates)
+        return self._counted_by_group(rollout) if self.envs.groups else self._counted(rollout)
 
     def collect_with_pauses(self, steps: int, between: Callable[[int], None]) -> Rollout:
         """`collect` for `steps` steps. `between(t)` runs after `t` of them, and may update."""
         # If the policy or an environment fails on a NaN from an earlier step, the error names that step.
         return self._counted(self.envs.take(steps, Pauses(between, failed=self._check)))
 
-    def _check(self, rollout: Rollout) -> None:
+    def _check(self, rollout: Rollout, group: str | None = None) -> None:
         """Stops training at the first NaN, infinity or huge observation, before it reaches the weights."""
-        limit = self._magnitudes.limit
+        limit = self._magnitudes[group].limit
         ordinary = _below(rollout.obs_rows, limit) and _below(rollout.final_obs, limit)
         if not ordinary:
-            self._magnitudes.check(rollout)
+            self._magnitudes[group].check(rollout)
         if not (ordinary and _finite(rollout.action) and _finite(rollout.reward)):
             _check_finite(rollout)
 
@@ -203,6 +231,18 @@ class Run:
         self.infos.add(rollout)
         return rollout
 
+    def _counted_by_group(self, rollouts: Any) -> Any:
+        for group, rollout in rollouts.items():
+            self._check(rollout, group)
+            self.infos.add(rollout)
+        self.agent.steps += rollouts._whole.valid.size
+        self.episodes += len(rollouts.episodes)
+        self.recent_returns.extend(rollouts.episodes.returns.tolist())
+        for (name, returns), opposed in zip(rollouts.agent_returns.items(), rollouts._opposed.T, strict=True):
+            if own := returns[~(np.isnan(returns) | opposed)].tolist():
+                self._agent_returns.setdefault(str(name), deque(maxlen=100)).extend(own)
+        return rollouts
+
     def update(self, data: Any) -> None:
         if self._bound is not self.algo:
             self._bind_update()
@@ -211,10 +251,14 @@ class Run:
 
     def _bind_update(self) -> None:
         self._bound = self.algo
-        self._update: Callable[[Any], Any] = partial(_update, self.algo)
+        updates = {group: self._updater(algo) for group, algo in team.members(self.algo).items()}
+        self._update = updates.get(None) or partial(team.update_each, updates)
+
+    def _updater(self, algo: Any) -> Callable[[Any], Any]:
         # A rollout holds arrays, which no step takes, and a built-in algorithm has marked its own.
-        if self.settings.learns_from != "rollouts" and not algos.builtin_name(type(self.algo)):
-            self._update = Attempt(self._update, name=f"{type(self.algo).__name__}.update")
+        if self.settings.learns_from != "rollouts" and not algos.builtin_name(type(algo)):
+            return Attempt(partial(_update, algo), name=f"{type(algo).__name__}.update")
+        return partial(_update, algo)
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that a round changes, apart from the environments and their collector."""
@@ -233,6 +277,8 @@ class Run:
             "scores": self.scores,
             "infos": self.infos.sums,
             "user_state": self.user_state,
+            "agent_returns": self._agent_returns,
+            "opponents": self._opponents and self._opponents.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -252,8 +298,12 @@ class Run:
             dict(state.get("assigned", {})),
             state["progress_reached"],
         )
-        if isinstance(self.algo, Algorithm):
-            self.algo._progress_reached = self._progress_reached
+        self._agent_returns = state.get("agent_returns", {})
+        if self._opponents:
+            self._opponents.load_state_dict(state["opponents"])
+        for algo in team.members(self.algo).values():
+            if isinstance(algo, Algorithm):
+                algo._progress_reached = self._progress_reached
 
     def close(self) -> None:
         with self._opened:
@@ -269,7 +319,9 @@ class Run:
         if self.settings.threads != "auto":
             return self.settings.threads
         # Sharing out a small product costs more than it saves, and idle threads spin on the workers' cores.
-        small = isinstance(self.algo, nn.Module) and is_small(self.algo, 100_000)
+        small = all(
+            isinstance(x, nn.Module) and is_small(x, 100_000) for x in team.members(self.algo).values()
+        )
         return 1 if small else torch.get_num_threads()
 
     @contextmanager
@@ -294,7 +346,11 @@ def _training_collector(
     kind: Any = ParallelCollector if "actors" in options else Collector
     keys = None if info_keys is None else (*info_keys, *SUCCESS_KEYS, "action_mask")
     collector = kind(env, None, wrappers=wrappers, info_keys=keys, **options)
-    if "action_mask" not in collector.reset_info or observes_mask(collector.observation_space):
+    if (
+        collector.groups
+        or "action_mask" not in collector.reset_info
+        or observes_mask(collector.observation_space)
+    ):
         return collector
     if can_wrap(env) and isinstance(collector.action_space, spaces.Discrete):
         collector.wrap(observe_mask)
@@ -331,14 +387,16 @@ def _collector_options(settings: Settings, steps: int) -> dict[str, Any]:
 
 def use_jit(policy: Any, settings: Settings) -> None:
     """For the policy of a user's algorithm, which also acts outside the loop: in evaluations, agents and actors."""
-    if isinstance(policy, ActorPolicy) and (jit := builtin_value(settings, "jit")) != "auto":
-        policy.step.mode = jit
+    for each in tree.leaves(policy):
+        if isinstance(each, ActorPolicy) and (jit := builtin_value(settings, "jit")) != "auto":
+            each.step.mode = jit
 
 
 def use_eval_mode(policy: Any) -> None:
     """For a policy that has finished learning, so that its module gives the actions that it does."""
-    if isinstance(policy, ActorPolicy):
-        policy.module.eval()
+    for each in tree.leaves(policy):
+        if isinstance(each, ActorPolicy):
+            each.module.eval()
 
 
 class _Acting:
@@ -372,19 +430,46 @@ class _Acting:
         # Within a rollout, only a policy that shares the learner's weights sees them change.
         self.can_pause: bool = not (settings.actors or self.copied) and envs.can_pause
 
-    def collect(self, updates: int) -> Rollout:
-        """The next rollout. `updates` is the learner's count, which tells whether there are new weights."""
-        settings = self.settings
+    def follow(self, updates: int) -> None:
+        """`updates` is the learner's count, which tells whether there are new weights."""
         if updates != self.updates:
             self.updates = updates
-            if settings.actors:
+            if self.settings.actors:
                 self.envs.update_policy()
             elif self.copied:
                 self.copied[0].load_state_dict(self.copied[1].state_dict())
+
+    def collect(self, updates: int) -> Rollout:
+        self.follow(updates)
+        settings = self.settings
         if settings.sync or settings.learns_from != "rollouts":
             return next(self.envs)
         # An update gets as much data as it does in step, and so the actors are about one update behind.
         return join([next(self.envs) for _ in range(settings.actors)])
+
+
+class _GroupsActing:
+    """`_Acting` for several agents."""
+
+    can_pause = False
+
+    def __init__(self, envs: Any, algo: Any, settings: Settings) -> None:
+        self.envs = envs
+        self._each = {
+            group: _Acting(
+                SimpleNamespace(can_pause=False),
+                own.policy,
+                torch.device(getattr(own, "device", "cpu")),
+                settings,
+            )
+            for group, own in algo.members.items()
+        }
+        envs.policy = {group: acting.envs.policy for group, acting in self._each.items()}
+
+    def collect(self, updates: int) -> Any:
+        for acting in self._each.values():
+            acting.follow(updates)
+        return next(self.envs)
 
 
 def _check_finite(rollout: Rollout) -> None:
@@ -393,13 +478,14 @@ def _check_finite(rollout: Rollout) -> None:
     for t, _, i, name in sorted(_faults(rollout))[:1]:
         env_id = int(rollout.env_ids[i])
         step = rollout.start_step[i] + rollout.valid[: t + 1, i].sum()
+        whose = f" for agent {rollout.agents[i]!r}" if rollout.agents else ""
         if name.startswith("action"):
             raise FloatingPointError(
-                f"The policy gave environment {env_id} a NaN {name} at its step {step:,}: training has "
+                f"The policy gave environment {env_id} a NaN {name}{whose} at its step {step:,}: training has "
                 "diverged. Try a lower lr, or normalize_obs=True."
             )
         raise EnvError(
-            f"Environment {env_id} returned a NaN or infinite {name} at its step {step:,}, so training "
+            f"Environment {env_id} returned a NaN or infinite {name}{whose} at its step {step:,}, so training "
             "stopped before learning from it. `briskrl check ENV` looks for the cause.",
             [env_id],
         )

@@ -49,10 +49,11 @@ class Magnitudes:
         t, i = cells[row % len(cells)]
         value = leaf.pick(rollout.obs if row < len(cells) else rollout.next_obs, "obs")[t, i, *element]
         env_id, real = int(rollout.env_ids[i]), " If it is a real value, pass normalize_obs=True."
+        whose = f" for agent {rollout.agents[i]!r}" if rollout.agents else ""
         return EnvError(
-            f"Environment {env_id} returned {leaf.element_name('obs', element)} = {value:.3g}, which is too large "
-            'to learn from. If it stands for "nothing", replace it in a wrapper by a value of the usual size, with '
-            f"a flag beside it.{real * int(abs(value) < STANDS_FOR_INFINITY)}",
+            f"Environment {env_id} returned {leaf.element_name('obs', element)} = {value:.3g}{whose}, which is too "
+            'large to learn from. If it stands for "nothing", replace it in a wrapper by a value of the usual size, '
+            f"with a flag beside it.{real * int(abs(value) < STANDS_FOR_INFINITY)}",
             [env_id],
         )
 
@@ -73,7 +74,7 @@ class Magnitudes:
 def starts_large(collector: Any) -> bool:
     """Whether a Box in a collector's present observations is too large to learn from unscaled. Actors do not tell."""
     leaves, boxes = tree.leaves(specs.of(collector.observation_space)), _boxes(collector.observation_space)
-    rows = collector.state_dict().get("streams", {}).get("obs", ()) if boxes else ()
+    rows = collector.state_dict().get("streams", {}).get("obs", ()) if boxes and not collector.groups else ()
     paths = {leaf.path for leaf in boxes}
     return any(leaf.path in paths and (abs(x) >= _LARGE).any() for leaf, x in zip(leaves, rows, strict=False))
 

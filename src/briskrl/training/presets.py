@@ -147,6 +147,8 @@ SPACE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
     "ppo": {
         "discrete actions": {"entropy_weight": 0.01},
         "images": {"lr": 2.5e-4, "epochs": 4},
+        # A policy that settles early meets few positions, and then loses to moves that it has never seen.
+        "self-play": {"entropy_weight": 0.15, "eval_episodes": 100},
         "only images": {"hidden": ()},
     },
     "a2c": {
@@ -195,7 +197,7 @@ def for_env(algo: str | type, env: Any, fine_tuning: bool = False) -> dict[str, 
 
 
 def for_spaces(
-    algo: str | type, obs_space: spaces.Space[Any], action_space: spaces.Space[Any]
+    algo: str | type, obs_space: spaces.Space[Any], action_space: spaces.Space[Any], self_play: bool = False
 ) -> dict[str, Any]:
     actions = [leaf.space for leaf in tree.leaves(specs.of(action_space))]
     images = [is_image(leaf.space) for leaf in tree.leaves(specs.of(obs_space))]
@@ -203,6 +205,7 @@ def for_spaces(
         "discrete actions": not any(isinstance(space, spaces.Box) for space in actions),
         "images": any(images),
         "only images": all(images),
+        "self-play": self_play,
     }
     return _chosen(SPACE_DEFAULTS, algo, [kind for kind in holds if holds[kind]])
 

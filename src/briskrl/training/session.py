@@ -61,7 +61,7 @@ class Session:
         )
         shared = {name: options[name] for name in ("env_kwargs", "timeout_s", "restarts") if name in options}
         self._evaluator = Evaluator(
-            run.agent, run.settings, env, eval_env, shared | {"wrappers": wrappers + sheltered}
+            run.agent, run.settings, env, eval_env, shared | {"wrappers": wrappers + sheltered}, run.is_game
         )
         stack.callback(self._evaluator.close)
         self.record = _describer(arguments, run.settings, run.agent)
@@ -151,6 +151,7 @@ class Session:
                 "test_return": score,
                 "best_return": float(np.fmax(score, run.scores.get("best_return", score))),
             }
+            run.scores |= {f"test_return/{name}": x for name, x in run.evaluation.agent_means.items()}
             if run.evaluation.success_rate is not None:
                 run.scores["test_success_rate"] = run.evaluation.success_rate
             if self._kept:

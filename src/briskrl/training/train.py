@@ -36,6 +36,7 @@ from briskrl.training.agent import Agent
 from briskrl.training.compatibility import check_can_resume
 from briskrl.training.loop import COLLECTOR_OPTIONS, Run, use_eval_mode, use_jit
 from briskrl.training.session import Session
+from briskrl.training.team import make_agent, make_algorithm, members
 from briskrl.training.transfer import Init
 
 RunDir: TypeAlias = str | os.PathLike[str]
@@ -102,7 +103,7 @@ def _started(
             options["init"] = init
         with rules.following(init.rules() if init else rules.in_force()):
             session = Session(stack, {"algo": algo, "env": env} | options, stored=path is not None)
-        _check_outputs(session.run, may_refuse=True)
+        _check_outputs(session.run.algo, may_refuse=True)
         if path:
             folder = stack.enter_context(closing(Folder(path, allow_pickle)))
             refuse_existing(path)
@@ -165,7 +166,7 @@ def resume(
             session = Session(stack, _arguments(before, given), stored=True)
             run, record = session.run, session.record()
         check_can_resume(before.spaces, (run.agent.observation_space, run.agent.action_space))
-        _check_outputs(run, may_refuse=False)
+        _check_outputs(run.algo, may_refuse=False)
         if state := folder.latest.read():
             if before.arguments["steps"] != run.settings.steps < state["steps"]:
                 raise ValueError(
@@ -218,12 +219,13 @@ def _restore(
             )
 
 
-def _check_outputs(run: Run, may_refuse: bool) -> None:
+def _check_outputs(algo: Any, may_refuse: bool) -> None:
     """A whole network's outputs that nothing reads. A user's algorithm may read any, and a stored run must go on."""
-    trunk = getattr(getattr(run.algo.policy, "module", None), "trunk", None)
-    if not (isinstance(trunk, Trunk) and trunk.unread and algos.builtin_name(type(run.algo))):
+    algo = next(iter(members(algo).values()))
+    trunk = getattr(getattr(algo.policy, "module", None), "trunk", None)
+    if not (isinstance(trunk, Trunk) and trunk.unread and algos.builtin_name(type(algo))):
         return
-    is_builtin = type(run.algo).__module__.startswith("briskrl.")
+    is_builtin = type(algo).__module__.startswith("briskrl.")
     message = (
         f"The built-in algorithm does not read {sorted(map(str, trunk.unread))} of the network's outputs."
     )
@@ -305,8 +307,8 @@ def load(
     obs_space, action_space = spaces or jsonable.decode(record.spaces, {"space": decode_space})
     # A user's class may draw its first weights from the caller's generator.
     with seeded(0), rules.following(record.rules):
-        algorithm = algos.algorithm_class(kind)(
-            obs_space, action_space, settings, network=load_object(code.get("network"))
+        algorithm = make_algorithm(
+            algos.algorithm_class(kind), obs_space, action_space, settings, load_object(code.get("network"))
         )
     if stands_in and isinstance(algorithm, nn.Module):
         unused = tuple(f"{name}." for name, x in algorithm.named_modules() if isinstance(x, TorchOptimizer))
@@ -317,7 +319,7 @@ def load(
         algorithm.load_state_dict(state["algo"])
     use_jit(algorithm.policy, settings)
     use_eval_mode(algorithm.policy)
-    agent = Agent(algorithm.policy, obs_space, action_space, atari=record.atari, seed=settings.seed)
+    agent = make_agent(algorithm, obs_space, action_space, atari=record.atari, seed=settings.seed)
     agent.steps, agent.updates = state["steps"], state["updates"]
     agent._algo, agent._record = algorithm, lambda: record
     agent._fresh_critic = state.get("fresh_critic", False)

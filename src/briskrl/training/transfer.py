@@ -21,6 +21,7 @@ from briskrl.spaces import without_keys
 from briskrl.training.agent import Agent
 from briskrl.training.compatibility import check_can_start_from, mean_the_same
 from briskrl.training.freezing import actor_of, critic_parts, has_own_critic, policy_layers
+from briskrl.training.team import TeamAgent
 
 # Under another value of one of these, the actor's weights would give other actions.
 _SHAPE_THE_ACTOR = (
@@ -42,6 +43,10 @@ class Init:
             raise TypeError(
                 f"init must be an agent, a run's folder or a saved agent's file, not this {type(agent).__name__}. "
                 "For a model of Stable-Baselines3, pass briskrl.from_sb3(model)."
+            )
+        if isinstance(agent, TeamAgent):
+            raise ValueError(
+                "init is for one agent, and this one plays for several. To train on, resume its run."
             )
         if agent._algo is None or agent.policy is not agent._algo.policy:
             raise ValueError(
