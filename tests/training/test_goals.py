@@ -70,8 +70,8 @@ def watching(algo):
     return Watching, seen
 
 
-def recorded(env, policy=None, steps=40):
-    buffer = briskrl.ReplayBuffer(steps, info_keys=None)
+def recorded(env, policy=None, steps=40, info_keys=None):
+    buffer = briskrl.ReplayBuffer(steps, info_keys=info_keys)
     with briskrl.Collector(env, policy, steps=steps, workers=0, seed=9) as collector:
         buffer.add(next(collector))
     return buffer
@@ -201,6 +201,7 @@ class NoReward(Bits):
         ("ppo", Bits, {"hindsight": True}, "Unknown setting 'hindsight'"),
         ("sac", Reach, {"noise_correlation": 2}, "noise_correlation must be a finite number from 0 to 1"),
         ("sac", Reach, {"dataset": lambda: recorded("Pendulum-v1")}, "The dataset has no obs"),
+        ("sac", Reach, {"hindsight": True, "dataset": lambda: recorded(Reach, info_keys=())}, "key 'effort'"),
     ],
 )
 def test_what_cannot_apply_is_refused_before_a_folder_is_made(algo, env, settings, message, tmp_path):
