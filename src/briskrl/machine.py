@@ -1,6 +1,9 @@
-"""The cores and memory that this process may really use, a container's limits included."""
+"""What differs between machines: the cores and memory that this process may really use, and how files are renamed."""
 
 import os
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -57,6 +60,15 @@ def check_processes(name: str, count: int) -> None:
 
 def size(nbytes: float) -> str:
     return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.1f} MB"
+
+
+def rename(source: Path, target: Path) -> None:
+    """Tries for two seconds on Windows, which refuses while a virus scanner or an indexer has either open."""
+    for _ in range(40 if sys.platform == "win32" else 0):
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.05)
+    os.replace(source, target)
 
 
 def _cgroups() -> list[Path]:

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import time
 import zipfile
 from dataclasses import replace
@@ -45,6 +46,15 @@ def test_a_file_holds_only_what_is_filled_and_loads_into_a_memmap(tmp_path):
     assert path.stat().st_size < 4000 * 8 + 4000
     assert_same(everything(ReplayBuffer.load(path, memmap_path=tmp_path / "disk")), everything(buffer))
     assert (tmp_path / "disk").is_dir()
+
+
+def test_a_save_waits_for_a_program_that_has_the_old_file_open_for_a_moment(tmp_path):
+    """Windows replaces no file that is open, and a virus scanner opens each new one."""
+    buffer_of(column(range(3))).save(path := tmp_path / "buffer")
+    with path.open("rb") as scanner:
+        threading.Timer(0.5, scanner.close).start()
+        buffer_of(column(range(6))).save(path)
+    assert len(ReplayBuffer.load(path)) == 5
 
 
 def notes(*values):

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from briskrl import jsonable
+from briskrl.machine import rename
 from briskrl.replay.storage import Column, chunks
 
 FORMAT = "briskrl.ReplayBuffer"
@@ -43,7 +44,7 @@ def write(path: Path, state: dict[str, Any], allow_pickle: bool) -> None:
                 )
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

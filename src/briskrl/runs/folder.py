@@ -24,9 +24,10 @@ import safetensors.torch
 import torch
 
 from briskrl import jsonable, tree
+from briskrl.machine import rename
 from briskrl.replay import ReplayBuffer
 from briskrl.runs import metrics, record
-from briskrl.runs.interruptions import rename, sync_folder, write_synced, writing
+from briskrl.runs.interruptions import sync_folder, write_synced, writing
 
 LATEST, BEST = "checkpoints", "best"
 AGENT_KEYS = ("algo", "steps", "updates")  # what an agent needs of a checkpoint
@@ -99,7 +100,8 @@ class Folder:
             return None
         names = (f"{BEST}-until-{steps}" + f"-{number}" * (number > 1) for number in itertools.count(1))
         aside = next(self.path / name for name in names if not (self.path / name).exists())
-        return self._best.folder.rename(aside)
+        rename(self._best.folder, aside)
+        return aside
 
     def time_to_save(self) -> bool:
         return time.monotonic() >= self._next_s

@@ -10,11 +10,12 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from briskrl.machine import rename
 
 
 @contextmanager
@@ -106,15 +107,6 @@ def replace_file(path: Path, content: str | bytes, then: str = "resume the run")
             rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def rename(source: Path, target: Path) -> None:
-    """Tries for two seconds on Windows, which refuses while a virus scanner or an indexer has either open."""
-    for _ in range(40 if sys.platform == "win32" else 0):
-        with suppress(PermissionError):
-            return os.replace(source, target)
-        time.sleep(0.05)
-    os.replace(source, target)
 
 
 def sync_folder(folder: Path) -> None:
