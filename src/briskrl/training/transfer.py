@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from briskrl import devices, rules, tree
 from briskrl.algos.fields import ADDED_LATER
 from briskrl.algos.offpolicy import Temperature
-from briskrl.algos.settings import DQNSettings, Settings, builtin_value, own_fields
+from briskrl.algos.settings import (
+    DQNSettings,
+    OfflineSettings,
+    Settings,
+    SoftSettings,
+    TD3Settings,
+    builtin_value,
+    own_fields,
+)
 from briskrl.nn import ActionHead, Actor, Deterministic, EpsilonGreedy, SquashedGaussian, Target
 from briskrl.nn.heads import TanhMeanGaussian
 from briskrl.nn.layers import EvalMode
@@ -68,6 +76,8 @@ class Init:
         """What goes over the presets in the settings `new`, apart from the caller's `keywords`."""
         ours, cls = _builtin_values(new), cast(Any, type(new))
         values = {name: self.old[name] for name in _INHERITED if name in self.old}
+        if isinstance(new, SoftSettings | TD3Settings | OfflineSettings):  # They have no memory.
+            values.pop("recurrent", None)
         values["critic_keys"] = tuple(
             x for x in self.actor.trunk.ignored if x in getattr(obs_space, "spaces", ())
         )
@@ -101,7 +111,7 @@ class Init:
         """Gives `algo` all that fits. Returns `settings` with the critic's warm-up decided, and a report."""
         actor, new = actor_of(algo, "init"), _builtin_values(settings)
         try:
-            self._check(actor, new, spaces)
+            self._check(actor, new, spaces, keywords)
             took = self._copy_actor(actor, "log_std" in keywords)
             self._compare_outputs(actor, spaces[0])
         except ValueError as error:
@@ -163,7 +173,9 @@ class Init:
         """What turns the agent's values into the new run's. Offline algorithms may scale their rewards."""
         return new.get("reward_scale", 1.0) / (self.old.get("reward_scale") or 1.0)
 
-    def _check(self, actor: Actor, new: dict[str, Any], spaces: tuple[Any, Any]) -> None:
+    def _check(
+        self, actor: Actor, new: dict[str, Any], spaces: tuple[Any, Any], keywords: Collection[str]
+    ) -> None:
         old, agent = self.actor, self.agent
         check_can_start_from(
             (without_keys(agent.observation_space, old.trunk.ignored), agent.action_space),
@@ -172,7 +184,7 @@ class Init:
         for name in (*_SHAPE_THE_ACTOR, *["recurrent_size"] * bool(new["recurrent"])) if self.old else ():
             if (theirs := self.old.get(name) or None) != (ours := new.get(name) or None):
                 theirs, ours = (f"{name}={x[name]!r}" if name in x else f"no {name}" for x in (self.old, new))
-                remedy = f"Leave {name} out. " * (name in self.old and name in new)
+                remedy = f"Leave {name} out. " * (name in self.old and name in keywords)
                 raise ValueError(f"The agent has {theirs}, and the run has {ours}. {remedy}{_TO_CLONE}")
         heads = [type(each.head) for each in (old, actor)]
         if heads[0] is not heads[1] and not set(heads) <= set(_HEADS):
