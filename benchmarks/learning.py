@@ -25,6 +25,7 @@ from timing import machine, table
 
 import briskrl
 from briskrl.training.loop import Run
+from briskrl.training.transfer import Init
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results/learning"
@@ -43,6 +44,8 @@ class Row:
     seeds: tuple[int, ...] = (0, 1, 2)
     on_request: bool = False
     beats: "Row | None" = None  # a baseline whose kept result the score must also exceed
+    # From the score of `init`, a score that every evaluation of every seed must exceed.
+    floor: Callable[[float], float] | None = None
 
     @property
     def labels(self):
@@ -63,6 +66,38 @@ def recorded(seed, **settings):
         "dataset": runpy.run_path(ROOT / "examples/offline.py")["record"](200, 1000 * (seed + 1)),
         **settings,
     }
+
+
+def first_agent(algo, env, steps, seed, **settings):
+    options = {"workers": 0, "progress": False, "eval_every_steps": 0}
+    return Init(briskrl.train(algo, env, steps=steps, seed=100 + seed, **options, **settings))
+
+
+def continued(seed):
+    """SAC from another seed, at half of the learning rate that it had."""
+    return {"init": first_agent("sac", "Pendulum-v1", 20_000, seed), "lr": 1e-3}
+
+
+def cloned(env, controller, seed, **settings):
+    buffer = briskrl.ReplayBuffer(10_000)
+    with briskrl.Collector(
+        env, controller, steps=1000, num_envs=10, workers=0, seed=1000 * (seed + 1)
+    ) as steps:
+        buffer.add(next(steps))
+    return {"init": first_agent("bc", env, 2000, seed, dataset=buffer), **settings}
+
+
+def balancer(seed):
+    return cloned("CartPole-v1", lambda obs: (obs @ [0.1, 0.5, 10, 2] > 0).astype(int), seed)
+
+
+def swinger(seed, with_dataset=False):
+    expert = runpy.run_path(ROOT / "examples/offline.py")["expert"]
+    return cloned("Pendulum-v1", expert, seed, **(recorded(seed) if with_dataset else {}))
+
+
+def from_iql(seed):
+    return {"init": first_agent("iql", "Pendulum-v1", 6_000, seed, **recorded(seed))}
 
 
 CLONING = Row("iql", "Pendulum-v1", 6_000, None, partial(recorded, beta=0), "behaviour cloning")
@@ -94,17 +129,50 @@ ROWS = [
     Row("cql", "Pendulum-v1", 6_000, -300, recorded, "offline", beats=CLONING),
     Row("iql", "Pendulum-v1", 6_000, -300, recorded, "offline", beats=CLONING),
     Row("dqn", "Taxi-v4", 100_000, 7, note="masked"),
+    Row("sac", "Pendulum-v1", 50_000, -200, continued, "from sac", floor=lambda first: first - 50),
+    Row("ppo", "CartPole-v1", 50_000, 475, balancer, "from bc", floor=lambda first: 400),
+    Row("dqn", "CartPole-v1", 50_000, None, balancer, "from bc"),
+    Row("sac", "Pendulum-v1", 20_000, -200, from_iql, "from iql"),
+    Row("sac", "Pendulum-v1", 20_000, None, swinger, "from bc"),
+    Row("sac", "Pendulum-v1", 20_000, -200, partial(swinger, with_dataset=True), "from bc with a dataset"),
     Row("ppo", "PongNoFrameskip-v4", 10_000_000, 19, seeds=(0,), on_request=True),
     Row("ppo", "PongNoFrameskip-v4", 3_000_000, None, WIDE_PONG, "short", seeds=(0,), on_request=True),
 ]
 
 
+class Watch:
+    """Evaluates a run that has `init` on the same 20 episodes: every 250 steps until 8,000, then every 1,000."""
+
+    def __init__(self, env, old):
+        self.env, self.old, self.due, self.wall, self.cpu = env, old, 0, 0.0, 0.0
+        self.scores = [self.score(old)]
+
+    def score(self, agent):
+        return round(briskrl.evaluate(agent, self.env, episodes=20, workers=0).mean, 2)
+
+    def __call__(self, run):
+        if run.agent.steps >= self.due or run.finished:
+            wall, cpu = time.perf_counter(), time.process_time()
+            self.scores.append(self.score(run.agent))
+            self.due = run.agent.steps + (250 if run.agent.steps < 8000 else 1000)
+            self.wall, self.cpu = self.wall + time.perf_counter() - wall, self.cpu + time.process_time() - cpu
+
+    def result(self, agent):
+        """The change is that of the actor's first layer, as a share of its norm."""
+        before, after = (next(each.policy.module.body.parameters()).detach() for each in (self.old, agent))
+        change = round(float((after - before).norm() / before.norm()), 4)
+        return {"first": self.scores[0], "lowest": min(self.scores[1:]), "change": change}
+
+
 def run_seed(row, seed, workers):
     settings = row.settings(seed) if callable(row.settings) else row.settings
+    watch = Watch(row.env, settings["init"].agent) if "init" in settings else None
     wall, cpu, curve = time.perf_counter(), time.process_time(), []
     with Run(row.algo, row.env, steps=row.steps, seed=seed, workers=workers, **settings) as run:
         while not run.finished:
             run.advance()
+            if watch:
+                watch(run)
             if run.agent.steps >= row.steps * (len(curve) + 1) / POINTS and "return" in run.metrics:
                 curve.append([run.agent.steps, round(run.metrics["return"], 2)])
                 print(
@@ -112,10 +180,13 @@ def run_seed(row, seed, workers):
                     file=sys.stderr,
                 )
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    if watch:
+        wall, cpu = wall - watch.wall, cpu - watch.cpu
     score = briskrl.evaluate(run.agent, row.env, episodes=100, workers=workers).mean
     print(f"{row.name}, seed {seed}: {score:,.2f} after {wall:,.0f} s ({cpu:,.0f} s of CPU)", flush=True)
     times = {"wall_s": round(wall, 1), "cpu_s": round(cpu, 1)}
-    return {"seed": seed, "score": round(score, 2), **times, "device": run.device.type, "curve": curve}
+    kept = {"seed": seed, "score": round(score, 2), **times, "device": run.device.type, "curve": curve}
+    return kept | (watch.result(run.agent) if watch else {})
 
 
 def run_rows(rows, workers, jobs):
@@ -144,6 +215,8 @@ def meets(row, runs):
     )
     if baseline and median(runs, "score") <= median(baseline, "score"):
         return False
+    if row.floor and not all(run["lowest"] > row.floor(run["first"]) and run["change"] > 0 for run in runs):
+        return False
     return row.target is None or median(runs, "score") >= row.target
 
 
@@ -165,6 +238,11 @@ def table_line(row, runs):
         f"{median(runs, 'wall_s'):,.0f}{device}",
         "" if device else f"{median(runs, 'cpu_s'):,.0f}",
     ]
+
+
+def fine_tuning_line(row, runs):
+    scores = (" / ".join(number(run[key]) for run in runs) for key in ("first", "lowest"))
+    return [*row.labels, *scores, " / ".join(f"{run['change']:.1%}" for run in runs)]
 
 
 def draw(curves, path):
@@ -197,6 +275,7 @@ def report():
     machines = dict.fromkeys(result["machine"] for _, result in kept if result)
     header = ["Environment", "Algorithm", "Steps", "Target", "Median", "Seeds 0 / 1 / 2", "Wall s", "CPU s"]
     draw([(row, runs) for row, runs in results if runs and runs[0]["curve"]], ROOT / "docs/learning.png")
+    tuned = [fine_tuning_line(row, runs) for row, runs in results if runs and "first" in runs[0]]
     page = f"""# Learning results
 
 A score is the mean return of the final policy, acting deterministically, over 100 fresh episodes. The median of
@@ -209,6 +288,12 @@ The offline rows count updates as steps. Their data is 100 random episodes and 1
 
 Times are the median of one seed's training. Other work shared the cores, so CPU time is the better guide.
 Measured on {"; and on ".join(machines)}.
+
+The rows with "from" start from another agent, through [`init`](finetuning.md). They are also evaluated on 20 episodes
+every 250 steps until step 8,000, and then every 1,000. For every seed, the actor's weights must change, SAC from SAC
+must never score more than 50 below where it began, and PPO must stay above 400.
+
+{table(["Environment", "Algorithm", "At the start", "Lowest", "Change of the actor's first layer"], tuned)}
 
 ![Learning curves](learning.png)
 
