@@ -30,6 +30,13 @@ class EndingLine(Line):
         return achieved_goal[..., 0] == desired_goal[..., 0]
 
 
+class EndingAtEven(Line):
+    """Reaching an odd goal is no end, so a transition can run past its new goal into the episode's own end."""
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return ((achieved_goal == desired_goal) & (desired_goal % 2 == 0))[..., 0]
+
+
 class OneStepAtATime:
     """Given a batch, the reward has the right shape and wrong values, and the end is one answer for all."""
 
@@ -64,14 +71,23 @@ class Step:
         return self.id % 4 / 4
 
 
-def expected_rows(step, n_step, can_end):
+def ends_under(env, step, goal):
+    """A new goal can end a step, and can undo only an end that the real goal caused."""
+
+    def reaches(goal):
+        return type(env) is not Line and step.after == goal and (type(env) is EndingLine or goal % 2 == 0)
+
+    return reaches(goal) or (step.outcome in ("crash", "success") and not reaches(step.goal))
+
+
+def expected_rows(step, n_step, env):
     """The transition from `step`, for each goal that it or a later step of its episode achieved."""
     future = [other for other in step.episode if other.id >= step.id]
     for goal in (other.after for other in future):
         reward, discount = 0, 1
         for last in future[:n_step]:
             reward += discount * (-abs(last.after - goal) - last.cost)
-            ends = last.outcome == "crash" or (last.after == goal if can_end else last.outcome == "success")
+            ends = ends_under(env, last, goal)
             discount *= 0 if ends else GAMMA
             if ends:
                 break
@@ -138,7 +154,7 @@ ROLLOUT = st.tuples(
     st.lists(ROLLOUT, min_size=1, max_size=8),
     st.integers(1, 16),
     st.integers(1, 4),
-    st.sampled_from([Line(), EndingLine()]),
+    st.sampled_from([Line(), EndingLine(), EndingAtEven()]),
     st.sampled_from(["array", "array", "list"]),
 )
 def test_relabelled_rows_are_all_those_of_a_plain_loop_and_no_others(
@@ -151,8 +167,16 @@ def test_relabelled_rows_are_all_those_of_a_plain_loop_and_no_others(
         if samples or number == len(rollouts):
             # The rarest row has a chance of 1 in len(buffer) ** 2, so it is expected 16 times.
             batch = buffer.sample(16 * len(buffer) ** 2, hindsight=env, hindsight_share=1)
-            stored, can_end = streams.steps[-capacity:], isinstance(env, EndingLine)
-            assert set(rows_of(batch)) == {row for x in stored for row in expected_rows(x, n_step, can_end)}
+            stored = streams.steps[-capacity:]
+            assert set(rows_of(batch)) == {row for x in stored for row in expected_rows(x, n_step, env)}
+
+
+@pytest.mark.parametrize(("real_goal", "terminated"), [(2, False), (FAR, True)], ids=["success", "crash"])
+def test_a_new_goal_undoes_the_end_of_a_success_but_not_of_a_crash(real_goal, terminated):
+    rewards = [-abs(place - real_goal) for place in (1, 2)]
+    buffer = buffer_of(column(observations([0, 1, 2], real_goal), rewards, end="terminated"), n_step=2)
+    batch = buffer.sample(50, hindsight=EndingAtEven(), hindsight_share=1)
+    assert set(batch.terminated[batch.obs["desired_goal"][:, 0] == 1]) == {terminated}
 
 
 def test_functions_that_take_one_step_at_a_time_give_the_same_batches():
