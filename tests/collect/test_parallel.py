@@ -166,10 +166,11 @@ die = partial(Faulty, lambda: os.kill(os.getpid(), SIGKILL))
     ],
 )
 def test_a_failure_is_named_and_leaves_nothing_behind(envs, options, error, message, no_leaks):
+    before = children()  # Wine's desktop may be one.
     with pytest.raises(error, match=message) as caught:
         next(ParallelCollector(envs, steps=2, actors=2, **options))
     assert error is not EnvError or caught.value.env_ids[-1] == len(envs) - 1
-    assert not children()
+    assert children() == before
     del caught
 
 
@@ -185,9 +186,10 @@ def test_an_abandoned_iterator_closes_its_environments_and_leaves_nothing_behind
         def close(self):
             (tmp_path / str(os.getpid())).touch()
 
+    before = children()
     for _ in ParallelCollector(Tidy, steps=2, num_envs=2, actors=2, sync=False):
         break
-    assert not children()
+    assert children() == before
     assert len(list(tmp_path.iterdir())) == 2
 
 
