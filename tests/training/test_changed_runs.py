@@ -6,6 +6,7 @@ from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -17,7 +18,7 @@ import briskrl
 from briskrl.runs import metrics
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:The run goes on without its callback", "ignore:.*could not be put back"
+    "ignore:The run goes on without its callback", "ignore:.*(could not be put back|start afresh)"
 )
 train = partial(briskrl.train, **PPO, jit=False)
 resume = partial(briskrl.resume, progress=False)
@@ -90,6 +91,47 @@ def test_on_another_environment_the_best_is_chosen_anew(tmp_path, first, second)
     assert [row["best_return"] for row in rows(tmp_path)] == [9, 3, 3]
     assert briskrl.load(tmp_path, best=True).steps == 64
     assert [path.name for path in (tmp_path / "best-until-32").iterdir()] == ["000001-steps-32"]
+
+
+class Saved(Counter):
+    """Its state includes the argument of its constructor."""
+
+    def state_dict(self):
+        return {"length": self.length, "episode": self.episode, "t": self.t}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("eval_env", [None, Counter])
+def test_another_environment_gets_none_of_the_old_ones_state(tmp_path, eval_env):
+    def shorten(run):
+        run.envs.set_attr("length", 7)
+
+    train(
+        "ppo",
+        Saved,
+        steps=32,
+        env_kwargs={"length": 9},
+        eval_env=eval_env,
+        callback=shorten,
+        run_dir=tmp_path,
+    )
+    with pytest.warns(UserWarning, match=r"start afresh.*set_attr gave \['length'\]"), pytest.raises(Crash):
+        resume(tmp_path, 64, Saved, env_kwargs={"length": 3}, eval_env=eval_env, callback=crash_at(0))
+    resume(tmp_path, env=Saved, eval_env=eval_env)  # The record no longer has the first length.
+    assert rows(tmp_path)[-1]["return"] == 3
+
+
+def test_another_environment_keeps_the_statistics_of_a_normalising_wrapper(tmp_path):
+    def count(run):
+        counts.append(int(run.envs.get_attr("return_rms")[0].count))
+
+    counts, options = [], {"wrappers": [gym.wrappers.NormalizeReward], "callback": count}
+    train("ppo", "Pendulum-v1", steps=32, run_dir=tmp_path, **options)
+    with pytest.warns(UserWarning, match="start afresh"):
+        resume(tmp_path, 64, env_kwargs={"g": 3.0}, **options)
+    assert counts == [16, 32]
 
 
 def test_the_same_environment_under_another_spelling_keeps_its_best(tmp_path):

@@ -185,7 +185,7 @@ def test_other_spaces_are_refused_if_an_action_could_be_illegal_or_a_category_un
 
     assert refusal(lambda: briskrl.evaluate(agent, env, 2, workers=0)) != plays
     if resumes:
-        with pytest.warns(UserWarning, match="could not be put back"):
+        with pytest.warns(UserWarning, match="start afresh"):
             assert briskrl.resume(tmp_path, 64, env, progress=False).steps == 64
     else:
         assert refusal(lambda: briskrl.resume(tmp_path, 64, env, progress=False))

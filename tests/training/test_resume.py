@@ -109,18 +109,19 @@ def test_the_wrappers_around_a_saveable_environment_keep_their_state(tmp_path):
     assert broken == unbroken
 
 
-def test_what_a_wrapper_never_changes_is_not_put_back(tmp_path):
-    def connected(env, port):
+@pytest.mark.filterwarnings("error:.*start afresh")
+def test_what_a_wrapper_never_changes_is_not_put_back(tmp_path, monkeypatch):
+    def connected(env):
         env = gym.wrappers.TimeLimit(env, 99)
-        env.port = port
+        env.port = int(os.environ["SIMULATOR_PORT"])
         return env
 
     seen = []
-    briskrl.train("ppo", Saveable, steps=32, run_dir=tmp_path, wrappers=[partial(connected, port=1)], **PPO)
+    monkeypatch.setenv("SIMULATOR_PORT", "1")
+    briskrl.train("ppo", Saveable, steps=32, run_dir=tmp_path, wrappers=[connected], **PPO)
+    monkeypatch.setenv("SIMULATOR_PORT", "2")
     look = lambda run: seen.extend(run.envs.get_attr("port"))  # noqa: E731
-    briskrl.resume(
-        tmp_path, 64, Saveable, callback=look, wrappers=[partial(connected, port=2)], progress=False
-    )
+    briskrl.resume(tmp_path, 64, Saveable, callback=look, wrappers=[connected], progress=False)
     assert seen == [2, 2]
 
 

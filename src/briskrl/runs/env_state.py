@@ -27,6 +27,10 @@ _NOT_PUT_BACK = (
     "{} of {} environments could not be put back as they were, so their episodes start again and the unfinished "
     "ones count as cut. For an exact resume, give the environment state_dict() and load_state_dict(state)."
 )
+_ANOTHER = (
+    "The run goes on with another env, env_kwargs or wrappers, so its environments start afresh, without their saved "
+    "state, and the unfinished episodes count as cut."
+)
 _MAX_STEPS = 100_000  # of one episode; past that, memory and the time of a checkpoint would grow without end
 _BEFORE_RESET = -1
 
@@ -67,6 +71,23 @@ class EnvState:
             return
         envs.reset(reset_seed, ~exact)
         warnings.warn(notice, stacklevel=2)
+
+    def start_afresh(self, state: State, reset_seed: int | None) -> None:
+        """For a `state` of other environments, which may hold the very parameters that these were given anew.
+
+        Only the statistics of Gymnasium's normalising wrappers are kept, since the policy has learned by them.
+        """
+        envs, saved = self._envs, state["collector"]
+        kept = saved.keys() & {"rng", "restarts", "broken_episodes"}
+        envs.load_state_dict(envs.state_dict() | {name: saved[name] for name in kept})
+        if self._at_first and state["environments"]:
+            envs.call(_load_statistics, dict(zip(envs.call(_identity), state["environments"], strict=True)))
+        if reset_seed is not None:
+            envs.reset(reset_seed)
+            names = sorted(saved["attributes"])
+            warnings.warn(
+                _ANOTHER + f" What set_attr gave {names} is not set again." * bool(names), stacklevel=2
+            )
 
 
 class ActionLog(gym.Wrapper[Any, Any, Any, Any]):
@@ -248,6 +269,15 @@ def _finish(env: gym.Env[Any, Any], states: dict[Any, State]) -> bool:
             if not _same(vars(holder).get(name), value):
                 vars(holder)[name] = value
     return exact
+
+
+def _load_statistics(env: gym.Env[Any, Any], states: dict[Any, State]) -> None:
+    state = states[_identity(env)]
+    if state["kinds"][1:] == _kinds(env)[1:]:
+        plain = [holder for holder in _holders(env) if not _has_state(holder)]
+        for holder, attributes in zip(plain, state["attributes"], strict=True):
+            if isinstance(holder, RunningMeanStd):
+                vars(holder).update(attributes)
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -138,8 +138,15 @@ class Record:
 
     def evaluates_as(self, other: Self) -> bool:
         """Whether the two have the same environments, so that the returns of their evaluations compare."""
+        has_own = "eval_env" in other.arguments | other.own
+        return self._agrees(other, ["wrappers", "eval_env"]) and (has_own or self.trains_as(other))
+
+    def trains_as(self, other: Self) -> bool:
+        """Whether the two train on the same environment, so that the state of one fits the other."""
+        return self._agrees(other, ["env", "env_kwargs", "wrappers"])
+
+    def _agrees(self, other: Self, names: Iterable[str]) -> bool:
         theirs = other.arguments | other.own
-        names = ["wrappers", "eval_env"] + ["env", "env_kwargs"] * ("eval_env" not in theirs)
         for name in names:
             if (
                 name in self.details.keys() & other.details.keys()

@@ -217,14 +217,17 @@ class Session:
         _check_weights(state["algo"], self.run.agent.steps)
         return state
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], same_env: bool) -> None:
         run, loop = self.run, state["loop"]
+        if not same_env:  # The old environment's episodes would stay in the means.
+            state = state | {"recent_returns": [], "successes": [], "agent_returns": {}}
         run.load_state_dict(state)
         self._open, self._closed_at, self._logged_at = loop["open"], loop["closed_at"], loop["logged_at"]
         self._seconds, self._saved = loop["seconds"], (run.agent.steps, self._open)
         # Not the first seed again, which would repeat the run's first episodes.
         seed = int(np.random.SeedSequence([run.settings.seed, run.agent.steps]).generate_state(1)[0] >> 2)
-        self._env_state.load_state_dict(state, None if run.settings.learns_from == "dataset" else seed)
+        load = self._env_state.load_state_dict if same_env else self._env_state.start_afresh
+        load(state, None if run.settings.learns_from == "dataset" else seed)
 
 
 def _describer(arguments: dict[str, Any], settings: Any, agent: Agent) -> Callable[[], Record]:

@@ -153,7 +153,7 @@ def resume(
     do not shape learning, such as `device`, `workers` and `eval_every_steps`.
 
     The schedules of `lr` and `clip` follow the steps over the new total, so a higher one raises them again.
-    Exploration never rises. On another environment, the best checkpoint is chosen anew.
+    Exploration never rises. Another environment gets none of the old one's state, and the best is chosen anew.
     """
     path = Path(run_dir).expanduser()
     named = {"steps": steps, "env": env, "network": network, "callback": callback}
@@ -194,10 +194,11 @@ def _restore(
 ) -> None:
     """Restores `state`, and sees to what differs between the record `before` and the new one."""
     settings, steps, total = session.run.settings, state["steps"], before.arguments["steps"]
-    outdated = "progress_reached" not in state and total != settings.steps
+    same_env = before.trains_as(record)
+    outdated = not same_env or ("progress_reached" not in state and total != settings.steps)
     state.setdefault("progress_reached", min(steps / total, 1.0) if state["updates"] else 0.0)  # for format 1
     with _fitting():
-        session.restore(state)
+        session.restore(state, same_env)
     if not before.evaluates_as(record):
         if aside := folder.set_best_aside(steps):
             warnings.warn(
