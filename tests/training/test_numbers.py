@@ -138,6 +138,29 @@ def test_an_element_that_a_network_cannot_resolve_gets_one_warning(numbers, opti
     assert len(caught) == 1
 
 
+def narrow(env):
+    bound = np.float32([9, 1e-9])
+    space = spaces.Box(-bound, bound)
+    return gym.wrappers.TransformObservation(env, lambda obs: obs[[1, 1]] * bound, space)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+@pytest.mark.parametrize(
+    ("size", "wrappers", "message"),
+    [
+        (1e-9, [], r"obs varies by only (1\.\d|2)e-09.*TransformObservation"),
+        (1, [narrow], r"obs\[1\] varies by only 2e-09"),
+        (1, [partial(gym.wrappers.TransformReward, func=lambda x: x / 1e9)], "reward varies by only 1e-09"),
+    ],
+    ids=["obs", "element", "reward"],
+)
+def test_values_too_small_to_learn_from_get_one_warning(algo, size, wrappers, message):
+    options = SETTINGS[algo] | {"steps": 128, "wrappers": wrappers}
+    with pytest.warns(UserWarning, match=message) as caught:
+        briskrl.train(algo, partial(Sign, 0, size, np.float32), **options)
+    assert len(caught) == 1
+
+
 def test_a_network_of_ones_own_may_deal_with_such_an_element_itself():
     env, options = partial(Sign, 0, 1, np.float32, 3e38), ON | {"steps": 640, "normalize_obs": False}
     with pytest.warns(UserWarning, match=r"obs\[1\] reaches 3e\+38"):

@@ -36,7 +36,7 @@ from briskrl.training.agent import observe_mask
 from briskrl.training.evaluation import Evaluation, can_copy, can_wrap
 from briskrl.training.feeds import FEEDS, Dataset, GroupReplay, Replay
 from briskrl.training.freezing import Freezer
-from briskrl.training.magnitudes import Magnitudes, starts_large
+from briskrl.training.magnitudes import Magnitudes, SmallValues, starts_large
 from briskrl.training.self_play import Opponents
 from briskrl.training.transfer import Init
 
@@ -133,8 +133,10 @@ class Run:
             self._random.append(Randomness(torch_seeds[1], self.device))
         normalized = is_builtin and self.settings.normalize_obs
         by_group: Any = spaces[0] if self.envs.groups else {None: spaces[0]}
-        self._magnitudes = {
-            group: Magnitudes(space, normalized, network is not None or not is_builtin)
+        own_network = network is not None or not is_builtin
+        self._magnitudes = {group: Magnitudes(x, normalized, own_network) for group, x in by_group.items()}
+        self._small = {
+            group: SmallValues(space, self.settings.steps, own_network and not normalized)
             for group, space in by_group.items()
         }
         self.can_pause = self._acting.can_pause  # whether `collect_with_pauses` serves
@@ -219,6 +221,8 @@ class Run:
             self._magnitudes[group].check(rollout)
         if not (ordinary and _finite(rollout.action) and _finite(rollout.reward)):
             _check_finite(rollout)
+        if self._small[group].ranges:
+            self._small[group].add(rollout)
 
     def _counted(self, rollout: Rollout) -> Rollout:
         self._check(rollout)

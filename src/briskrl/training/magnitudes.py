@@ -1,4 +1,4 @@
-"""Observations so large that a network would learn nothing from them, or turn them into NaN."""
+"""Observations and rewards so large or so small that a network would learn nothing from them, or turn them into NaN."""
 
 import warnings
 from typing import Any
@@ -9,9 +9,10 @@ from gymnasium import spaces
 from briskrl import specs, tree
 from briskrl.collect.rollout import Rollout
 from briskrl.errors import EnvError
-from briskrl.spaces import SQUARE_OVERFLOWS, STANDS_FOR_INFINITY
+from briskrl.spaces import SQUARE_OVERFLOWS, STANDS_FOR_INFINITY, bounds
 
-_LARGE = 1e6
+_LARGE, _SMALL = 1e6, 1e-6
+_WATCHED_STEPS = 10_000
 _FINEST = 1e-13  # Standardising keeps differences down to about this share of a value.
 
 
@@ -69,6 +70,47 @@ class Magnitudes:
         if 0 < values.max().item() - values.min().item() < _FINEST * largest:
             return f"is near {largest:.3g} and changes only past its 13th digit. Subtract an offset in a wrapper."
         return None
+
+
+class SmallValues:
+    """Warns of a Box of observations, or of rewards, that hardly change in a run's first steps.
+
+    Standardising would not help, as it multiplies by 10,000 at most. One small element beside ordinary ones may be
+    rounding noise, so it counts only if its bounds are that narrow too. `add` needs rollouts while `ranges` has any.
+    """
+
+    def __init__(self, space: spaces.Space[Any], steps: int, sees_unscaled: bool) -> None:
+        self._steps_left = min(steps, _WATCHED_STEPS)
+        self._leaves = {} if sees_unscaled else {tree.name("obs", x.path): x for x in _boxes(space)}
+        self.ranges: dict[str, Any] = dict.fromkeys([*self._leaves, "The reward"], (np.inf, -np.inf))
+        for name, leaf in self._leaves.items():
+            low, high = (bound.astype(np.float64) / 2 for bound in bounds(leaf.space))
+            for element in np.argwhere((low < high) & (high - low < _SMALL / 2))[:1]:
+                self._warn(leaf.element_name("obs", element), 2 * (high - low)[*element])
+                del self.ranges[name]
+
+    def add(self, rollout: Rollout) -> None:
+        rollout = rollout.to(None)
+        self._steps_left -= rollout.valid.size
+        for name, (low, high) in list(self.ranges.items()) if rollout.valid.any() else ():
+            if leaf := self._leaves.get(name):
+                rows = leaf.pick(rollout.obs, "obs")[rollout.valid].astype(np.float64)
+            else:  # A reward that is always the same still teaches how long to go on.
+                rows = np.append(rollout.reward[rollout.valid], 0)
+            low, high = self.ranges[name] = np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))
+            spread = 2 * float((high / 2 - low / 2).max(initial=0))
+            if spread >= _SMALL or self._steps_left <= 0:
+                del self.ranges[name]
+                if 0 < spread < _SMALL:
+                    self._warn(name, spread)
+
+    def _warn(self, name: str, spread: float) -> None:
+        wrapper = "TransformObservation" if name.startswith("obs") else "TransformReward"
+        warnings.warn(
+            f"{name} varies by only {spread:.2g}, and a network learns little from changes so small. Scale it to "
+            f"about 1, with a wrapper such as gymnasium.wrappers.{wrapper}.",
+            stacklevel=2,
+        )
 
 
 def starts_large(collector: Any) -> bool:
