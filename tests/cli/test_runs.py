@@ -199,6 +199,14 @@ def test_env_kwargs_go_over_those_of_a_file_and_of_a_run_key_by_key(tmp_path, ca
     assert mean("--env-kwargs", "{}") > 5
 
 
+@pytest.mark.filterwarnings("ignore:The run goes on with another")
+def test_a_resume_takes_env_kwargs_too(tmp_path):
+    kwargs = {"max_episode_steps": 5, "sutton_barto_reward": True}
+    briskrl.train("ppo", "CartPole-v1", env_kwargs=kwargs, run_dir="run", **TINY)
+    assert main(["resume", "run", "--steps", "4", "--env-kwargs", '{"max_episode_steps": 2}']) == 0
+    assert Record.read(tmp_path / "run").arguments["env_kwargs"] == kwargs | {"max_episode_steps": 2}
+
+
 def takes_anything(**kwargs):
     return Counter()
 

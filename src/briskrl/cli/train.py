@@ -61,6 +61,12 @@ def run_resume(argv: Sequence[str]) -> None:
     parser.add_run()
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     parser.add_argument("--dataset", metavar="X", help="the run's dataset, if it has moved")
+    parser.add_argument(
+        "--env-kwargs",
+        metavar="JSON",
+        type=json_object,
+        help="arguments of the environment, which go over the run's",
+    )
     parser.add_code(*CODE, "optimizer", *SCHEDULES)
     _add_settings(
         parser,
@@ -69,6 +75,14 @@ def run_resume(argv: Sequence[str]) -> None:
         CHANGEABLE,
     )
     options = parser.read(argv)
+    if "env_kwargs" in options:
+        from briskrl.runs.record import Record
+
+        record = Record.read(Path(options["run_dir"]).expanduser())
+        if "env" not in options or record.is_named("env", options["env"]):
+            options["env_kwargs"] = merged_env_kwargs(
+                record.arguments.get("env_kwargs"), options["env_kwargs"]
+            )
 
     with naming_the_flag():
         conclude(briskrl.resume(progress=not options.pop("quiet", False), **options), options)
