@@ -49,6 +49,10 @@ def one_gigabyte(monkeypatch):
             "buffer_size=1,000,000,000,000 needs 40,000.0 GB.*well below 25,000,000",
         ),
         ("ppo", {"lr": 1e39}, "lr must be a finite number from 0 to 1,000,000"),
+        ("ppo", {"clip": 1e39}, r"clip must be a finite number from 0 to 1e\+38"),
+        ("rainbow", {"min_return": -1e39}, r"min_return must be a finite number from -1e\+38"),
+        # Nearly all of it is 100,000 outputs of 4 bytes for each of two actions.
+        ("rainbow", {"atoms": 1e5, "batch_size": 5000}, "batch_size=5,000 and atoms=100,000 needs 4.0 GB"),
         ("ppo", {"rollout_steps": 1e7}, "A rollout of 10,000,000 steps"),
         ("ppo", {"num_envs": 1000, "workers": 1000}, "workers=1,000 needs 20.0 GB"),
         ("ppo", {"num_envs": 1000, "actors": 1000}, "actors=1,000 needs 20.0 GB"),

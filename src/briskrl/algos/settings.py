@@ -35,6 +35,7 @@ FIXED = (
     *("update_every_steps", "updates_per_round", "prioritized", "priority_alpha", "priority_beta"),
     *("hindsight", "hindsight_share", "dataset_share", "noise_correlation"),
 )
+_HUGE = 1e38  # float32 ends a little above it
 _CORRELATION = "correlation of each step's exploration noise with that of the step before"
 _TANH_MEAN = "the mean of a bounded Box of actions passes through tanh, as in SAC and TD3"
 
@@ -200,12 +201,12 @@ class OnPolicySettings(Settings):
 
     rollout_steps: int = setting(128, "steps of each environment between updates", most=10**8)
     lam: float = setting(0.95, "GAE's lambda", most=1)
-    entropy_weight: float = setting(0.0, "weight of the entropy bonus")
-    value_weight: float = setting(0.5, "weight of the value loss")
+    entropy_weight: float = setting(0.0, "weight of the entropy bonus", most=_HUGE)
+    value_weight: float = setting(0.5, "weight of the value loss", most=_HUGE)
     normalize_returns: bool = setting(True, "divide rewards by the running deviation of the return")
     normalize_advantages: bool = setting(True, "standardise each rollout's advantages")
     log_std: float = setting(
-        0.0, "first log deviation of Box actions, whose bounds are -1 and 1", least=-math.inf
+        0.0, "first log deviation of Box actions, whose bounds are -1 and 1", least=-_HUGE, most=_HUGE
     )
     tanh_mean: bool = setting(False, _TANH_MEAN)
 
@@ -216,7 +217,7 @@ class PPOSettings(CriticSettings, OnPolicySettings):
     lr_schedule: Schedule = "linear"
     epochs: int = setting(10, "passes over each rollout", most=10**5)
     minibatch_size: int = setting(256, "most transitions in one gradient step")
-    clip: float = setting(0.2, "how far the probability ratio may move from 1")
+    clip: float = setting(0.2, "how far the probability ratio may move from 1", most=_HUGE)
     clip_schedule: Schedule = setting("constant", "how clip falls to 0 over the run")
     target_kl: float | None = setting(None, "an update ends once a minibatch's kl is over 1.5 times this")
 
@@ -312,8 +313,8 @@ class RainbowSettings(DQNSettings):
     epsilon_end: float = 0.0
     epsilon_share: float = 0.0
     atoms: int = setting(51, "returns that the distribution is over", least=2, most=10**5)
-    min_return: float = setting(-100.0, "the lowest of those discounted returns", least=-math.inf)
-    max_return: float = setting(100.0, "the highest", least=-math.inf)
+    min_return: float = setting(-100.0, "the lowest of those discounted returns", least=-_HUGE, most=_HUGE)
+    max_return: float = setting(100.0, "the highest", least=-_HUGE, most=_HUGE)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -325,11 +326,11 @@ class RainbowSettings(DQNSettings):
 class TD3Settings(CriticSettings, OffPolicySettings):
     critics: int = setting(2, "critics, of which a target takes the lowest", most=10**4)
     actor_every_updates: int = setting(2, "updates between those of the actor and the target networks")
-    noise: float = setting(0.1, "deviation of the exploration noise, for actions from -1 to 1")
+    noise: float = setting(0.1, "deviation of the exploration noise, for actions from -1 to 1", most=_HUGE)
     noise_schedule: Schedule = setting("constant", "how that noise falls to 0 over the run")
     noise_correlation: float = setting(0.0, _CORRELATION, most=1)
     target_noise: float = setting(0.2, "deviation of the noise on a target's action")
-    target_noise_clip: float = setting(0.5, "limit of that noise")
+    target_noise_clip: float = setting(0.5, "limit of that noise", most=_HUGE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -344,9 +345,11 @@ class SoftSettings(CriticSettings, BatchSettings):
     """For an algorithm that also maximises its policy's entropy."""
 
     critics: int = setting(2, "critics in the ensemble", most=10**4)
-    alpha: float = setting(1.0, "weight of the entropy; if it is learned, the first", least=1e-12)
+    alpha: float = setting(1.0, "weight of the entropy; if it is learned, the first", least=1e-12, most=_HUGE)
     learn_alpha: bool = setting(True, "steer alpha so that the entropy meets target_entropy")
-    target_entropy: float = setting(-1.0, "for each dimension of an action from -1 to 1", least=-math.inf)
+    target_entropy: float = setting(
+        -1.0, "for each dimension of an action from -1 to 1", least=-_HUGE, most=_HUGE
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -387,7 +390,7 @@ class OfflineSettings(BatchSettings):
     steps: int = setting(100_000, "updates to train for")
     normalize_obs: bool = True
     reward_scale: float = setting(
-        1.0, "multiplies rewards; critics fit best where returns are about 10 or less"
+        1.0, "multiplies rewards; critics fit best where returns are about 10 or less", most=_HUGE
     )
     dataset: Any = setting(None, "a Minari id, a saved ReplayBuffer, or a D4RL-style .npz or HDF5 file")
 
@@ -401,7 +404,7 @@ class BCSettings(OfflineSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class CQLSettings(SoftSettings, OfflineSettings):
-    penalty_weight: float = setting(5.0, "weight of the conservative penalty")
+    penalty_weight: float = setting(5.0, "weight of the conservative penalty", most=_HUGE)
     penalty_actions: int = setting(
         10, "actions that the penalty draws from each of its three sources", most=10**4
     )
@@ -413,4 +416,4 @@ class IQLSettings(CriticSettings, OfflineSettings):
     expectile: float = setting(
         0.7, "of the dataset's action values that a state's value is; 0.5 is the mean", most=1
     )
-    beta: float = setting(3.0, "how strongly better actions are favoured; 0 is behaviour cloning")
+    beta: float = setting(3.0, "how strongly better actions are favoured; 0 is behaviour cloning", most=_HUGE)

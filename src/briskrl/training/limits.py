@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from briskrl import machine, specs, tree
-from briskrl.algos.settings import builtin_value
+from briskrl.algos.settings import RainbowSettings, builtin_value
 
 _FLOAT_BYTES = 4
 _COPIES_OF_A_WEIGHT = 3  # the weight, its gradient, and at least one number of the optimiser's state
@@ -40,9 +40,12 @@ def check_memory(settings: Any, obs_space: spaces.Space[Any], action_space: spac
     if settings.learns_from != "rollouts":
         # The backward pass keeps each layer's outputs.
         outputs = networks * sum(widths) * (1 + 3 * _get(settings, "penalty_actions", 0))
+        atoms = settings.atoms if isinstance(settings, RainbowSettings) else 0
+        outputs += atoms * int(getattr(action_space, "n", 1))
         length = settings.sequence_length if settings.recurrent else 1
         kept_bytes = outputs * _FLOAT_BYTES if on_cpu else 0
         what = f" with sequence_length={length:,}" * bool(settings.recurrent)
+        what += f" and atoms={atoms:,}" * (atoms > sum(widths))
         _check(settings, "batch_size", length * (2 * obs_bytes + action_bytes + kept_bytes), what)
 
 
