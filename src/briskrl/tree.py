@@ -47,6 +47,8 @@ def unflatten(like: Tree, values: Iterable[Any]) -> Tree:
 
 def builder(like: Tree) -> Callable[[Sequence[Any]], Tree]:
     """`unflatten` for one structure, to call at every step."""
+    if isinstance(like, tuple) and not any(isinstance(part, dict | tuple) for part in like):
+        return tuple
     return partial(unflatten, like) if isinstance(like, dict | tuple) else itemgetter(0)
 
 

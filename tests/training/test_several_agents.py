@@ -269,6 +269,15 @@ def test_self_play_learns_to_beat_random_moves():
     assert briskrl.evaluate(agent, tictactoe.env, 200, workers=0, opponent="random").mean > 0.35
 
 
+def test_a_simultaneous_game_whose_state_is_no_method_is_played_without_a_central_critic():
+    from pettingzoo.classic.rps import rps
+
+    agent = train("ppo", rps.parallel_env, steps=32, **ON_POLICY)
+    assert agent["player"].critic_keys == ()
+    result = briskrl.evaluate(agent, rps.parallel_env, episodes=4, workers=0, opponent="random")
+    assert result.returns.any() and not sum(result.agent_returns.values()).any()
+
+
 def test_a_nan_is_reported_with_its_agent():
     class Spoiled(Crowd):
         def outcome(self, names):

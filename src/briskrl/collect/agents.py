@@ -65,11 +65,9 @@ class Agents:
         )
         self.policy: Any = None
         self._action = tuple(
-            tuple(
-                np.zeros((num_envs, len(kind.agents), *leaf.shape), leaf.dtype)
-                for leaf in tree.leaves(specs.of(kind.action_space))
-            )
+            np.zeros((num_envs, len(kind.agents), *leaf.shape), leaf.dtype)
             for kind in layout.kinds
+            for leaf in tree.leaves(specs.of(kind.action_space))
         )
         self._returns = EpisodeTracker(num_envs * len(layout.names))
         self._seating: Seating | None = None
@@ -120,7 +118,7 @@ class Agents:
     def act(
         self, obs: Tree, state: Tree, *, first: Any, deterministic: bool, rng: np.random.Generator
     ) -> tuple[Tree, dict[str, Tree], None]:
-        if self._seating and first.any():
+        if self._seating and np.count_nonzero(first):
             envs, self._opposed = np.flatnonzero(first), self._opposed.copy()
             self._opposed[envs] = self._seating(self._rng, envs, self._games[envs])
             self._games[envs] += 1

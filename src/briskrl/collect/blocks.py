@@ -65,10 +65,11 @@ class Access:
         plan, actions = block.plan, [array[:, columns] for array in block.action]
         self.put_action = writer(plan.action_spec, actions, "action", block.reward[0, columns].shape)
         readers = [_row_reader(rows[:, columns]) for rows in block.obs]
+        build = tree.builder(plan.obs_spec)
         self.observe: Callable[[int], Tree] = (
             readers[0]
             if isinstance(plan.obs_spec, specs.Leaf)
-            else lambda t: tree.unflatten(plan.obs_spec, [read(t) for read in readers])
+            else lambda t: build([read(t) for read in readers])
         )
         if uploads:
             self.observe = partial(uploads.observe, columns)

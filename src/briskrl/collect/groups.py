@@ -1,6 +1,7 @@
 """The agents that share a policy, as the columns of a rollout: those of environment 0, then of environment 1, ..."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -42,16 +43,19 @@ class Player:
         self._random = RandomActions(specs.of(action_space), 1, self._columns) if policy is None else None
         self.runner = None if policy is None else PolicyRunner(policy, *self._options)
 
-    def act(self, obs: Tree, acting: np.ndarray, first: np.ndarray, deterministic: bool, rng: Any) -> None:
+    def act(self, obs: Tree, acting: np.ndarray, events: np.ndarray, deterministic: bool, rng: Any) -> None:
         """Writes `action`."""
         if self._random:
             return self._random.fill(self.action, rng)
         runner, kept = self.runner, None
         assert runner
-        if not acting.all():
+        if np.count_nonzero(acting) < len(acting):
             rows = np.where(acting, np.arange(len(acting)), acting.argmax())
-            obs, kept = tree.map(lambda leaf: leaf[rows], obs), copy.deepcopy(runner.state)
-        self._put(0, runner.function(obs) if runner.function else runner.act(obs, first, deterministic, rng))
+            obs = tree.map(lambda leaf: leaf.take(rows, 0), obs)
+            kept = None if runner.state is None else copy.deepcopy(runner.state)
+        if runner.function:
+            return self._put(0, runner.function(obs))
+        self._put(0, runner.act(obs, acting & (events == ACTS | FIRST), deterministic, rng))
         if kept is not None:
             for old, new in zip(tree.leaves(kept), tree.leaves(runner.state), strict=True):
                 for column in np.flatnonzero(acting).tolist() if isinstance(old, list) else [acting]:
@@ -79,7 +83,8 @@ class Group:
     ) -> None:
         self.turn_based, self.agents = layout.turn_based, np.array(agents)
         self.names = tuple(layout.names[i] for i in agents)
-        self._kind, kind = next((k, kind) for k, kind in enumerate(layout.kinds) if agents[0] in kind.agents)
+        self._kind = kind = next(kind for kind in layout.kinds if agents[0] in kind.agents)
+        self._state_leaves = slice(layout.kinds[-1].obs_leaves.stop, None)
         rows = [kind.agents.index(i) for i in agents]
         self._rows: Any = slice(None) if rows == list(range(len(kind.agents))) else np.array(rows)
         self.observation_space, self.action_space = kind.observation_space, kind.action_space
@@ -91,11 +96,8 @@ class Group:
             self.observation_space = with_state(kind.observation_space, layout.state_space)
         self.env_ids = np.arange(num_envs).repeat(len(agents))
         n = len(self.env_ids)
-        self.player, self.opponent = (
-            Player(self, device, beside_workers),
-            Player(self, device, beside_workers),
-        )
-        self._called: list[bool] = []  # whether the player acted, for each step of this rollout
+        self.player, self.opponent = (Player(self, device, beside_workers) for _ in range(2))
+        self._called: list[Any] = []  # whether the player acted, for each step of this rollout
         self._stream_id, self._start_step = np.zeros(n, np.int64), np.zeros(n, np.int64)
         self._episodes = EpisodeTracker(n)
         # The moves whose transitions have not ended yet: where there is one, and its observation, action and extras.
@@ -116,13 +118,13 @@ class Group:
         every = (slice(None),) * axes
 
         def flat(leaf: np.ndarray) -> np.ndarray:
-            return leaf.reshape(np.prod(leaf.shape[: axes + 1]), *leaf.shape[axes + 1 :])
+            return leaf.reshape(math.prod(leaf.shape[: axes + 1]), *leaf.shape[axes + 1 :])
 
-        own = self._as_own([flat(leaf[*every, self._rows]) for leaf in obs[2][self._kind]])
+        own = self._as_own([flat(leaf[*every, self._rows]) for leaf in obs[self._kind.obs_leaves]])
         if self._state_spec is None:
             return own
         state = tree.unflatten(
-            self._state_spec, [flat(leaf.repeat(len(self.agents), axes)) for leaf in obs[3]]
+            self._state_spec, [flat(leaf.repeat(len(self.agents), axes)) for leaf in obs[self._state_leaves]]
         )
         return {**(own if isinstance(own, dict) else {UNNAMED_KEY: own}), STATE_KEY: state}
 
@@ -130,20 +132,20 @@ class Group:
         self, obs: Tree, action: Tree, opposed: Any, deterministic: bool, rng: Any, opponent_rng: Any
     ) -> None:
         """Writes the group's part of the adapters' `action`. `opposed` is the opponent's agent in each, or None."""
-        events = obs[0][:, self.agents].ravel()
-        acting, first = (events & ACTS).view(bool), (events & FIRST) != 0
+        events = obs[0].take(self.agents, 1).ravel()
+        acting = (events & ACTS).view(bool)
         theirs = None if opposed is None else acting & (opposed[:, None] == self.agents).ravel()
         ours = acting if theirs is None else acting & ~theirs
-        self._called.append(bool(ours.any()))
+        self._called.append(np.count_nonzero(ours) > 0)
         if self._called[-1]:
-            self.player.act(self._observed(obs, 1), ours, first & ours, deterministic, rng)
-        if theirs is not None and theirs.any():
-            self.opponent.act(self._observed(obs, 1), theirs, first & theirs, deterministic, opponent_rng)
+            self.player.act(self._observed(obs, 1), ours, events, deterministic, rng)
+        if theirs is not None and np.count_nonzero(theirs):
+            self.opponent.act(self._observed(obs, 1), theirs, events, deterministic, opponent_rng)
             for own, other in zip(self.player.action, self.opponent.action, strict=True):
                 own[0, theirs] = other[0, theirs]
             if self.opponent.runner:
                 self.opponent.runner.extras = []
-        for whole, own in zip(action[self._kind], self.player.action, strict=True):
+        for whole, own in zip(action[self._kind.action_leaves], self.player.action, strict=True):
             whole[:, self._rows] = own.reshape(len(whole), len(self.agents), *own.shape[2:])
 
     def rollout(self, whole: Rollout, opposed: np.ndarray) -> Rollout:
@@ -158,17 +160,11 @@ class Group:
 
         seen = parts(whole.obs_rows, 2)
         before = self._moves or tree.map(lambda leaf: leaf[:n], seen)
-        table = tree.map(
-            lambda new, *more: np.concatenate([more[0], new, more[1]]),
-            seen,
-            before,
-            parts(whole.final_obs, 1),
-        )
+        table = tree.map(lambda x, y, z: np.concatenate([y, x, z]), seen, before, parts(whole.final_obs, 1))
         after = (rows + 1) * n + columns  # the cell that each step leads to
         after[whole.done[:, self.env_ids]] = np.arange((steps + 2) * n, len(table["event"]))
-        moved = (table["event"][rows * n + columns] & ACTS != 0) & ~opposed[..., self.agents].reshape(
-            steps, n
-        )
+        own = ~opposed[..., self.agents].reshape(steps, n)
+        moved = own & (table["event"][rows * n + columns] & ACTS != 0)
         eventful = table["event"][after] != 0
         # Row 0 is that of the waiting moves, and -1 is none.
         last_move = np.maximum.accumulate(np.vstack([self._waiting - 1, np.where(moved, rows, -1)]))
@@ -178,18 +174,15 @@ class Group:
         # The step that ends each row's transition. Padding repeats the first real row.
         step, padding, valid = np.broadcast_to(rows - 1, ends.shape), None, ends
         if self.turn_based:
-            padding = steps - ends.sum(0)
-            step = ends.argsort(0, kind="stable")[
-                np.maximum(rows - 1, np.minimum(padding, steps - 1)), columns
-            ]
-            valid = rows > padding
+            padding, order = steps - ends.sum(0), ends.argsort(0, kind="stable")
+            step, valid = order[np.maximum(step, np.minimum(padding, steps - 1)), columns], rows > padding
         move_row, after = np.where(ends, last_move[1:], rows)[step, columns], after[step, columns]
         cells, outcome = move_row * n + columns, np.where(valid, table["event"][after], 0)
         terminated, truncated = outcome & TERMINATED != 0, outcome & TRUNCATED != 0
         done, reward = terminated | truncated, np.where(valid, table["reward"][after], 0)
         last = np.where(valid[-1] & ~done[-1], after[-1], (steps + 1) * n + columns)
 
-        actions = [leaf[:, :, self._rows] for leaf in whole.action[self._kind]]
+        actions = [leaf[:, :, self._rows] for leaf in whole.action[self._kind.action_leaves]]
         actions = [leaf.reshape(steps * n, *leaf.shape[3:]) for leaf in actions]
         waiting = self._moves.get("action") or [leaf[:n] for leaf in actions]
         actions = list(map(np.concatenate, zip(waiting, actions, strict=True)))
@@ -239,11 +232,8 @@ class Group:
 
     def _infos(self, info: dict[str, Tree], step: np.ndarray, valid: np.ndarray) -> dict[str, Tree]:
         """The adapters' infos are `{key: {agent: value}}`."""
-        builder, cells, width = (
-            infos.InfoBuilder(),
-            np.arange(valid.size).reshape(valid.shape),
-            len(self.agents),
-        )
+        builder, width = infos.InfoBuilder(), len(self.agents)
+        cells = np.arange(valid.size).reshape(valid.shape)
 
         def add(
             into: infos.InfoBuilder, key: Any, values: Any, mask: Any, take: Callable[..., Any], j: int

@@ -182,7 +182,8 @@ def action_reader(spec: Tree, arrays: list[np.ndarray]) -> Callable[[int], Tree]
     readers = [reader(leaf, by_cell(array)) for leaf, array in zip(tree.leaves(spec), arrays, strict=True)]
     if isinstance(spec, Leaf):
         return readers[0]
-    return lambda cell: tree.unflatten(spec, [read(cell) for read in readers])
+    build = tree.builder(spec)
+    return lambda cell: build([read(cell) for read in readers])
 
 
 def batch_action_reader(spec: Tree, arrays: list[np.ndarray]) -> Callable[[int], Tree]:

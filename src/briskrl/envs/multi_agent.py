@@ -1,13 +1,14 @@
 """A PettingZoo environment as one Gymnasium environment, which the pool steps like any other.
 
-Its observation is `(events, rewards, kinds, state)`. The first two have an entry for each possible agent. Agents with
-equal spaces are one *kind*, and `kinds` has a tuple of arrays for each: the leaves of their observations, stacked. An
-agent's row means something only where its event is not 0. The action is stacked in the same way.
+Its observation is a flat tuple of arrays. The first two are the events and the rewards, with an entry for each
+possible agent. Agents with equal spaces are one *kind*, and the leaves of each kind's observations follow, with a row
+for each of its agents. A row means something only where its agent's event is not 0. Last come the leaves of the
+state. The action is a flat tuple of the same sort.
 """
 
 import random
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ from briskrl.tree import Tree
 ACTS, FIRST, TERMINATED, TRUNCATED = 1, 2, 4, 8
 _KEY = "briskrl_agents"  # of `metadata`
 _PARTS = ("observation", "reward", "termination", "truncation")  # of a parallel step's result
+_MAPPINGS = [(dict, Mapping)] * 5  # The first is much the quicker to test for.
 _UNSEEN_MASK = (
     ", but none at its first reset, so policies do not see masks. "
     'Pass wrappers=[briskrl.wrappers.ObserveInfo(["action_mask"])]'
@@ -35,6 +37,8 @@ class Kind:
     agents: tuple[int, ...]
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
+    obs_leaves: slice  # in the adapter's observation
+    action_leaves: slice
 
 
 @dataclass(frozen=True)
@@ -97,25 +101,27 @@ class Adapter(gym.Env[Any, Any]):
         self.metadata = {**metadata, _KEY: Layout(self.names, kinds, state_space, self._turn_based, is_game)}
         state_spec = () if state_space is None else _numeric(state_space, "state")
         self.events, self.rewards = np.zeros(n, np.uint8), np.zeros(n)
-        self._state = _zeros(state_spec, 1)
-        self._put_state = None if state_space is None else writer(state_spec, self._state, "state()")
+        state = _zeros(state_spec, 1)
+        self._put_state = None if state_space is None else writer(state_spec, state, "state()")
         self._slots: dict[Any, tuple[Any, ...]] = {}
-        stacked, actions = [], []
-        for number, kind in enumerate(kinds):
-            whose = f"of agent {self.names[kind.agents[0]]!r}"
-            obs_spec = _numeric(kind.observation_space, f"observation {whose}")
-            action_spec = _numeric(kind.action_space, f"action {whose}")
-            stacked.append(_zeros(obs_spec, len(kind.agents)))
-            actions.append(_zeros(action_spec, len(kind.agents)))
-            put, as_action = writer(obs_spec, stacked[-1], "obs"), tree.builder(action_spec)
+        arrays, actions = list[np.ndarray]([self.events, self.rewards]), []
+        for kind in kinds:
+            obs_spec, action_spec = specs.of(kind.observation_space), specs.of(kind.action_space)
+            arrays += _zeros(obs_spec, len(kind.agents))
+            actions += _zeros(action_spec, len(kind.agents))
+            put, take = writer(obs_spec, arrays[kind.obs_leaves], "obs"), _action_taker(kind)
             for row, i in enumerate(kind.agents):
-                self._slots[self.names[i]] = i, number, row, put, as_action
-        self._obs = self.events, self.rewards, tuple(stacked), self._state
-        self.observation_space, self.action_space = _space_of(self._obs), _space_of(tuple(actions))
+                self._slots[self.names[i]] = i, kind, row, put, take
+        self._obs = (*arrays, *state)
+        self.observation_space, self.action_space = _space_of(self._obs), _space_of(actions)
         self._event_of, self._reward_of = self.events.data, self.rewards.data
 
     def find_state_space(self) -> spaces.Space[Any] | None:
         """That of `env.state()`, or None if there is no such thing. It needs a reset first."""
+        if not callable(
+            getattr(self.env.unwrapped, "state", len)
+        ):  # Many keep their own data under that name.
+            return None
         try:
             state = self.env.state()
         except (AttributeError, NotImplementedError):
@@ -138,7 +144,7 @@ class Adapter(gym.Env[Any, Any]):
         raise AttributeError("Seed a PettingZoo environment through its reset.")
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        for array in tree.leaves(self._obs):
+        for array in self._obs:
             array.fill(0)
         self._resets, self._steps, self._live, self._info = self._resets + 1, 0, {}, {}
         result = self.env.reset(seed=seed, options=options)
@@ -160,9 +166,9 @@ class Adapter(gym.Env[Any, Any]):
     def step(self, action: Any) -> Any:
         events, actions = self._event_of, {}
         for name in self._live:
-            i, kind, row, _, as_action = self._slots[name]
+            i, _, row, _, take = self._slots[name]
             if events[i] & ACTS:
-                actions[name] = as_action([leaf[row] for leaf in action[kind]])
+                actions[name] = take(action, row)
         return self._obs, 0.0, self.play(actions), False, self._info
 
     def play(self, actions: dict[Any, Tree]) -> bool:
@@ -180,10 +186,9 @@ class Adapter(gym.Env[Any, Any]):
 
     def observations(self, events: int = ACTS) -> dict[Any, Tree]:
         """Copies of the observations of the agents that have one of these events."""
-        kinds = self.metadata[_KEY].kinds
         return {
             name: tree.unflatten(
-                specs.of(kinds[kind].observation_space), [leaf[row].copy() for leaf in self._obs[2][kind]]
+                specs.of(kind.observation_space), [leaf[row].copy() for leaf in self._obs[kind.obs_leaves]]
             )
             for name, (i, kind, row, *_) in self._slots.items()
             if self.events[i] & events
@@ -197,9 +202,8 @@ class Adapter(gym.Env[Any, Any]):
         }
 
     def _take_step(self, result: Any) -> bool:
-        if not (
-            isinstance(result, tuple) and len(result) == 5 and all(isinstance(x, Mapping) for x in result)
-        ):
+        five = isinstance(result, tuple) and len(result) == 5
+        if not five or not all(map(isinstance, result, _MAPPINGS)):
             raise self._fault("a result that is not five dicts, with the agents as their keys")
         observations, rewards, terminations, truncations, infos = result
         listed, ended = dict.fromkeys(self.env.agents), []
@@ -273,7 +277,7 @@ class Adapter(gym.Env[Any, Any]):
         self._note_mask(name, info)
 
     def _note_mask(self, name: Any, info: Mapping[Any, Any]) -> None:
-        own = self.metadata[_KEY].kinds[self._slots[name][1]]
+        own = self._slots[name][1]
         if "action_mask" in info and _lacks_mask(own.observation_space, own.action_space):
             if self._steps or self._resets > 1:
                 raise self._fault("an action_mask", name, _UNSEEN_MASK)
@@ -399,14 +403,36 @@ def _lacks_mask(observation_space: spaces.Space[Any], action_space: spaces.Space
     return has_choices and not observes_mask(observation_space)
 
 
-def _kinds(env: Any, names: Collection[Any]) -> tuple[Kind, ...]:
+def _kinds(env: Any, names: Sequence[Any]) -> tuple[Kind, ...]:
     found: list[tuple[Any, list[int]]] = []
     for i, name in enumerate(names):
         own = env.observation_space(name), env.action_space(name)
         if not (same := [agents for pair, agents in found if pair == own]):
             found.append((own, []))
         (same[0] if same else found[-1][1]).append(i)
-    return tuple(Kind(tuple(agents), *pair) for pair, agents in found)
+    kinds, obs_end, action_end = [], 2, 0
+    for (obs_space, action_space), agents in found:
+        obs_start, action_start, whose = obs_end, action_end, f"of agent {names[agents[0]]!r}"
+        obs_end += len(tree.leaves(_numeric(obs_space, f"observation {whose}")))
+        action_end += len(tree.leaves(_numeric(action_space, f"action {whose}")))
+        kinds.append(
+            Kind(
+                tuple(agents),
+                obs_space,
+                action_space,
+                slice(obs_start, obs_end),
+                slice(action_start, action_end),
+            )
+        )
+    return tuple(kinds)
+
+
+def _action_taker(kind: Kind) -> Callable[[Any, int], Tree]:
+    """`take(action, row)`: one agent's part of the adapter's action."""
+    spec, leaves = specs.of(kind.action_space), kind.action_leaves
+    if isinstance(spec, specs.Leaf):
+        return lambda action, row: action[leaves.start][row]
+    return lambda action, row: tree.unflatten(spec, [leaf[row] for leaf in action[leaves]])
 
 
 def _numeric(space: spaces.Space[Any], what: str) -> Tree:
@@ -419,12 +445,10 @@ def _numeric(space: spaces.Space[Any], what: str) -> Tree:
     return spec
 
 
-def _zeros(spec: Tree, rows: int) -> tuple[np.ndarray, ...]:
-    return tuple(np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in tree.leaves(spec))
+def _zeros(spec: Tree, rows: int) -> list[np.ndarray]:
+    return [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in tree.leaves(spec)]
 
 
 def _space_of(arrays: Any) -> spaces.Space[Any]:
     """The pool reads only shapes and dtypes from it."""
-    if isinstance(arrays, tuple):
-        return spaces.Tuple(map(_space_of, arrays))
-    return spaces.Box(0, 1, arrays.shape, arrays.dtype.type)
+    return spaces.Tuple(spaces.Box(0, 1, array.shape, array.dtype.type) for array in arrays)

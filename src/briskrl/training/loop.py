@@ -87,6 +87,8 @@ class Run:
             spaces = self.envs.observation_space, self.envs.action_space
             self.is_game = team.is_game(self.envs, settings)
             chosen |= team.decided_settings(self.envs, settings) | {"num_envs": self.envs.num_envs}
+            if self.envs.groups:
+                chosen = presets.for_agents(algo, self.envs._source.metadata) | chosen
             chosen = presets.for_spaces(algo, *spaces, self.is_game) | chosen
             if settings.device == "auto" and hasattr(self.envs, "env_device"):
                 chosen["device"] = str(self.envs.env_device)

@@ -63,6 +63,8 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "lam": 0.98,
             "entropy_weight": 0.01,
         },
+        # Rewards come at every step, and one agent's effect on them soon drowns in the others' exploration.
+        "mpe": {"gamma": 0.85, "lam": 0.9, "hidden": (128, 128), "epochs": 6, "entropy_weight": 0.02},
         "mujoco": {"rollout_steps": 256, "minibatch_size": 128, "lr": 5e-4},
         "HalfCheetah": {
             "rollout_steps": 64,
@@ -180,6 +182,7 @@ _FAMILIES = {
         "Walker2d",
     ),
 }
+_MPE = ("simple_spread", "simple_speaker_listener")
 
 
 def for_env(algo: str | type, env: Any, fine_tuning: bool = False) -> dict[str, Any]:
@@ -194,6 +197,11 @@ def for_env(algo: str | type, env: Any, fine_tuning: bool = False) -> dict[str, 
     )
     tuning = _chosen(FINE_TUNING, algo, [family, name]) if fine_tuning else {}
     return tuning or _chosen(PRESETS, algo, [family, name])
+
+
+def for_agents(algo: str | type, metadata: dict[str, Any]) -> dict[str, Any]:
+    """That of a PettingZoo environment. It has no id, so it is known by its metadata, once it exists."""
+    return _chosen(PRESETS, algo, ["mpe"] * (str(metadata.get("name")).rpartition("_v")[0] in _MPE))
 
 
 def for_spaces(
