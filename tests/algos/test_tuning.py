@@ -211,6 +211,14 @@ def test_critic_lr_is_the_critics_learning_rate_and_follows_the_schedule():
     assert moves == pytest.approx([0.001, 0.1, 0.001, 0.1, 0.1], rel=0.01)
 
 
+def test_a_learning_rate_that_a_subclass_sets_reaches_the_actor_beside_a_critic_lr():
+    ppo, rollout = with_rollout(epochs=1, lr=0.004, critic_lr=0.4)
+    ppo.learner.optimizer.set_lr(0.002)
+    model = ppo.learner.model
+    moves = longest_moves(lambda: ppo.update(rollout), model.actor, model.critic)
+    assert moves == pytest.approx([0.002, 0.4], rel=0.01)
+
+
 class WithExtra(algos.PPO):
     def __init__(self, *args):
         super().__init__(*args)

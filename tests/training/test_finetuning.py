@@ -385,8 +385,8 @@ class Stop(Exception):
     pass
 
 
-@pytest.mark.parametrize(("algo", "stop"), [("sac", 0), ("sac", 32), ("ppo", 80)])
-def test_a_resume_is_exact_and_does_not_read_init(algo, stop, tmp_path):
+@pytest.mark.parametrize(("algo", "stop", "jit"), [("sac", 0, False), ("sac", 32, False), ("ppo", 80, True)])
+def test_a_resume_is_exact_and_does_not_read_init(algo, stop, jit, tmp_path):
     def interrupt(run):
         if run.agent.steps > stop:
             raise Stop
@@ -397,6 +397,7 @@ def test_a_resume_is_exact_and_does_not_read_init(algo, stop, tmp_path):
         "steps": 128,
         "critic_warmup_steps": 48,
         "checkpoint_every_steps": 1,
+        "jit": jit,
     }
     whole = train(algo, SWING, **options)
     with pytest.raises(Stop):

@@ -159,7 +159,8 @@ class Algorithm(nn.Module):
         holders = dict(_holders_in(self, "", set()))
         if tuple(holders.values()) != self.__holders:
             vars(self)[_HOLDERS] = tuple(holders.values())  # Only then, since the step is compiled again.
-        for optimizer in self.__scheduled:
+        # Now, since a step that changed an optimiser's list would run as plain torch, and round differently.
+        for optimizer in self._optimizers():
             optimizer.follow_parameters()
         return {name: holder for name, holder in holders.items() if isinstance(holder, torch.optim.Optimizer)}
 

@@ -93,7 +93,8 @@ class Joint(Optimizer):
         self.parts, self.left_alone = nn.ModuleList(parts), parts[0].left_alone
 
     def set_lr(self, lr: float) -> None:
-        """Does nothing, since each of `parts` has its own."""
+        """That of the first part. The others keep their own."""
+        self.parts[0].set_lr(lr)
 
     def follow_parameters(self) -> None:
         for part in self.parts:
