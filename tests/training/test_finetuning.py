@@ -461,6 +461,18 @@ def test_the_command_line(tmp_path, capsys):
     assert (config["init"], config["freeze"]) == (str(tmp_path / "clone"), ["actor"])
 
 
+def test_a_runs_config_file_gives_the_same_run_with_the_agents_deviation(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    clone = train("bc", SWING, hidden=(7,))
+    nn.init.constant_(clone.policy.module.head.parts[0].log_std, -3.3)
+    clone.save("clone.safetensors")
+    first = train("a2c", SWING, init="clone.safetensors", run_dir="first")
+    assert tomllib.loads(Path("first/config.toml").read_text())["log_std"] == pytest.approx(-3.3)
+    monkeypatch.setattr("briskrl.cli.runs.conclude", lambda *_: 0)  # which would play 100 episodes
+    assert not main(["train", "a2c", SWING, "--config", "first/config.toml", "--run-dir", "again"])
+    assert same(weights(briskrl.load("again").policy.module), weights(first.policy.module))
+
+
 def scores_while_tuning(algo, env, old, every_steps, **options):
     """The old agent's score, and then the new one's at intervals. It checks that the actor has changed."""
     scores = [briskrl.evaluate(old, env, 5, workers=0).mean]

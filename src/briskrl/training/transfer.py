@@ -66,6 +66,8 @@ class Init:
         self.title = f"{path} ({what})" if path else f"an agent of {what}"
         self.name = path or self.title  # for the run's settings, which then do not keep the agent alive
         self.old = _builtin_values(getattr(self.algo, "settings", None))
+        log_stds = _log_stds(self.actor)
+        self._log_std = torch.cat(log_stds).mean().item() if log_stds else None
 
     def rules(self) -> dict[str, str]:
         """Those under which the new networks give the agent's actions."""
@@ -84,6 +86,8 @@ class Init:
         values["init"], values["tanh_mean"] = self.name, _has_tanh(self.actor)
         if isinstance(self.actor.head, Deterministic | SquashedGaussian):
             values["log_std"] = _FIRST_LOG_STD
+        elif self._log_std is not None:
+            values["log_std"] = self._log_std
         values["alpha"] = _FIRST_ALPHA
         if isinstance(temperature := getattr(self.algo, "temperature", None), Temperature):
             values["alpha"] = max(float(temperature.alpha) * self._reward_ratio(ours), 1e-12)
@@ -112,7 +116,8 @@ class Init:
         actor, new = actor_of(algo, "init"), _builtin_values(settings)
         try:
             self._check(actor, new, spaces, keywords)
-            took = self._copy_actor(actor, "log_std" in keywords)
+            # A run's config file names the agent's own value, and must give the same run again.
+            took = self._copy_actor(actor, "log_std" in keywords and new.get("log_std") != self._log_std)
             self._compare_outputs(actor, spaces[0])
         except ValueError as error:
             raise ValueError(f"{type(algo).__name__} cannot start from {self.title}. {error}") from None
