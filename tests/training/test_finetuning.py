@@ -152,6 +152,22 @@ def test_keywords_go_over_the_agent_and_the_agent_over_presets():
     assert start("sac", SWING, init=old, gamma=0.5).settings.critic_warmup_steps == 5000
 
 
+def test_a_clone_leaves_keys_to_the_critic_of_the_run_that_follows():
+    box = spaces.Box(-1, 1, (2,))
+    env, reordered = (
+        partial(Anything, spaces.Dict([(key, box) for key in keys]), box) for keys in ("xk", "kx")
+    )
+    clone, obs = trained("bc", env, critic_keys="k"), {"x": np.float32([0.3, -0.5])}
+    run = start("ppo", env, init=clone)
+    assert run.settings.critic_keys == ("k",)
+    np.testing.assert_allclose(run.agent.act(obs), clone.act(obs), atol=1e-6)
+    seeing = trained("bc", env)
+    with pytest.raises(ValueError, match="Train it with those in critic_keys"):
+        start("ppo", env, init=seeing, critic_keys="k")
+    with pytest.raises(ValueError, match="keys are in another order"):
+        start("ppo", reordered, init=seeing)
+
+
 def test_an_actor_goes_on_with_keys_that_only_its_new_critic_sees():
     seen = spaces.Dict(x=spaces.Box(-1, 1, (2,)))
     env, wider = (

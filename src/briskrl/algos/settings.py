@@ -400,6 +400,9 @@ class BCSettings(OfflineSettings):
     lr: float = 1e-3
     lr_schedule: Schedule = "linear"
     tanh_mean: bool = setting(True, _TANH_MEAN)
+    critic_keys: tuple[str, ...] = setting(
+        (), "keys of a Dict observation that are left to a later run's critics"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,9 +42,16 @@ def check_can_resume(stored: list[Any], given: Sequence[spaces.Space[Any]]) -> N
 def check_can_start_from(trained: Sequence[spaces.Space[Any]], given: Sequence[spaces.Space[Any]]) -> None:
     """For an actor's weights, which go into a network that is built from `given`."""
     if not mean_the_same(trained[0], given[0]):
+        old, new = (tree.flatten(specs.of(pair[0])).keys() for pair in (trained, given))
+        remedy = "Give the environment the agent's space with a wrapper"
+        if old == new and list(old) != list(new):
+            remedy = f"The keys are in another order, which a network cannot follow. {remedy}"
+        elif old < new:
+            remedy += ", or put the new keys in critic_keys"
+        elif old > new:
+            remedy = "The agent reads keys that the run's actor lacks. Train it with those in critic_keys"
         raise ValueError(
-            f"The agent observes {trained[0]}, and the run's actor observes {given[0]}. Give the environment the "
-            "agent's space with a wrapper, or put new keys in critic_keys."
+            f"The agent observes {trained[0]}, and the run's actor observes {given[0]}. {remedy}."
         )
     if jsonable.encode(trained[1], encode_space) != jsonable.encode(given[1], encode_space):
         raise ValueError(
