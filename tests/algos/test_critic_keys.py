@@ -194,6 +194,10 @@ def test_the_onnx_file_has_no_input_for_them(tmp_path):
             },
             "needs action_mask",
         ),
+        (
+            {"space": spaces.Dict(joints=BOX, note=spaces.Text(3)), "critic_keys": "note"},
+            "is a Text, and critic_keys go through the default encoder",
+        ),
         ({"algo": "dqn"}, "Unknown setting 'critic_keys'"),
     ],
 )

@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from briskrl import specs, tree
 from briskrl.algos.settings import FIXED, Settings, builtin_default, builtin_names, builtin_value, scheduled
 from briskrl.compiler import Step, is_recording
 from briskrl.errors import unknown
@@ -237,6 +238,12 @@ def _check_critic_keys(keys: tuple[str, ...], obs_space: spaces.Space[Any]) -> N
     for key in keys:
         if key not in obs_space.spaces:
             raise unknown("key in critic_keys:", key, map(str, obs_space))
+    for leaf in tree.leaves(specs.of(obs_space)):
+        if leaf.path[0] in keys and not leaf.numeric:
+            raise ValueError(
+                f"{tree.name('obs', leaf.path)} is a {type(leaf.space).__name__}, and critic_keys go through the "
+                "default encoder, which takes only numbers. Turn it into numbers, or drop it, with a wrapper."
+            )
     if "action_mask" in keys or set(keys) == set(obs_space):
         what = "action_mask" if "action_mask" in keys else "at least one key"
         raise ValueError(f"The policy needs {what} of the observation. Take it out of critic_keys.")
