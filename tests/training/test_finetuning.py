@@ -451,14 +451,16 @@ def test_an_actor_stands_still_beside_a_subclasss_layer_that_its_loss_does_not_u
     np.testing.assert_array_equal(actions(train(Mine, POLE, init=clone)), actions(clone))
 
 
-def test_a_users_own_settings_of_these_names_keep_their_meaning():
+def test_a_users_own_settings_of_these_names_keep_their_meaning(tmp_path):
     class Mine(algos.A2C):
         @dataclass(frozen=True, kw_only=True)
         class Settings(algos.A2CSettings):
             init: str = "orthogonal"
             freeze: bool = False
 
-    assert train(Mine, POLE, init="xavier", freeze=True)._algo.settings.init == "xavier"
+    agent = train(Mine, POLE, init="xavier", freeze=True)
+    agent.save(file := tmp_path / "agent.safetensors")
+    assert agent._algo.settings.init == briskrl.load(file, algo=Mine)._algo.settings.init == "xavier"
 
 
 def test_the_command_line(tmp_path, capsys):

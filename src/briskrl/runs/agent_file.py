@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 
 from briskrl import jsonable
+from briskrl.algos.settings import own_fields
 from briskrl.runs.folder import encode_state
 from briskrl.runs.interruptions import replace_file
 from briskrl.runs.record import Record
@@ -30,12 +31,13 @@ def is_named_by(path: Path) -> bool:
     return path.is_file() or (path.suffix.lower() == SUFFIX and not path.is_dir())
 
 
-def write(path: Path, record: Record, state: dict[str, Any]) -> None:
+def write(path: Path, record: Record, state: dict[str, Any], settings_class: type) -> None:
     """`path` holds either what it did or the whole agent."""
     if path.suffix.lower() != SUFFIX:
         raise ValueError(f"{path} does not end in {SUFFIX}. Give a name such as agent{SUFFIX}.")
+    left_out = set(LEFT_OUT) - own_fields(settings_class)  # A user's own field may shape the networks.
     kept: Any = {
-        part: {name: x for name, x in getattr(record, part).items() if name not in LEFT_OUT}
+        part: {name: x for name, x in getattr(record, part).items() if name not in left_out}
         for part in ("arguments", "own")
     }
     encoded, tensors = encode_state(state, "The agent's", allow_pickle=None)

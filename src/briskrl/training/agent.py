@@ -106,7 +106,8 @@ class Agent:
             "updates": self.updates,
             "fresh_critic": self._fresh_critic,
         }
-        agent_file.write(Path(path).expanduser(), self._record(), state)
+        settings_class = getattr(self._algo, "Settings", None) or type(self._algo.settings)  # a team's
+        agent_file.write(Path(path).expanduser(), self._record(), state, settings_class)
 
     def __getstate__(self) -> dict[str, Any]:
         """The algorithm stays behind, since it may hold a dataset, or a user's objects that cannot be pickled."""
