@@ -173,6 +173,16 @@ def test_a_run_without_a_dataset_can_be_repeated_from_its_config(tmp_path):
     assert weights(briskrl.load(tmp_path / "b")) == weights(agent)
 
 
+def test_a_key_of_info_that_a_wrapper_has_taken_is_named():
+    class Moving(Reach):
+        def reset(self, **options):
+            return super().reset(**options)[0], {"effort": 0.0}
+
+    wrappers = [briskrl.wrappers.ObserveInfo(["effort"])]
+    with pytest.raises(ValueError, match=r"needs the key 'effort'.*ObserveInfo"):
+        briskrl.train("sac", Moving, steps=48, hindsight=True, wrappers=wrappers, **SHORT)
+
+
 def test_a_users_fields_of_these_names_keep_their_own_meaning():
     @dataclass(frozen=True, kw_only=True)
     class Own(algos.SACSettings):

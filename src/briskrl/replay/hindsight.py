@@ -46,7 +46,15 @@ class GoalFunction:
         return True
 
     def _step_by_step(self, n: int, achieved: Any, desired: Any, info: dict[str, Tree]) -> np.ndarray:
-        values = np.array(list(map(self.function, achieved, desired, infos.unbatch(info, range(n)))), object)
+        try:
+            values = np.array(
+                list(map(self.function, achieved, desired, infos.unbatch(info, range(n)))), object
+            )
+        except KeyError as error:
+            raise ValueError(
+                f"{self.function} needs the key {error} to give stored steps new goals. If that is a key of info, "
+                "record buffers and datasets with info_keys=None, and let no wrapper, such as ObserveInfo, take it out."
+            ) from error
         if values.size != n or None in values:
             raise ValueError(f"{self.function} gave {values[0]!r} for one step. Have it return one value.")
         return values.astype(self.dtype).reshape(n)
@@ -158,8 +166,8 @@ class Hindsight:
             self._check_at = np.inf
             warnings.warn(
                 f"A step's reward was {stored[i]:.6g}, but compute_reward gives {computed[i]:.6g} for its goals. "
-                "Transitions that hindsight relabels get compute_reward alone, so they lack the difference. Move it "
-                "into compute_reward, which can read the step's info.",
+                "Transitions that hindsight relabels get compute_reward alone, so they lack the difference. Move any "
+                "other term, and any scaling by a wrapper, into compute_reward, which can read the step's info.",
                 stacklevel=2,
             )
 

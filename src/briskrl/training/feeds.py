@@ -119,7 +119,8 @@ class Replay:
             check = ColumnCheck(envs.observation_space, envs.action_space)
             dataset = load_dataset(dataset, _buffer_options(settings), check)
             if hindsight is not None:
-                _try_relabelling(dataset, hindsight)
+                # A trial, so that missing infos show now. Training never draws from the dataset's own generator.
+                dataset.sample(_ROUND, hindsight=hindsight)
         self._mixing = {"hindsight": hindsight, "dataset": dataset, **shares}
 
     def _pass_attributes_on(self, envs: Any) -> None:
@@ -305,17 +306,6 @@ def _goal_env(source: Any, stack: ExitStack) -> Any:
             return envs
         return envs.envs[0] if hasattr(envs, "envs") else stack.enter_context(envs.env_fns[0]())
     return stack.enter_context(source.factories[0]())
-
-
-def _try_relabelling(dataset: ReplayBuffer, env: Any) -> None:
-    """Now, and not after the warm-up. It uses the dataset's own generator, from which training never draws."""
-    try:
-        dataset.sample(_ROUND, hindsight=env)
-    except KeyError as error:
-        raise ValueError(
-            f"The environment needs the key {error} to give the dataset's steps new goals. If that is a key of info, "
-            "record the dataset with its infos, as ReplayBuffer(..., info_keys=None) does."
-        ) from error
 
 
 def _priority(algo: Any) -> Any:
