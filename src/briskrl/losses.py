@@ -19,6 +19,7 @@ __all__ = [
     "expectile_error",
     "huber_error",
     "policy_gradient",
+    "quantile_huber_error",
     "soft_policy_loss",
     "soft_value",
     "squared_error",
@@ -85,6 +86,23 @@ def cross_entropy(logits: Tensor, target_probs: Tensor) -> Tensor:
     """The loss of C51 and Rainbow (Bellemare et al. 2017). Both tensors are [B, atoms]."""
     _same_shape(logits=logits, target_probs=target_probs)
     return -(target_probs * logits.log_softmax(1)).sum(1)
+
+
+def quantile_huber_error(quantiles: Tensor, atoms: Tensor) -> Tensor:
+    """The loss of quantile regression (Dabney et al. 2018) and of TQC's critics, averaged over all pairs.
+
+    `quantiles` is [..., B, M], at the levels `(m + 1/2) / M`. `atoms` is [B, K], equally likely returns. The result is
+    [..., B].
+    """
+    if atoms.ndim != 2 or quantiles.shape[-2:-1] != atoms.shape[:1]:
+        raise ValueError(
+            f"A loss needs quantiles of [..., B, M] and atoms of [B, K], not {list(quantiles.shape)} and "
+            f"{list(atoms.shape)}."
+        )
+    count = quantiles.shape[-1]
+    levels = (torch.arange(count, device=atoms.device)[:, None] + 0.5) / count
+    value, target = torch.broadcast_tensors(quantiles[..., None], atoms[:, None])
+    return (torch.where(target < value, 1 - levels, levels) * huber_error(value, target)).mean((-2, -1))
 
 
 def deterministic_policy_gradient(q: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from briskrl import algos
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs as plain torch")
 
-ONE_LOSS = ["ppo", "a2c", "reinforce", "dqn", "rainbow"]
-TWO_LOSSES = ["sac", "redq", "discrete_sac", "ddpg", "td3", "cql", "iql"]
+ONE_LOSS = ["ppo", "a2c", "reinforce", "pqn", "dqn", "rainbow"]
+TWO_LOSSES = ["sac", "redq", "tqc", "discrete_sac", "ddpg", "td3", "cql", "iql"]
 # With these, a step moves a parameter by exactly 0.25 times its gradient.
 PLAIN_SGD = {"optimizer": "sgd", "lr": 0.25, "lr_schedule": "constant", "max_grad_norm": 0}
 

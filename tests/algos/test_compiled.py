@@ -56,6 +56,7 @@ CASES = {
     ),
     "a2c masked": ("Taxi", ON),
     "reinforce": ("CartPole-v1", ON),
+    "pqn": ("CartPole-v1", ON | {"epochs": 2, "minibatch_size": 8}),
     "dqn": ("CartPole-v1", OFF | {"target_every_updates": 3, "normalize_obs": True}),
     "dqn recurrent": ("CartPole-v1", OFF | {"recurrent": "gru", "sequence_length": 4, "n_step": 2}),
     "dqn prioritized": ("CartPole-v1", OFF | {"prioritized": True, "dueling": True, "n_step": 3}),
@@ -67,6 +68,7 @@ CASES = {
     "td3 tuned": (partial(Anything, NESTED, NESTED["arm"]), OFF | TUNED),
     "td3": ("Pendulum-v1", OFF),
     "redq": ("Pendulum-v1", OFF | {"critics": 3, "actor_every_updates": 2}),
+    "tqc": ("Pendulum-v1", OFF | {"quantiles": 5}),
     "cql": ("Pendulum-v1", {"steps": 16, "batch_size": 8}),
     "iql": ("Pendulum-v1", {"steps": 16, "batch_size": 8}),
 }

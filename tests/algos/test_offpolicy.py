@@ -16,7 +16,7 @@ from briskrl.spaces import OneHot
 from briskrl.training.loop import Run
 
 DISCRETE = ["dqn", "rainbow", "discrete_sac"]
-ONLINE = [*DISCRETE, "ddpg", "td3", "sac", "redq"]
+ONLINE = [*DISCRETE, "ddpg", "td3", "sac", "redq", "tqc"]
 ALL = [*ONLINE, "cql", "iql"]
 TINY = {
     "workers": 0,
@@ -30,6 +30,7 @@ OWN = {
     "dqn": {"target_every_updates": 5},
     "rainbow": {"target_every_updates": 5, "min_return": 0, "max_return": 10, "atoms": 11},
     "redq": {"critics": 4, "actor_every_updates": 2},
+    "tqc": {"quantiles": 5, "dropped_quantiles": 1},
     "cql": {"penalty_actions": 2, "penalty_weight": 0.1},
 }
 
@@ -43,7 +44,9 @@ def record(env, steps):
 
 def tiny(algo, env, updates, warmup=100):
     """The settings of a run with that many updates."""
-    settings = TINY | OWN.get(algo, {}) | ({"alpha": 0.1} if "sac" in algo or algo in ("redq", "cql") else {})
+    settings = (
+        TINY | OWN.get(algo, {}) | ({"alpha": 0.1} if "sac" in algo or algo in ("redq", "tqc", "cql") else {})
+    )
     if algo not in ONLINE:
         return settings | {"steps": updates, "dataset": record(env, warmup)}
     rounds = {"update_every_steps": 4, "updates_per_round": 4, "buffer_size": 1000}
@@ -85,6 +88,7 @@ class Aim(gym.Env):
         ("td3", "deterministic_policy_gradient"),
         ("sac", "soft_policy_loss"),
         ("redq", "soft_policy_loss"),
+        ("tqc", "soft_policy_loss"),
         ("cql", "soft_policy_loss"),
         ("iql", "advantage_weighted"),
     ],
@@ -248,7 +252,7 @@ BOX = spaces.Box(np.array([[0.1, -5], [3, 3]]), np.array([[0.2, 7], [4, 4]]), dt
         ("rainbow", OneHot(3), {}),
         ("discrete_sac", OneHot(3), {"prioritized": True}),
         ("td3", spaces.Box(0, 1, ()), {"prioritized": True}),
-        *[(algo, BOX, {}) for algo in ("ddpg", "sac", "redq", "cql", "iql")],
+        *[(algo, BOX, {}) for algo in ("ddpg", "sac", "redq", "tqc", "cql", "iql")],
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*Casting input x")
@@ -305,9 +309,9 @@ def test_text_reaches_a_users_encoder(algo):
 @pytest.mark.parametrize(
     ("algo", "actions", "advice"),
     [
-        ("dqn", spaces.Box(-1, 1), "DQN needs .* Discrete.* use ddpg, td3, sac, redq, cql, iql, ppo"),
+        ("dqn", spaces.Box(-1, 1), "DQN needs .* Discrete.* use ddpg, td3, sac, redq, tqc, cql, iql, ppo"),
         ("discrete_sac", spaces.MultiDiscrete([2, 2]), "use ppo, a2c or reinforce"),
-        ("sac", spaces.Discrete(2), "SAC needs .* Box.* use dqn, rainbow, discrete_sac, ppo"),
+        ("sac", spaces.Discrete(2), "SAC needs .* Box.* use dqn, rainbow, pqn, discrete_sac, ppo"),
         ("td3", spaces.Box(0, np.inf), "finite bounds.* use ppo"),
         ("iql", spaces.Box(np.finfo("f").min, np.finfo("f").max), "finite bounds.* use ppo"),
     ],

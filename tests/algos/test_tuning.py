@@ -23,7 +23,7 @@ SMALL = {"device": "cpu", "jit": False, "hidden": (8,)}
 
 def make(algo, network=None, **settings):
     cls = algos.algorithm_class(algo)
-    actions = CHOICE if algo in ("dqn", "rainbow", "discrete_sac") else BOX
+    actions = CHOICE if algo in ("pqn", "dqn", "rainbow", "discrete_sac") else BOX
     return cls(BOX, actions, cls.Settings.of(**SMALL | settings), network)
 
 

@@ -51,7 +51,7 @@ def test_asynchronous_off_policy_training_keeps_its_ratio_of_updates_to_steps():
 
 @pytest.mark.parametrize("algo", sorted(set(algos.ALGORITHMS) - {"bc", "cql", "iql"}))
 def test_the_policy_that_actors_get_acts_as_the_learners(algo):
-    env = "Pendulum-v1" if algo in ("ddpg", "td3", "sac", "redq") else "CartPole-v1"
+    env = "Pendulum-v1" if algo in ("ddpg", "td3", "sac", "redq", "tqc") else "CartPole-v1"
     with Run(algo, env, num_envs=4, workers=0, hidden=(8,), device="cpu") as run:
         obs, policy = run.collect().obs[0], run.algo.policy
     copy = transport.unpack(transport.pack(policy, devices.reduce_tensor))

@@ -188,8 +188,8 @@ def numeric_reasons(algo, root, name, leaf):
         )
 
 
-TAKE_DISCRETE, OFFLINE = ("dqn", "rainbow", "discrete_sac"), ("bc", "cql", "iql")
-TAKE_BOXES = ("ddpg", "td3", "sac", "redq", "cql", "iql")
+TAKE_DISCRETE, OFFLINE = ("pqn", "dqn", "rainbow", "discrete_sac"), ("bc", "cql", "iql")
+TAKE_BOXES = ("ddpg", "td3", "sac", "redq", "tqc", "cql", "iql")
 
 
 def options(algo, observations, actions):
@@ -205,7 +205,7 @@ def options(algo, observations, actions):
         with briskrl.Collector(Judge(observations, actions), policy, steps=6, seed=0) as collector:
             buffer.add(next(collector))
         return {"steps": 2, "batch_size": 4, "dataset": buffer}
-    if algo in (*TAKE_DISCRETE, *TAKE_BOXES):
+    if algo in (*TAKE_DISCRETE, *TAKE_BOXES) and algo != "pqn":
         return {
             "steps": 12,
             "warmup_steps": 4,
@@ -213,7 +213,7 @@ def options(algo, observations, actions):
             "updates_per_round": 1,
             "batch_size": 4,
         }
-    return {"steps": 16, "rollout_steps": 4} | ({"epochs": 1} if algo == "ppo" else {})
+    return {"steps": 16, "rollout_steps": 4} | ({"epochs": 1} if algo in ("ppo", "pqn") else {})
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)

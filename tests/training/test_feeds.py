@@ -357,7 +357,7 @@ def test_a_damaged_file_is_named(name, tmp_path):
     [
         ("dqn", 16),
         ("td3", 16),
-        *[(algo, 48) for algo in ("dqn", "rainbow", "discrete_sac", "td3", "redq", "cql")],
+        *[(algo, 48) for algo in ("dqn", "rainbow", "discrete_sac", "td3", "redq", "tqc", "cql")],
     ],
 )
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(algo, stop_at, tmp_path):

@@ -83,7 +83,7 @@ def assert_relabelled(batch, price=1.0):
     assert torch.allclose(batch.reward, (-price * ((after - goal).abs() > 0.1) - batch.action.abs())[:, 0])
 
 
-@pytest.mark.parametrize("algo", ["ddpg", "td3", "sac", "redq"])
+@pytest.mark.parametrize("algo", ["ddpg", "td3", "sac", "redq", "tqc"])
 def test_each_batch_of_continuous_actions_has_its_share_of_new_goals(algo):
     kind, seen = watching(algo)
     briskrl.train(kind, Reach, steps=64, hindsight=True, prioritized=algo == "td3", **SHORT)

@@ -62,6 +62,13 @@ def test_real_environments_go_on_in_the_middle_of_their_episodes(tmp_path, env):
     assert broken == unbroken
 
 
+@pytest.mark.filterwarnings("error:.*could not be put back")
+def test_pqn_goes_on_with_its_exploration_and_its_order_of_steps(tmp_path):
+    settings = PPO | {"epsilon_share": 0.9}
+    unbroken, broken = broken_and_unbroken(tmp_path, "pqn", "CartPole-v1", 384, **settings)
+    assert broken == unbroken
+
+
 class Brightness(torch.nn.Module):
     def forward(self, obs):
         return obs.float().mean(3).flatten(1) / 255

@@ -16,12 +16,14 @@ from briskrl.algos.settings import (
     OffPolicySettings,
     OnPolicySettings,
     PPOSettings,
+    PQNSettings,
     RainbowSettings,
     REDQSettings,
     ReinforceSettings,
     SACSettings,
     Settings,
     TD3Settings,
+    TQCSettings,
 )
 from briskrl.errors import unknown
 
@@ -33,6 +35,7 @@ ALGORITHMS: dict[str, tuple[str, str, type[Settings]]] = {
     "ppo": ("ppo", "PPO", PPOSettings),
     "a2c": ("a2c", "A2C", A2CSettings),
     "reinforce": ("a2c", "Reinforce", ReinforceSettings),
+    "pqn": ("pqn", "PQN", PQNSettings),
     "dqn": ("dqn", "DQN", DQNSettings),
     "rainbow": ("dqn", "Rainbow", RainbowSettings),
     "ddpg": ("td3", "DDPG", DDPGSettings),
@@ -40,6 +43,7 @@ ALGORITHMS: dict[str, tuple[str, str, type[Settings]]] = {
     "sac": ("sac", "SAC", SACSettings),
     "discrete_sac": ("sac", "DiscreteSAC", DiscreteSACSettings),
     "redq": ("sac", "REDQ", REDQSettings),
+    "tqc": ("tqc", "TQC", TQCSettings),
     "cql": ("offline", "CQL", CQLSettings),
     "iql": ("offline", "IQL", IQLSettings),
     "bc": ("bc", "BC", BCSettings),
@@ -53,9 +57,11 @@ __all__ = [
     "DQN",
     "IQL",
     "PPO",
+    "PQN",
     "REDQ",
     "SAC",
     "TD3",
+    "TQC",
     "A2CSettings",
     "Algo",
     "Algorithm",
@@ -70,6 +76,7 @@ __all__ = [
     "OfflineSettings",
     "OnPolicySettings",
     "PPOSettings",
+    "PQNSettings",
     "REDQSettings",
     "Rainbow",
     "RainbowSettings",
@@ -78,6 +85,7 @@ __all__ = [
     "SACSettings",
     "Settings",
     "TD3Settings",
+    "TQCSettings",
 ]
 
 

@@ -22,7 +22,7 @@ ADDED_LATER = (
     *("jit", "optimizer", "weight_decay", "layer_norm", "target_kl", "keep_checkpoints"),
     *("critic_keys", "critic_hidden", "critic_lr"),
     *("hindsight", "hindsight_share", "dataset_share", "noise_correlation"),
-    *("policies", "central_critic", "opponents"),
+    *("policies", "central_critic", "opponents", "quantiles"),
 )
 _MOST_ITEMS = 4096
 
@@ -54,6 +54,8 @@ _OTHER_NAMES = {
     "target_every_updates": "target_update_interval target_network_frequency target_update_freq",
     "actor_every_updates": "policy_delay policy_frequency",
     "critics": "n_critics",
+    "quantiles": "n_quantiles",
+    "dropped_quantiles": "top_quantiles_to_drop_per_net",
     "epsilon_start": "exploration_initial_eps start_e",
     "epsilon_end": "exploration_final_eps end_e",
     "epsilon_share": "exploration_fraction",

@@ -20,8 +20,8 @@ from briskrl.replay import Batch
 from briskrl.spaces import OneHot
 
 _TAKERS = {
-    "Discrete or OneHot": "dqn, rainbow, discrete_sac, ",
-    "a Box with finite bounds": "ddpg, td3, sac, redq, cql, iql, ",
+    "Discrete or OneHot": "dqn, rainbow, pqn, discrete_sac, ",
+    "a Box with finite bounds": "ddpg, td3, sac, redq, tqc, cql, iql, ",
 }
 DISCRETE, CONTINUOUS = _TAKERS
 
@@ -94,8 +94,8 @@ class Temperature(nn.Module):
 class ActorCriticLearner(nn.Module):
     """An actor and an ensemble of critics on one trunk, with the critics' target.
 
-    The critics take a Box's action beside the features, or give a value for each discrete action. With `critic_keys`,
-    the features end with those of `critic_trunk`, which the actor's layers do not read.
+    The critics take a Box's action beside the features and give `outputs` numbers, or give a value for each discrete
+    action. With `critic_keys`, the features end with those of `critic_trunk`, which the actor's layers do not read.
     """
 
     actor_optimizer: Optimizer
@@ -108,6 +108,7 @@ class ActorCriticLearner(nn.Module):
         settings: Any,
         network: Network | None,
         head: Any,
+        outputs: int = 1,
     ) -> None:
         super().__init__()
         if settings.recurrent:
@@ -129,7 +130,7 @@ class ActorCriticLearner(nn.Module):
             self.critic_trunk = make_critic_trunk(trunk, obs_space, action_space, settings)
             self.feature_size = trunk.size + (self.critic_trunk.size if self.critic_trunk else 0)
             self.critic_hidden = settings.hidden if hidden is None else hidden
-            inputs, outputs = self.feature_size + self.action_size, 1 if self.action_size else head.size
+            inputs, outputs = self.feature_size + self.action_size, outputs if self.action_size else head.size
             self.critics = Ensemble(
                 settings.critics, inputs, self.critic_hidden, outputs, settings.activation, layer_norm=norm
             )
@@ -210,13 +211,18 @@ class ActorCriticAlgorithm(Algorithm):
         head: Any,
     ) -> None:
         super().__init__(settings)
-        self.learner = learner = ActorCriticLearner(obs_space, action_space, settings, network, head)
+        outputs = self._critic_outputs(settings)
+        self.learner = learner = ActorCriticLearner(obs_space, action_space, settings, network, head, outputs)
         self._set_up(learner.actor, learner.device, learner.random)
         learner.actor_optimizer = self._optimizer_with_added(learner.actor_parameters)
         learner.critic_optimizer = self._optimizer_with_added(
             learner.critic_parameters, lr=builtin_value(settings, "critic_lr")
         )
         self._optimizer_names = "learner.actor_optimizer", "learner.critic_optimizer"
+
+    def _critic_outputs(self, settings: Any) -> int:
+        """How many numbers a critic gives for an action of a Box."""
+        return 1
 
 
 def priority_metric(settings: Any, squared_errors: Tensor) -> Metrics:

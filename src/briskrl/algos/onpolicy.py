@@ -1,7 +1,7 @@
 """The networks of PPO, A2C and REINFORCE, and the ways from a rollout to values and to minibatches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -168,24 +168,32 @@ class OnPolicyLearner(nn.Module):
         """
         recorded = {"obs": rollout.obs, "action": rollout.action, "sample": rollout.extras["sample"]}
         columns, valid = recorded | data, rollout.valid.flatten()
-        padded = not valid.all()
         if not self.recurrent:
-            for rows in self._shuffled(valid.nonzero()[:, 0], size):
-                yield {"columns": columns, **_padded(rows, int(min(size, len(valid))) if padded else None)}
+            yield from shuffled_steps(columns, valid, size, self.random)
             return
         sequences = _sequences(rollout.valid, sequence_length, rollout.padding)
-        padded = padded or rollout.steps % sequences.shape[1] != 0
+        padded = not valid.all() or rollout.steps % sequences.shape[1] != 0
         obs, state, first = flat_rows((rollout.obs, rollout.extras["state"], rollout.first))
-        for chosen in self._shuffled(sequences, max(size / sequences.shape[1], 1)):
+        for chosen in _shuffled(sequences, max(size / sequences.shape[1], 1), self.random):
             # Every step goes through the network, to keep the sequences in step, but only real ones reach the loss.
             rows = chosen.T.flatten()
             batch = _padded(((rows >= 0) & valid[rows]).nonzero()[:, 0], len(rows) if padded else None)
             inputs = _take(obs, rows.clamp(min=0)), state[chosen[:, 0]], first[chosen.T], batch["rows"]
             yield batch | {"columns": columns, "rows": rows[batch["rows"]], "inputs": inputs}
 
-    def _shuffled(self, items: Tensor, size: float) -> tuple[Tensor, ...]:
-        order = torch.randperm(len(items), generator=self.random.generator).to(items.device)
-        return items.index_select(0, order).tensor_split(max(math.ceil(len(items) / size), 1))
+
+def shuffled_steps(
+    columns: dict[str, Tree], valid: Tensor, size: float, random: Randomness
+) -> Iterator[Minibatch]:
+    """`OnPolicyLearner.minibatches` for a network with no memory, from `[steps, num_envs, ...]` columns."""
+    padded_size = None if valid.all() else int(min(size, valid.numel()))
+    for rows in _shuffled(valid.flatten().nonzero()[:, 0], size, random):
+        yield {"columns": columns, **_padded(rows, padded_size)}
+
+
+def _shuffled(items: Tensor, size: float, random: Randomness) -> tuple[Tensor, ...]:
+    order = torch.randperm(len(items), generator=random.generator).to(items.device)
+    return items.index_select(0, order).tensor_split(max(math.ceil(len(items) / size), 1))
 
 
 def gathered(batch: Minibatch) -> Minibatch:
@@ -218,6 +226,11 @@ def _padded(rows: Tensor, size: int | None) -> Minibatch:
         return {"rows": rows}
     places = torch.arange(size, device=rows.device)
     return {"rows": rows[places % len(rows)], "weight": (places < len(rows)) * (size / len(rows))}
+
+
+def in_passes(function: Callable[[Tree], Tensor], obs: Tree, device: torch.device) -> Tensor:
+    """The number that `function` gives for each row of `obs`, which it gets in parts of a moderate size."""
+    return torch.cat([torch.empty(0, device=device), *(function(_take(obs, span)) for span in _passes(obs))])
 
 
 def _passes(obs: Tree) -> list[slice]:

@@ -32,7 +32,7 @@ from briskrl.replay import Batch
 
 
 class SoftActorCritic(ActorCriticAlgorithm):
-    """The update of SAC (algorithm 1) and of REDQ.
+    """The update of SAC (algorithm 1) and of REDQ. TQC replaces its two losses.
 
     `learner` holds a Gaussian actor whose actions tanh squashes into [-1, 1], and `settings.critics` critics. All
     take the `features` of one encoder, which only the critics train, and which for vectors has no weights by

@@ -30,7 +30,7 @@ FIXED = (
     *("init", "freeze", "critic_warmup_steps", "tanh_mean"),
     *("normalize_returns", "rollout_steps", "dueling", "noisy", "atoms", "min_return", "max_return"),
     *("optimizer", "weight_decay", "layer_norm", "critics", "critic_keys", "critic_hidden", "critic_lr"),
-    *("policies", "central_critic", "opponents"),
+    *("policies", "central_critic", "opponents", "quantiles"),
     *("alpha", "learn_alpha", "batch_size", "n_step", "frame_stack", "buffer_size", "warmup_steps"),
     *("update_every_steps", "updates_per_round", "prioritized", "priority_alpha", "priority_beta"),
     *("hindsight", "hindsight_share", "dataset_share", "noise_correlation"),
@@ -239,6 +239,29 @@ class ReinforceSettings(CriticSettings, OnPolicySettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PQNSettings(Settings):
+    learns_from = "rollouts"
+
+    num_envs: int = 32
+    lr: float = 1e-3
+    lr_schedule: Schedule = "linear"
+    activation: Literal["tanh", "relu", "elu", "silu"] = "relu"
+    layer_norm: bool = setting(
+        True, "layer normalisation, which keeps learning stable with no target network"
+    )
+    max_grad_norm: float = 10.0
+    rollout_steps: int = setting(32, "steps of each environment between updates", most=10**8)
+    lam: float = setting(0.95, "lambda of the Q(lambda) returns; 0 is one-step Q-learning", most=1)
+    epochs: int = setting(4, "passes over each rollout", most=10**5)
+    minibatch_size: int = setting(128, "most transitions in one gradient step")
+    dueling: bool = setting(False, "separate layers for a state's value and its actions' advantages")
+    epsilon_start: float = setting(1.0, "first probability of a random action", most=1)
+    epsilon_end: float = setting(0.05, "last probability of a random action", most=1)
+    epsilon_share: float = setting(0.2, "share of the run over which that probability falls", most=1)
+    epsilon_schedule: Schedule = setting("linear", "how it falls")
+
+
+@dataclass(frozen=True, kw_only=True)
 class BatchSettings(Settings):
     """For an algorithm whose `update` takes a replay `Batch` of tensors."""
 
@@ -364,6 +387,23 @@ class REDQSettings(SACSettings):
     critics: int = 10
     updates_per_round: int = 20
     actor_every_updates: int = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class TQCSettings(SoftSettings, OffPolicySettings):
+    quantiles: int = setting(25, "quantiles of the return that each critic gives", least=2, most=1000)
+    dropped_quantiles: int = setting(
+        2, "a target drops this many times `critics` of the highest of all critics' quantiles", least=0
+    )
+    actor_every_updates: int = setting(1, "updates between those of the actor")
+    noise_correlation: float = setting(0.0, _CORRELATION, most=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dropped_quantiles >= self.quantiles:
+            raise ValueError(
+                f"dropped_quantiles ({self.dropped_quantiles}) must be below quantiles ({self.quantiles})."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

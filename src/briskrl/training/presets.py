@@ -128,6 +128,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "ddpg": {"Pendulum": _PENDULUM_REPLAY | {"updates_per_round": 15}, "mujoco": _MUJOCO_REPLAY},
     "td3": {"Pendulum": _PENDULUM_REPLAY | {"updates_per_round": 20, "tau": 0.04}, "mujoco": _MUJOCO_REPLAY},
     "sac": {"Pendulum": _PENDULUM_REPLAY, "mujoco": _MUJOCO_REPLAY},
+    "tqc": {"Pendulum": _PENDULUM_REPLAY, "mujoco": _MUJOCO_REPLAY},
     "redq": {
         "Pendulum": _PENDULUM
         | {"batch_size": 64, "warmup_steps": 500, "updates_per_round": 3, "actor_every_updates": 3},
@@ -162,11 +163,15 @@ SPACE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
         "images": {"lr": 7e-4},
         "only images": {"hidden": ()},
     },
+    "pqn": {"images": {"lr": 2.5e-4, "epochs": 2, "lam": 0.65}},
     "dqn": {"images": {"lr": 1e-4, "target_every_updates": 250}, "only images": {"hidden": ()}},
     "rainbow": {"images": {"lr": 1e-4, "target_every_updates": 250}, "only images": {"hidden": ()}},
     "discrete_sac": {"images": {"lr": 3e-4, "tau": 0.005}, "only images": {"hidden": ()}},
     "bc": {"images": {"lr": 3e-4}, "only images": {"hidden": ()}},
-    **{algo: {"images": {"lr": 1e-4, "buffer_size": 100_000}} for algo in ("ddpg", "td3", "sac", "redq")},
+    **{
+        algo: {"images": {"lr": 1e-4, "buffer_size": 100_000}}
+        for algo in ("ddpg", "td3", "sac", "redq", "tqc")
+    },
 }
 
 _FAMILIES = {

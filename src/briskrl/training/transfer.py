@@ -13,6 +13,7 @@ from briskrl.algos.offpolicy import Temperature
 from briskrl.algos.settings import (
     DQNSettings,
     OfflineSettings,
+    PQNSettings,
     Settings,
     SoftSettings,
     TD3Settings,
@@ -36,7 +37,14 @@ _SHAPE_THE_ACTOR = (
     *("hidden", "activation", "layer_norm", "normalize_obs", "recurrent"),
     *("noisy", "atoms", "min_return", "max_return"),
 )
-_INHERITED = (*_SHAPE_THE_ACTOR, "recurrent_size", "dueling", "critic_hidden", "normalize_returns")
+_INHERITED = (
+    *_SHAPE_THE_ACTOR,
+    "recurrent_size",
+    "dueling",
+    "critic_hidden",
+    "normalize_returns",
+    "quantiles",
+)
 _HEADS = (ActionHead, Deterministic, EpsilonGreedy, SquashedGaussian)
 _FIRST_LOG_STD = -2.0  # for an actor that had no deviation of the kind, so that it acts much as it did
 _FIRST_ALPHA = 0.1
@@ -78,7 +86,9 @@ class Init:
         """What goes over the presets in the settings `new`, apart from the caller's `keywords`."""
         ours, cls = _builtin_values(new), cast(Any, type(new))
         values = {name: self.old[name] for name in _INHERITED if name in self.old}
-        if isinstance(new, SoftSettings | TD3Settings | OfflineSettings):  # They have no memory.
+        if isinstance(
+            new, SoftSettings | TD3Settings | OfflineSettings | PQNSettings
+        ):  # They have no memory.
             values.pop("recurrent", None)
         values["critic_keys"] = tuple(
             x for x in self.actor.trunk.ignored if x in getattr(obs_space, "spaces", ())
@@ -98,7 +108,7 @@ class Init:
             "warmup_steps" in ours
         ):  # The buffer starts empty, and on a few episodes a critic forgets the rest.
             values["warmup_steps"] = max(ours["warmup_steps"], min(5000, new.steps // 10))
-        if isinstance(new, DQNSettings):
+        if isinstance(new, DQNSettings | PQNSettings):
             values["epsilon_start"] = new.epsilon_end
             # A policy's scores become the advantages, beside a fresh value.
             values.setdefault("dueling", True)
