@@ -269,7 +269,10 @@ def test_the_module_of_a_finished_agent_acts_as_the_agent_does(tmp_path):
 
     obs = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
     trained = train("ppo", "Pendulum-v1", steps=32, network=network, run_dir=tmp_path)
-    for agent in trained, briskrl.load(tmp_path, network), resume(tmp_path, 64, network=network):
+    for run in briskrl.train_iter("ppo", "Pendulum-v1", steps=64, network=network, jit=False, **PPO):
+        left_early = run.agent
+        break
+    for agent in trained, left_early, briskrl.load(tmp_path, network), resume(tmp_path, 64, network=network):
         expected = [agent.act(row) for row in obs]
         np.testing.assert_allclose(
             agent.policy.module(torch.from_numpy(obs))[0].detach(), expected, atol=1e-6

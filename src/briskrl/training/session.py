@@ -112,6 +112,7 @@ class Session:
                 self._close_round()
                 refresh()
             self._save()
+        use_eval_mode(self.run.agent.policy)
 
     @property
     def _over(self) -> bool:
