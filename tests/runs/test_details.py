@@ -55,3 +55,10 @@ def test_a_long_text_is_not_shown_and_a_cycle_ends():
     cycle.append(cycle)
     assert "secret" not in details_of(closure(cycle))
     assert details_of(partial(Counter, 5, end="truncated")) == "5, end='truncated'"
+
+
+def test_a_global_counts_only_if_it_is_read_and_not_for_an_attribute_of_its_name():
+    def details(**values):
+        return details_of(eval("lambda: Simulator(size).steps", values))
+
+    assert details(size=1, steps=1) == details(size=1, steps=2) != details(size=2, steps=2)

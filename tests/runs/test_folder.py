@@ -385,6 +385,8 @@ def stored_run(version, name, tmp_path):
     return folder, json.loads((folder / "expected.json").read_text()), own
 
 
+# Their factories were a script's, and are now imported. That is no other environment.
+@pytest.mark.filterwarnings("error:The run goes on with another")
 @pytest.mark.parametrize(("version", "name"), STORED)
 def test_runs_of_every_format_load_and_resume(version, name, tmp_path):
     folder, expected, own = stored_run(version, name, tmp_path)

@@ -3,6 +3,7 @@
 It is a short text that is the same in every process. Long values appear only as checksums, since one may be a password.
 """
 
+import dis
 import enum
 import itertools
 import types
@@ -84,7 +85,8 @@ def _captured(function: Any) -> dict[str, Any]:
         if cell != types.CellType():  # It is empty until its variable is assigned.
             values[name] = cell.cell_contents
     if function.__name__ == "<lambda>" or function.__module__ == "__main__":
-        used = {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
+        names = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+        used = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
         values |= {name: x for name, x in used.items() if not isinstance(x, type | types.ModuleType)}
     for name, value in list(values.items()):
         # Of an object such as a script's parsed arguments, only the attributes that the function names count.

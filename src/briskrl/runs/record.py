@@ -148,10 +148,7 @@ class Record:
     def _agrees(self, other: Self, names: Iterable[str]) -> bool:
         theirs = other.arguments | other.own
         for name in names:
-            if (
-                name in self.details.keys() & other.details.keys()
-                and self.details[name] != other.details[name]
-            ):
+            if self._differs_in_details(other, name):
                 return False
             if name == "env_kwargs":
                 first, second = (dict(sorted((x.arguments.get(name) or {}).items())) for x in (self, other))
@@ -162,6 +159,13 @@ class Record:
             elif not self.is_named(name, name_of(theirs.get(name, ""))):
                 return False
         return True
+
+    def _differs_in_details(self, other: Self, name: str) -> bool:
+        if name not in self.details.keys() & other.details.keys():
+            return False
+        # A script's function has the globals that it reads as details, and the same function imported has none.
+        imported = [x.details[name] for x in (self, other) if "__main__:" not in x.own.get(name, "")]
+        return imported != [""] and self.details[name] != other.details[name]
 
     def recall(self, names: Iterable[str], given: Mapping[str, Any]) -> dict[str, Any]:
         """These arguments, as `given` or else as recorded. One that is only a name here must be given."""
