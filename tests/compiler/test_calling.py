@@ -270,3 +270,11 @@ def test_hooks_for_saved_tensors_take_effect_around_a_warm_step():
         assert step(torch.ones(3)).tolist() == [1, 1, 1]
     with torch.autograd.graph.saved_tensors_hooks(lambda x: 2 * x, lambda x: x):
         assert step(torch.ones(3)).tolist() == [2, 2, 2]
+
+
+def test_the_methods_that_tensordict_wraps_in_every_tensor_still_compile():
+    import tensordict  # noqa: F401
+
+    step = briskrl.jit(lambda x: x.split(2)[1].expand(3, 2) + 1, strict=True)
+    for _ in range(2):
+        assert step(torch.arange(4.0)).tolist() == [[3, 4]] * 3

@@ -24,7 +24,8 @@ Minibatch: TypeAlias = dict[str, Tree]
 
 # The most in one pass without a gradient. Larger batches of images, as floats, would need fresh pages each time.
 _PASS_ROWS, _PASS_NUMBERS = 4096, 2**22
-_NO_INDEX_SELECT = (torch.uint16, torch.uint32, torch.uint64)
+# Torch cannot index these unsigned types, so their bits are taken as signed ones.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class OnPolicy(Algorithm):
@@ -260,8 +261,10 @@ def _take(data: Tree, rows: Tensor | slice) -> Tree:
     def take(leaf: Any) -> Any:
         if isinstance(rows, slice):
             return leaf[rows]
-        if isinstance(leaf, Tensor):
-            return leaf[rows] if leaf.dtype in _NO_INDEX_SELECT else leaf.index_select(0, rows)
-        return leaf[rows.cpu().numpy()]
+        if not isinstance(leaf, Tensor):
+            return leaf[rows.cpu().numpy()]
+        if leaf.dtype in _SIGNED:
+            return leaf.view(_SIGNED[leaf.dtype]).index_select(0, rows).view(leaf.dtype)
+        return leaf.index_select(0, rows)
 
     return tree.map(take, data)

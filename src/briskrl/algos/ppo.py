@@ -95,7 +95,7 @@ class PPO(OnPolicy):
         kl = (weight * losses.approximate_kl(log_ratio)).mean()
         clip_fraction = (weight * ((log_ratio.exp() - 1).abs() > self.clip)).mean()
         terms = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
-        return loss, terms | {"kl": kl, "clip_fraction": clip_fraction}
+        return loss, {**terms, "kl": kl, "clip_fraction": clip_fraction}
 
     def policy_loss(self, log_prob: Tensor, batch: Minibatch) -> Tensor:
         """Per sample. `batch["log_prob"]` is the old policy's, and `self.clip` is the paper's epsilon."""
