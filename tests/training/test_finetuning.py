@@ -433,14 +433,18 @@ def test_a_resume_is_exact_and_does_not_read_init(algo, stop, jit, tmp_path):
 class Predicting(algos.PPO):
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
-        self.predictor = nn.Linear(4, 4)
+        self.predictor, self.inputs = nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False)
+        self.register_buffer("bonus", torch.tensor(float(self.settings.seed)))
 
 
 def test_what_a_subclass_adds_is_taken_or_reported():
     old = trained(Predicting, POLE)
+    old._algo.inputs.running_mean.fill_(3)
     run = start(Predicting, POLE, init=old, seed=1)
+    assert (run.algo.inputs.running_mean.tolist(), run.algo.bonus) == ([3] * 4, 1)
+    assert "`predictor`, `inputs`. Fresh: `bonus`" in run._init_report
     assert same(weights(run.algo.predictor), weights(old._algo.predictor))
-    assert "Fresh: `predictor`" in start(Predicting, POLE, init=trained("ppo", POLE))._init_report
+    assert "Fresh: `bonus`, `predictor`" in start(Predicting, POLE, init=trained("ppo", POLE))._init_report
 
 
 def test_an_actor_stands_still_beside_a_subclasss_layer_that_its_loss_does_not_use():

@@ -136,7 +136,9 @@ class Init:
             took[f"alpha ({settings.alpha:.3g})"] = "alpha" in self.old
         theirs = dict(_other_parts(self.algo))
         for name, part in _other_parts(algo):
-            took[f"`{name}`"] = fits = name in theirs and _alike(part, theirs[name])
+            # A buffer outside any layer may hold one of the new run's settings, so it stays as it is.
+            learned = isinstance(part, nn.Module | nn.Parameter)
+            took[f"`{name}`"] = fits = learned and name in theirs and _alike(part, theirs[name])
             for key, x in _tensors(part).items() if fits else ():
                 x.copy_(_tensors(theirs[name])[key])
         for target in (part for part in algo.modules() if isinstance(part, Target)):
@@ -318,19 +320,25 @@ def _alike(*parts: Any) -> bool:
     return first == second
 
 
+def _stored(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters, and the buffers that a checkpoint holds."""
+    names = module.state_dict().keys()
+    return {name: x for name, x in (*module.named_parameters(), *module.named_buffers()) if name in names}
+
+
 def _other_parts(algo: Any) -> Iterator[tuple[str, Any]]:
-    """What has weights and is neither actor nor critic, such as the layers that a subclass adds."""
+    """What has weights or statistics and is neither actor nor critic, such as the layers that a subclass adds."""
     actor = algo.policy.module
     known = {actor.trunk, policy_layers(actor), actor.head, *critic_parts(algo).values()}
 
     def parts(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
-        yield from ((prefix + name, x) for name, x in module.named_parameters(recurse=False))
+        yield from ((prefix + name, x) for name, x in _stored(module).items() if "." not in name)
         for name, part in module.named_children():
             if part in known or isinstance(part, Optimizer | Target | Temperature):
                 continue
             if known.intersection(part.modules()):
                 yield from parts(part, f"{prefix}{name}.")
-            elif list(part.parameters()):
+            elif _stored(part):
                 yield prefix + name, part
 
     return parts(algo, "")
