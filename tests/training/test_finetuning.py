@@ -134,12 +134,18 @@ def test_critics_keep_their_values_in_the_new_units_of_reward_and_targets_are_th
     assert run.settings.critic_warmup_steps == 5000
 
 
-def test_a_clones_deviation_is_taken_unless_one_is_given():
-    clone = trained("bc", SWING)
-    nn.init.constant_(clone.policy.module.head.parts[0].log_std, -3)
-    assert start("ppo", SWING, init=clone).algo.policy.module.head.parts[0].log_std.item() == -3
-    assert start("ppo", SWING, init=clone, log_std=-1).algo.policy.module.head.parts[0].log_std.item() == -1
-    assert start("sac", SWING, init=clone).algo.policy.module.body(torch.ones(1, 3))[0, 1].item() == -3
+def test_the_deviation_is_taken_unless_one_is_given_or_a_clones_is_too_small_to_explore_with():
+    def log_std(algo, init, **options):
+        return start(algo, env, init=init, **options).algo.policy.module.head.parts[0].log_std.tolist()
+
+    env = partial(Anything, spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,)))
+    clone, own = trained("bc", env), trained("ppo", env)
+    for agent in (clone, own):
+        agent.policy.module.head.parts[0].log_std.data = torch.tensor([-3.0, -1.0])
+    assert log_std("ppo", own) == log_std("iql", clone) == [-3, -1]
+    assert log_std("ppo", clone) == [-2, -1]
+    assert log_std("ppo", clone, log_std=-4) == [-4, -4]
+    assert start("sac", env, init=clone).algo.policy.module.body(torch.ones(1, 3))[0, 2:].tolist() == [-3, -1]
 
 
 def test_keywords_go_over_the_agent_and_the_agent_over_presets():
@@ -488,10 +494,10 @@ def test_the_command_line(tmp_path, capsys):
 def test_a_runs_config_file_gives_the_same_run_with_the_agents_deviation(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     clone = train("bc", SWING, hidden=(7,))
-    nn.init.constant_(clone.policy.module.head.parts[0].log_std, -3.3)
+    nn.init.constant_(clone.policy.module.head.parts[0].log_std, -1.3)
     clone.save("clone.safetensors")
     first = train("a2c", SWING, init="clone.safetensors", run_dir="first")
-    assert tomllib.loads(Path("first/config.toml").read_text())["log_std"] == pytest.approx(-3.3)
+    assert tomllib.loads(Path("first/config.toml").read_text())["log_std"] == pytest.approx(-1.3)
     monkeypatch.setattr("briskrl.cli.runs.conclude", lambda *_: 0)  # which would play 100 episodes
     assert not main(["train", "a2c", SWING, "--config", "first/config.toml", "--run-dir", "again"])
     assert same(weights(briskrl.load("again").policy.module), weights(first.policy.module))

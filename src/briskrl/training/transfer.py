@@ -1,5 +1,6 @@
 """`init`: the settings and the weights that a new run takes from a trained agent."""
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import fields, replace
 from typing import Any, cast
@@ -73,9 +74,11 @@ class Init:
         what = f"{type(self.algo).__name__} after {agent.steps:,} steps"
         self.title = f"{path} ({what})" if path else f"an agent of {what}"
         self.name = path or self.title  # for the run's settings, which then do not keep the agent alive
-        self.old = _builtin_values(getattr(self.algo, "settings", None))
-        log_stds = _log_stds(self.actor)
-        self._log_std = torch.cat(log_stds).mean().item() if log_stds else None
+        self.old = _builtin_values(settings := getattr(self.algo, "settings", None))
+        # An on-policy run explores with these. A clone's only measure its error, which may be next to none.
+        least = _FIRST_LOG_STD if isinstance(settings, OfflineSettings) else -math.inf
+        self._exploring = [x.detach().clamp(min=least) for x in _log_stds(self.actor)]
+        self._log_std = torch.cat(self._exploring).mean().item() if self._exploring else None
 
     def rules(self) -> dict[str, str]:
         """Those under which the new networks give the agent's actions."""
@@ -127,7 +130,9 @@ class Init:
         try:
             self._check(actor, new, spaces, keywords)
             # A run's config file names the agent's own value, and must give the same run again.
-            took = self._copy_actor(actor, "log_std" in keywords and new.get("log_std") != self._log_std)
+            keep_log_std = "log_std" in keywords and new.get("log_std") != self._log_std
+            log_stds = self._exploring if "log_std" in new else _log_stds(self.actor)
+            took = self._copy_actor(actor, log_stds, keep_log_std)
             self._compare_outputs(actor, spaces[0])
         except ValueError as error:
             raise ValueError(f"{type(algo).__name__} cannot start from {self.title}. {error}") from None
@@ -213,10 +218,10 @@ class Init:
             remedy = "Leave tanh_mean out." if "tanh_mean" in new else "Train the agent with tanh_mean=True."
             raise ValueError(f"The agent's actions {theirs}, and the run's {ours}. {remedy} {_TO_CLONE}")
 
-    def _copy_actor(self, actor: Actor, keep_log_std: bool) -> dict[str, bool]:
+    def _copy_actor(self, actor: Actor, log_stds: list[Tensor], keep_log_std: bool) -> dict[str, bool]:
         """Returns whether it took each part."""
         old, took = self.actor, {"the actor": True}
-        state, log_stds = policy_layers(old).state_dict(), _log_stds(old)
+        state = policy_layers(old).state_dict()
         if isinstance(old.head, SquashedGaussian) != isinstance(actor.head, SquashedGaussian):
             # The last layer of such an actor gives the means, and then the log deviations.
             *_, weight, bias = state
