@@ -21,6 +21,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 from timing import machine, table
 
 import briskrl
@@ -30,6 +31,9 @@ from briskrl.training.transfer import Init
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results/learning"
 CUE = f"{ROOT / 'tests/toys.py'}:Cue"
+BITS = f"{ROOT / 'tests/toys.py'}:Bits"
+PARKING = f"{ROOT / 'benchmarks/parts/parking.py'}:parking"
+CAR = "MountainCarContinuous-v0"
 POINTS = 25
 
 
@@ -46,6 +50,7 @@ class Row:
     beats: "Row | None" = None  # a baseline whose kept result the score must also exceed
     # From the score of `init`, a score that every evaluation of every seed must exceed.
     floor: Callable[[float], float] | None = None
+    success: bool = False  # whether the score is the success rate, and not the return
 
     @property
     def labels(self):
@@ -103,6 +108,26 @@ def from_iql(seed):
 CLONING = Row("iql", "Pendulum-v1", 6_000, None, partial(recorded, beta=0), "behaviour cloning")
 
 
+def demonstrated(seed):
+    """Twenty episodes of a driver who pushes the way that the car rolls, which score about 94."""
+
+    def driver(obs):
+        return 0.8 * np.sign(obs[:, 1:])
+
+    buffer, episodes = briskrl.ReplayBuffer(20 * 999), 0
+    with briskrl.Collector(CAR, driver, steps=1, workers=0, seed=1000 * (seed + 1)) as collector:
+        while episodes < 20:
+            buffer.add(rollout := next(collector))
+            episodes += len(rollout.episodes)
+    return SMALL_SAC | {"dataset": buffer}
+
+
+SMALL_SAC = {"hidden": (64, 64), "batch_size": 128, "lr": 1e-3, "n_step": 3, "normalize_obs": True}
+FLIPPING = {"hidden": (256,), "gamma": 0.9, "n_step": 1, "batch_size": 128}
+PARKING_SAC = SMALL_SAC | {"hidden": (128, 128, 128), "activation": "silu", "lr": 3e-3, "gamma": 0.97}
+PARKING_SAC |= {"lr_schedule": "linear", "tau": 0.02, "alpha": 0.05}
+PARKING_SAC |= {"num_envs": 8, "update_every_steps": 8, "updates_per_round": 4}
+HINDSIGHT = {"hindsight": True}
 WIDE_PONG = {"num_envs": 32, "minibatch_size": 512, "lr": 5e-4, "cuda_graphs": True}
 
 ROWS = [
@@ -138,6 +163,13 @@ ROWS = [
     Row("sac", "Pendulum-v1", 20_000, -200, from_iql, "from iql"),
     Row("sac", "Pendulum-v1", 20_000, None, swinger, "from bc"),
     Row("sac", "Pendulum-v1", 20_000, -200, partial(swinger, with_dataset=True), "from bc with a dataset"),
+    Row("dqn", BITS, 60_000, 0.9, FLIPPING | HINDSIGHT, "hindsight", success=True),
+    Row("dqn", BITS, 60_000, None, FLIPPING, "plain", success=True),
+    Row("sac", PARKING, 70_000, 0.9, PARKING_SAC | HINDSIGHT, "hindsight", success=True),
+    Row("sac", PARKING, 70_000, None, PARKING_SAC, "plain", success=True),
+    Row("sac", CAR, 20_000, 90, demonstrated, "demonstrations"),
+    Row("sac", CAR, 20_000, None, SMALL_SAC, "plain"),
+    Row("sac", CAR, 20_000, 90, SMALL_SAC | {"noise_correlation": 0.95}, "correlated noise"),
     Row("ppo", "PongNoFrameskip-v4", 10_000_000, 19, seeds=(0,), on_request=True),
     Row("ppo", "PongNoFrameskip-v4", 3_000_000, None, WIDE_PONG, "short", seeds=(0,), on_request=True),
 ]
@@ -171,21 +203,23 @@ def run_seed(row, seed, workers):
     settings = row.settings(seed) if callable(row.settings) else row.settings
     watch = Watch(row.env, settings["init"].agent) if "init" in settings else None
     wall, cpu, curve = time.perf_counter(), time.process_time(), []
+    metric = "success_rate" if row.success else "return"
     with Run(row.algo, row.env, steps=row.steps, seed=seed, workers=workers, **settings) as run:
         while not run.finished:
             run.advance()
             if watch:
                 watch(run)
-            if run.agent.steps >= row.steps * (len(curve) + 1) / POINTS and "return" in run.metrics:
-                curve.append([run.agent.steps, round(run.metrics["return"], 2)])
+            if run.agent.steps >= row.steps * (len(curve) + 1) / POINTS and metric in run.metrics:
+                curve.append([run.agent.steps, round(run.metrics[metric], 2)])
                 print(
-                    f"{row.name}, seed {seed}: return {curve[-1][1]:,} at {curve[-1][0]:,} steps",
+                    f"{row.name}, seed {seed}: {metric} {curve[-1][1]:,} at {curve[-1][0]:,} steps",
                     file=sys.stderr,
                 )
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     if watch:
         wall, cpu = wall - watch.wall, cpu - watch.cpu
-    score = briskrl.evaluate(run.agent, row.env, episodes=100, workers=workers).mean
+    result = briskrl.evaluate(run.agent, row.env, episodes=100, workers=workers)
+    score = result.success_rate if row.success else result.mean
     print(f"{row.name}, seed {seed}: {score:,.2f} after {wall:,.0f} s ({cpu:,.0f} s of CPU)", flush=True)
     times = {"wall_s": round(wall, 1), "cpu_s": round(cpu, 1)}
     kept = {"seed": seed, "score": round(score, 2), **times, "device": run.device.type, "curve": curve}
@@ -268,7 +302,7 @@ def draw(curves, path):
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend(fontsize=8, frameon=False)
     figure.supxlabel("environment steps", fontsize=10)
-    figure.supylabel("mean return of the last 100 training episodes", fontsize=10)
+    figure.supylabel("mean return or success rate of the last 100 training episodes", fontsize=10)
     figure.savefig(path, dpi=80)
 
 
@@ -286,6 +320,12 @@ the seeds must reach the target. Settings are the presets, apart from those in t
 bit at step 0 and pays 1 for naming it at step 10, so its score is the share of right answers.
 The offline rows count updates as steps. Their data is 100 random episodes and 100 of the controller in
 `examples/offline.py`, and they must also beat behaviour cloning.
+
+The rows of `Bits`, `parking` and `MountainCarContinuous-v0` show [the remedies for rare rewards](goals.md), each beside
+a plain row that has the same settings without it. For the first two, the score is the success rate. `Bits` has 12 steps
+to flip 12 bits into a goal. `parking` is highway-env's `parking-v0`, with its observations computed without pandas,
+which gives the same numbers in a quarter of the time. The demonstrations are 20 episodes of pushing the way that the
+car rolls.
 
 {table(header, [table_line(row, runs) for row, runs in results])}
 
