@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from briskrl.collect.policy import Policy
     from briskrl.collect.rollout import Rollout
     from briskrl.compiler import jit
+    from briskrl.envs.torch_cartpole import TorchCartPole
+    from briskrl.envs.torch_env import TorchEnv
     from briskrl.envs.torch_pendulum import TorchPendulum
     from briskrl.envs.vector import make_vec
     from briskrl.errors import EnvError
@@ -34,6 +36,8 @@ _HOMES = {
     "Collector": "collect.collector",
     "EnvError": "errors",
     "ParallelCollector": "collect.actors.parallel",
+    "TorchCartPole": "envs.torch_cartpole",
+    "TorchEnv": "envs.torch_env",
     "TorchPendulum": "envs.torch_pendulum",
     "Policy": "collect.policy",
     "as_sb3": "interop",
@@ -52,6 +56,8 @@ __all__ = [
     "Policy",
     "ReplayBuffer",
     "Rollout",
+    "TorchCartPole",
+    "TorchEnv",
     "TorchPendulum",
     "algos",
     "as_sb3",

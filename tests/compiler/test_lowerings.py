@@ -584,3 +584,10 @@ def test_the_functional_form_of_fused_adam_leaves_its_arguments_alone():
         )
 
     compare(function, [Spec((17,), values="positive")] * 4 + [Spec((), values="positive")])
+
+
+def test_the_remainder_of_special_values_is_that_of_single_numbers():
+    values = torch.tensor([0.0, 1.0, -2.5, 5.0, 1e-40, 3e38, torch.inf, -torch.inf, torch.nan])
+    expected = torch.stack([x % y for x in values for y in values]).view(9, 9)
+    found = briskrl.jit(torch.remainder, strict=True)(values[:, None], values)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)

@@ -24,7 +24,7 @@ from briskrl.envs.foreign import is_vector, wrappers_refused
 from briskrl.envs.multi_agent import layout_of
 from briskrl.envs.opening import open_envs
 from briskrl.envs.pool import Pool, Recover
-from briskrl.envs.sources import Wrapper
+from briskrl.envs.sources import Wrapper, torch_env_class
 from briskrl.spaces import can_mask, observes_mask
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Collector(BaseCollector):
 
     Args:
         env: Whatever `make_vec` takes, or an environment or vector environment that exists already, which
-            stays yours to close.
+            stays yours to close. A subclass of `TorchEnv` is made with `num_envs` and `env_kwargs`.
         policy: None for uniform random actions, among those that an `action_mask` allows; a function from a batch
             of NumPy observations to a batch of actions; a `torch.nn.Module`; or a `briskrl.Policy`.
         steps: Steps of each environment in a rollout.
@@ -101,6 +101,8 @@ class Collector(BaseCollector):
         # A key of its own: environment 0 has a generator from the bare seed.
         self._rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(1,)))
         self._blocks: Blocks | None = None
+        if batched := torch_env_class(env):
+            env, env_kwargs = batched(num_envs, **env_kwargs or {}), None
         self._source, self._owned = open_envs(
             env, num_envs, workers, env_kwargs, wrappers, timeout_s, restarts, overlap
         )

@@ -1,5 +1,8 @@
 """Collects from a vector environment written in torch, whose data never leaves its device."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from time import perf_counter
 from typing import Any
@@ -13,6 +16,7 @@ from briskrl import devices, specs, tree
 from briskrl.collect.policy import PolicyRunner, RandomActions
 from briskrl.collect.rollout import Rollout
 from briskrl.collect.streams import Streams
+from briskrl.envs.torch_env import TorchEnv
 from briskrl.errors import EnvError
 from briskrl.tree import Tree
 
@@ -21,11 +25,15 @@ _CONTRACT = (
     'before any reset as info["final_obs"], with a row for every environment.'
 )
 
+# One compiled call takes at most this many steps, since the time to compile grows with them. With many environments
+# it takes fewer: the cost of a call no longer counts, and a recording holds every step's tensors.
+_MOST_STEPS, _MOST_ROWS = 16, 2**13
+
 
 class TensorLoop:
     """Makes a collector's rollouts from a vector environment with `metadata["torch"]`, without a block.
 
-    No step waits for the device.
+    No step waits for the device. A `TorchEnv` and the built-in policy take their steps together, as compiled code.
     """
 
     def __init__(self, source: Any, streams: Streams, info_keys: tuple[Any, ...] | None) -> None:
@@ -35,6 +43,10 @@ class TensorLoop:
             raise ValueError(f"{source.envs} is a torch environment, so its spaces must be numeric.")
         self._source, self._streams, self._info_keys = source, streams, info_keys
         self.num_envs: int = source.num_envs
+        self._compiled: tuple[Any, dict[int, Any]] = (
+            None,
+            {},
+        )  # a policy, and its loops by their numbers of steps
 
     def reset(self, seed: int | None, columns: np.ndarray) -> dict[str, Any]:
         """Resets the environments, and returns their info."""
@@ -44,16 +56,27 @@ class TensorLoop:
             )
         obs, info = self._source.envs.reset(seed=seed)
         self.env_device = torch.as_tensor(tree.leaves(obs)[0]).device
-        self._obs = self._observation(obs, "obs")
+        self._as_obs = _Conformer(self._source.obs_spec, self.num_envs, self.env_device, self._source.envs)
+        self._as_action = _Conformer(self._source.action_spec, self.num_envs, self.env_device)
+        self._obs = self._as_obs(obs, "obs")
         return info
+
+    @property
+    def pure_env(self) -> TorchEnv | None:
+        """The environment, if its steps are no more than the functions of a `TorchEnv`."""
+        env = self._source.envs
+        return env if isinstance(env, TorchEnv) and env._is_pure() else None
 
     @torch.no_grad()
     def collect(
         self, length: int, runner: PolicyRunner | None, deterministic: bool, rng: np.random.Generator
     ) -> tuple[Rollout, float]:
         """The next rollout, and the seconds that the policy took for it."""
-        policy_s, steps, finals = 0.0, [], {}
         first = torch.tensor(self._streams.first, device=self.env_device)
+        can_compile = runner and getattr(runner.policy, "_can_compile_on", None)
+        if runner and can_compile and (env := self.pure_env) and can_compile(self.env_device):
+            return self._collect_compiled(length, env, runner, first, None if deterministic else rng), 0.0
+        policy_s, steps, finals = 0.0, [], {}
         drawn = None if runner else self._random_actions(length, rng)
         for t in range(length):
             policy_s -= perf_counter()
@@ -67,13 +90,43 @@ class TensorLoop:
             first = step["terminated"] | step["truncated"]
             if final is not None:
                 finals[t] = final
-        return self._rollout(steps, finals), policy_s
+        infos: list[Any] = [step.pop("info") for step in steps]
+        obs_rows = tree.map(_stack, *(step.pop("obs") for step in steps), self._obs)
+        data = tree.map(_stack, *steps)
+        for name in ("reward", "terminated", "truncated"):
+            if data[name].shape != (length, self.num_envs):
+                raise self._blame(f"{name} with shape {tuple(data[name].shape[1:])}, not ({self.num_envs},)")
+        data["info"] = _stack_infos(infos, torch.ones_like(first))
+        return self._rollout(obs_rows, data, partial(self._final_obs, finals)), policy_s
+
+    def _collect_compiled(
+        self, length: int, env: TorchEnv, runner: PolicyRunner, first: Tensor, rng: np.random.Generator | None
+    ) -> Rollout:
+        if self._compiled[0] is not runner.policy:
+            self._compiled = runner.policy, {}
+        loops, parts = self._compiled[1], []
+        calls = math.ceil(length / min(_MOST_STEPS, math.ceil(_MOST_ROWS / self.num_envs)))
+        with env._stepping() as episodes:
+            memory = devices.to_torch(runner.state, self.env_device)
+            carried = episodes, self._obs, memory, first
+            for call in range(calls):
+                if (count := (length + call) // calls) not in loops:
+                    loop = partial(_take_steps, count, env, self._as_obs, self._as_action, self._info_keys)
+                    loops[count] = runner.policy._compiled_with(loop)
+                carried, part = loops[count](carried, rng)
+                parts.append(part)
+            after, self._obs, runner.state, _ = carried
+            episodes.update(after)
+        data = tree.map(_concatenate, *parts)
+        obs_rows = tree.map(lambda rows, last: torch.cat([rows, last[None]]), data.pop("obs"), self._obs)
+        finals, data["info"] = data.pop("final_obs"), _with_masks(data["info"], data["first"])
+        return self._rollout(obs_rows, data, lambda done, _: tree.map(itemgetter(done), finals))
 
     def state_dict(self) -> dict[str, Any]:
         return {"obs": tree.map(torch.clone, self._obs)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._obs = self._observation(state["obs"], "obs")
+        self._obs = self._as_obs(state["obs"], "obs")
 
     def _random_actions(self, steps: int, rng: np.random.Generator) -> Tree:
         spec = self._source.action_spec
@@ -91,72 +144,48 @@ class TensorLoop:
             action, extras, runner.state = runner.call(
                 obs, runner.state, first=first.clone(), deterministic=deterministic, rng=rng
             )
-        return self._conform(self._source.action_spec, action, "action"), self._snapshot(extras, "extras")
+        return self._as_action(action, "action"), self._snapshot(extras, "extras")
 
     def _step(self, action: Tree) -> tuple[dict[str, Tree], Tree]:
         """What the step adds to a rollout, and its final observations if it gave any."""
         obs, *outcome, info = self._source.envs.step(tree.map(torch.clone, action))
-        keys = (
-            info if self._info_keys is None else [*self._info_keys, *(f"_{key}" for key in self._info_keys)]
-        )
-        kept = {key: x for key, x in info.items() if key in keys and key not in ("final_obs", "_final_obs")}
         step = self._snapshot(dict(zip(("reward", "terminated", "truncated"), outcome, strict=True)), "step")
         step |= {name: step[name].bool() for name in ("terminated", "truncated")}
-        step |= {"obs": self._obs, "action": action, "info": self._snapshot(kept, "info")}
-        self._obs = self._observation(obs, "obs")
-        return step, self._observation(info["final_obs"], "final_obs") if "final_obs" in info else None
+        step |= {
+            "obs": self._obs,
+            "action": action,
+            "info": self._snapshot(_kept(info, self._info_keys), "info"),
+        }
+        self._obs = self._as_obs(obs, "obs")
+        return step, self._as_obs(info["final_obs"], "final_obs") if "final_obs" in info else None
 
-    def _rollout(self, steps: list[dict[str, Tree]], finals: dict[int, Tree]) -> Rollout:
-        streams, infos = self._streams, [step.pop("info") for step in steps]
-        obs_rows = tree.map(_stack, *(step.pop("obs") for step in steps), self._obs)
-        data = tree.map(_stack, *steps)
-        valid = torch.ones(len(steps), self.num_envs, dtype=torch.bool, device=self.env_device)
-        for name in ("reward", "terminated", "truncated"):
-            if data[name].shape != valid.shape:
-                raise self._blame(f"{name} with shape {tuple(data[name].shape[1:])}, not ({self.num_envs},)")
-        # The host gets only these, for the episodes' statistics.
-        reward, done = devices.to_numpy((data["reward"], data["terminated"] | data["truncated"]))
-        ended = np.flatnonzero(done.any(1)).tolist()
+    def _final_obs(self, finals: dict[int, Tree], done: Tensor, on_host: np.ndarray) -> Tree:
+        ended = np.flatnonzero(on_host.any(1)).tolist()
         if not finals.keys() >= set(ended):
             raise self._blame(f'an end with no info["final_obs"]. {_CONTRACT[:-1]}')
-        final_obs = tree.map(lambda obs: obs[:0].clone(), self._obs)
-        if ended:
-            where = (data["terminated"] | data["truncated"])[ended]
-            final_obs = tree.map(lambda *rows: torch.stack(rows)[where], *(finals[t] for t in ended))
+        if not ended:
+            return tree.map(lambda obs: obs[:0].clone(), self._obs)
+        return tree.map(lambda *rows: torch.stack(rows)[done[ended]], *(finals[t] for t in ended))
+
+    def _rollout(
+        self, obs_rows: Tree, data: Tree, final_obs: Callable[[Tensor, np.ndarray], Tree]
+    ) -> Rollout:
+        """`final_obs` takes where episodes ended, as a tensor and as an array."""
+        streams, ends = self._streams, data["terminated"] | data["truncated"]
+        # The host gets only these, for the episodes' statistics.
+        reward, done = devices.to_numpy((data["reward"], ends))
         rollout = Rollout(
             obs_rows=obs_rows,
-            final_obs=final_obs,
-            valid=valid,
-            info=_stack_infos(infos, valid[0]),
+            final_obs=final_obs(ends, done),
+            valid=torch.ones_like(ends),
             env_ids=np.arange(self.num_envs),
             stream_id=streams.stream_id.copy(),
             start_step=streams.start_step.copy(),
             episodes=streams.episodes.update(reward, done)[0],
             **data,
         )
-        streams.first, streams.start_step = done[-1], streams.start_step + len(steps)
+        streams.first, streams.start_step = done[-1], streams.start_step + len(done)
         return rollout
-
-    def _observation(self, obs: Tree, root: str) -> Tree:
-        try:
-            return self._conform(self._source.obs_spec, obs, root)
-        except specs.SpaceMismatch as error:
-            raise self._blame(str(error)) from None
-
-    def _conform(self, spec: Tree, data: Tree, root: str) -> Tree:
-        """A copy of a batch of a space's members, since either side may write into its tensors again."""
-
-        def conform(leaf: specs.Leaf) -> Tensor:
-            value, shape = torch.as_tensor(leaf.pick(data, root)), (self.num_envs, *leaf.shape)
-            if value.shape != shape:
-                fault = f"shape {tuple(value.shape)}, but its space says {shape}"
-            elif value.is_floating_point() and leaf.dtype.kind != "f":
-                fault = f"{value.dtype} values, but its space says {leaf.dtype}"
-            else:
-                return value.to(self.env_device, devices.torch_dtype(leaf.dtype), copy=True)
-            raise specs.SpaceMismatch(f"{tree.name(root, leaf.path)} with {fault}")
-
-        return tree.map(conform, spec)
 
     def _snapshot(self, data: Tree, root: str) -> Tree:
         """A copy as tensors over the environments. A lone number is everyone's."""
@@ -174,6 +203,84 @@ class TensorLoop:
 
     def _blame(self, fault: str) -> EnvError:
         return EnvError(f"{self._source.envs} returned {fault}.", range(self.num_envs))
+
+
+class _Conformer:
+    """Checks and copies a batch of a space's members, since either side may write into its tensors again.
+
+    With `env`, a batch that does not fit is that environment's error.
+    """
+
+    def __init__(self, spec: Tree, num_envs: int, device: torch.device, env: Any = None) -> None:
+        self._spec, self._rows, self._place, self._culprit = (
+            spec,
+            num_envs,
+            device,
+            None if env is None else str(env),
+        )
+        self._dtypes = tree.map(lambda leaf: devices.torch_dtype(leaf.dtype), spec)
+
+    def __call__(self, data: Tree, root: str) -> Tree:
+        return tree.map(partial(self._conform, data, root), self._spec, self._dtypes)
+
+    def _conform(self, data: Tree, root: str, leaf: specs.Leaf, dtype: torch.dtype) -> Tensor:
+        try:
+            value = leaf.pick(data, root)
+        except specs.SpaceMismatch as error:
+            raise self._error(str(error)) from None
+        value, shape = torch.as_tensor(value), (self._rows, *leaf.shape)
+        if value.shape != shape:
+            fault = f"shape {tuple(value.shape)}, but its space says {shape}"
+        elif value.is_floating_point() and not dtype.is_floating_point:
+            fault = f"{value.dtype} values, but its space says {leaf.dtype}"
+        else:
+            return value.to(self._place, dtype, copy=True)
+        raise self._error(f"{tree.name(root, leaf.path)} with {fault}")
+
+    def _error(self, fault: str) -> Exception:
+        if self._culprit is None:
+            return specs.SpaceMismatch(fault)
+        return EnvError(f"{self._culprit} returned {fault}.", range(self._rows))
+
+
+def _take_steps(
+    count: int,
+    env: TorchEnv,
+    as_obs: _Conformer,
+    as_action: _Conformer,
+    info_keys: tuple[Any, ...] | None,
+    act: Callable[..., Any],
+    carried: Tree,
+    rng: Any,
+) -> tuple[Tree, dict[str, Tree]]:
+    """The function that is compiled. It returns what the next call goes on from, and its steps' data."""
+    (episodes, obs, memory, first), steps = carried, []
+    for _ in range(count):
+        action, extras, memory = act(tree.map(torch.clone, obs), memory, first, rng)
+        action = as_action(action, "action")
+        episodes, (next_obs, reward, terminated, truncated, info) = env._transition(episodes, action)
+        step = {"obs": obs, "first": first, "action": action, "extras": tree.map(torch.clone, extras)}
+        step |= {"reward": reward, "terminated": terminated, "truncated": truncated}
+        step |= {"final_obs": as_obs(info["final_obs"], "final_obs"), "info": _kept(info, info_keys)}
+        steps.append(step)
+        obs, first = as_obs(next_obs, "obs"), terminated | truncated
+    return (episodes, obs, memory, first), tree.map(_stack, *steps)
+
+
+def _kept(info: dict[str, Any], info_keys: tuple[Any, ...] | None) -> dict[str, Any]:
+    keys = info if info_keys is None else [*info_keys, *(f"_{key}" for key in info_keys)]
+    return {key: x for key, x in info.items() if key in keys and key not in ("final_obs", "_final_obs")}
+
+
+def _with_masks(info: dict[str, Any], like: Tensor) -> dict[str, Any]:
+    """A stacked info whose keys are in every step, with the masks that say so. It keeps any mask of its own."""
+    keys = [key for key in info if key not in {f"_{other}" for other in info}]
+    values = {key: _with_masks(x, like) if isinstance(x := info[key], dict) else x for key in keys}
+    return values | {f"_{key}": info.get(f"_{key}", torch.ones_like(like)) for key in keys}
+
+
+def _concatenate(*parts: Tensor) -> Tensor:
+    return torch.cat(parts)
 
 
 def _stack(*rows: Tensor) -> Tensor:

@@ -46,6 +46,13 @@ def from_c_library(name: str, x: Vector, *others: Vector) -> Vector:
     return x.intrinsic(name, *others)
 
 
+def _remainder(x: Vector, y: Vector) -> Vector:
+    """With the sign of `y`, as Python's `%` has. LLVM calls the C library's `fmod` for each lane."""
+    needs(x.dtype.is_floating_point and binding.address_of_symbol("fmod" + "f" * (x.dtype == torch.float32)))
+    rest = x.derive(f"frem {x}, {y.name}")
+    return (rest.differs(0) & ((rest < 0) ^ (y < 0))).select(rest + y, rest)
+
+
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     """The constant term is the first."""
     total = x.like(coefficients[-1])
@@ -225,6 +232,7 @@ ARITHMETIC: dict[str, Formula] = {
     "pow 3": lambda x: x * x * x,
     "reciprocal": lambda x: 1 / x,
     "relu": lambda x: (x < 0).select(0, x),
+    "remainder": _remainder,
     "round": lambda x: x.intrinsic("rint"),
     "rsqrt": lambda x: 1 / sqrt(x),
     "sgn": sign,

@@ -41,6 +41,11 @@ def factories(
     if isinstance(env, EnvSpec):
         env = partial(gym.make, transport.portable(env))
     multi_agent.refuse_vectorized(env)
+    if torch_env_class(env):
+        raise TypeError(
+            f"{env.__name__} is a TorchEnv, which steps all its copies together in one process. Give it to train, "
+            "evaluate or a Collector, with no actors."
+        )
     if exists(env):
         raise TypeError(
             f"{env} exists already, so it cannot be built in a worker. Pass an id or a factory, such as "
@@ -65,6 +70,13 @@ def wrapper_list(wrappers: Iterable[Wrapper]) -> list[Wrapper]:
 def exists(env: Any) -> bool:
     """Whether `env` is an environment or a vector environment, rather than a way to make one."""
     return not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset")
+
+
+def torch_env_class(env: Any) -> Any:
+    """The subclass of `TorchEnv` that `env` is or names, or None."""
+    found = resolve(env) if isinstance(env, str) and ":" in env else env
+    module = sys.modules.get("briskrl.envs.torch_env")  # which has been imported if there is a subclass
+    return found if module and isinstance(found, type) and issubclass(found, module.TorchEnv) else None
 
 
 def _build(factory: Callable[..., Any], kwargs: dict[str, Any], wrappers: list[Wrapper]) -> gym.Env[Any, Any]:

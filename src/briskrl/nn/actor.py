@@ -1,6 +1,7 @@
 """The network that acts, with or without a critic, and the `Policy` through which collectors and agents run it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -84,12 +85,28 @@ class ActorPolicy:
 
     def _act_on_device(self, obs: Tree, state: Tree, first: Any, rng: Any) -> Any:
         device = self._weight.device
-        if rng is not None and device.type == "cuda":
-            if self._noise is None or self._noise.device != device:
-                self._noise = DeviceNoise(device)
-            rng = self._noise.following(rng)
-        result = self.step(*devices.to_torch((obs, state, first), device), rng)
+        result = self.step(*devices.to_torch((obs, state, first), device), self._noise_from(rng))
         return devices.to_numpy(result) if type(first) is np.ndarray else result
+
+    def _noise_from(self, rng: Any) -> Any:
+        """What the head draws from, on the module's device."""
+        if rng is None or not self._weight.is_cuda:
+            return rng
+        if self._noise is None or self._noise.device != self._weight.device:
+            self._noise = DeviceNoise(self._weight.device)
+        return self._noise.following(rng)
+
+    def _can_compile_on(self, device: torch.device) -> bool:
+        """Whether `_compiled_with` acts as `act` would, on tensors that are on `device`."""
+        return self._weight.device == device and getattr(self.act, "__func__", None) is ActorPolicy.act
+
+    def _compiled_with(self, loop: Callable[..., Any]) -> Callable[[Tree, Any], Any]:
+        """`loop(act, data, rng)` as one compiled step of `(data, rng)`. It calls `act(obs, state, first, rng)`."""
+        step = Step(partial(loop, self._act), self.step.mode, self.cuda_graphs, "The rollout")
+        return partial(self._call_with_noise, step)
+
+    def _call_with_noise(self, step: Step, data: Tree, rng: Any) -> Any:
+        return step(data, self._noise_from(rng))
 
     def _act(self, obs: Tree, state: Any, first: Any, rng: Any) -> Any:
         with EvalMode(self.module), torch.no_grad():

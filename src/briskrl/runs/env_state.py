@@ -20,8 +20,8 @@ from briskrl.envs.multi_agent import adapted, layout_of
 # One call to a worker reruns an episode for about this long, so that a long episode does not run into `timeout_s`.
 _SLICE_S = 0.02
 _NOT_SAVED = (
-    "With actors, or a vector environment that exists already, episodes are not saved, so they start again and "
-    "the unfinished ones count as cut."
+    "With actors, or a vector environment that exists already and is no TorchEnv, episodes are not saved, so they "
+    "start again and the unfinished ones count as cut."
 )
 _NOT_PUT_BACK = (
     "{} of {} environments could not be put back as they were, so their episodes start again and the unfinished "
@@ -30,6 +30,10 @@ _NOT_PUT_BACK = (
 _ANOTHER = (
     "The run goes on with another env, env_kwargs or wrappers, so its environments start afresh, without their saved "
     "state, and the unfinished episodes count as cut."
+)
+_OTHER_TORCH_ENV = (
+    "The checkpoint holds no state of this TorchEnv's shapes for this kind of device, so its episodes start again "
+    "and the unfinished ones count as cut."
 )
 _MAX_STEPS = 100_000  # of one episode; past that, memory and the time of a checkpoint would grow without end
 _BEFORE_RESET = -1
@@ -53,7 +57,14 @@ class EnvState:
                 for now, then in zip(state["attributes"], at_first, strict=False):
                     for name in [name for name in now if name in then and _same(now[name], then[name])]:
                         del now[name]
-        return {"collector": envs.state_dict(), "environments": states}
+        state = {"collector": envs.state_dict(), "environments": states}
+        if env := self._torch_env():
+            state["torch_env"] = {"kind": _torch_kind(env), "own": env.state_dict()}
+        return state
+
+    def _torch_env(self) -> Any:
+        tensors = getattr(self._envs, "_tensors", None)
+        return tensors and tensors.pure_env
 
     def load_state_dict(self, state: State, reset_seed: int | None) -> None:
         """Environments that cannot be put back exactly start again from `reset_seed`, unless that is None."""
@@ -67,6 +78,10 @@ class EnvState:
                 pass
             exact = np.array(envs.call(_finish, by_identity))
             notice = _NOT_PUT_BACK.format((~exact).sum(), len(exact))
+        elif env := self._torch_env():
+            if (saved := state.get("torch_env")) and saved["kind"] == _torch_kind(env):
+                return env.load_state_dict(saved["own"])
+            notice = _OTHER_TORCH_ENV
         if exact.all() or reset_seed is None:
             return
         envs.reset(reset_seed, ~exact)
@@ -174,6 +189,12 @@ def log_actions(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
     inner = env.unwrapped
     can_rerun = (inner.spec is not None or layout_of(inner)) and not _has_state(inner) and not _is_ale(inner)
     return ActionLog(env) if can_rerun else env
+
+
+def _torch_kind(env: Any) -> str:
+    """What must be the same for a `TorchEnv` to take a stored state."""
+    shapes = tree.map(lambda leaf: list(leaf.shape), env.state)
+    return f"{shapes} on {env.device.type}"
 
 
 def _identity(env: gym.Env[Any, Any]) -> tuple[int, int]:

@@ -14,7 +14,8 @@ from briskrl import devices, specs
 from briskrl.algos.settings import Settings, builtin_value
 from briskrl.collect.collector import Collector
 from briskrl.compiler import run_settings
-from briskrl.envs.sources import Wrapper, exists
+from briskrl.envs.sources import Wrapper, exists, torch_env_class
+from briskrl.envs.torch_env import TorchEnv
 from briskrl.errors import count, unknown
 from briskrl.nn import seeded
 from briskrl.runs.metrics import SUCCESS_KEYS, success_rate, successes
@@ -130,8 +131,8 @@ def can_copy(env: Any) -> bool:
 
 
 def can_wrap(env: Any) -> bool:
-    """Whether `env` is anything but a vector environment that already exists."""
-    return not (exists(env) and hasattr(env, "num_envs"))
+    """Whether `env` is anything but a vector environment that already exists, or a class of `TorchEnv`."""
+    return not ((exists(env) and hasattr(env, "num_envs")) or torch_env_class(env))
 
 
 def _evaluation_collector(agent: Any, env: Any, copies: int, opponent: Any, **options: Any) -> Collector:
@@ -246,8 +247,10 @@ class Evaluator:
         self.episodes, self._jit = settings.eval_episodes, builtin_value(settings, "jit")
         if exists(eval_env) and eval_env is env:
             raise ValueError("eval_env is the very environment that is trained on. Pass a second one.")
+        # No more environments than training has, and as few as end in the same number of turns.
+        copies = math.ceil(self.episodes / math.ceil(self.episodes / settings.num_envs))
         if self.every_steps and eval_env is None and exists(env):
-            self._turn_off("an environment that exists already cannot be copied. Pass eval_env=")
+            eval_env = self._copy_of(env, copies)
         if settings.target_return is not None and not self.every_steps:
             raise ValueError(
                 "target_return needs evaluation, which is off. Set eval_every_steps and eval_env."
@@ -259,10 +262,10 @@ class Evaluator:
             env, options = eval_env, options | {"env_kwargs": None}
         if exists(env):
             options = {"wrappers": options["wrappers"]} if can_wrap(env) else {}
+        elif not can_wrap(env):
+            options = {"env_kwargs": options.get("env_kwargs")}
         else:
             options = options | {"workers": settings.workers}
-        # No more environments than training has, and as few as end in the same number of turns.
-        copies = math.ceil(self.episodes / math.ceil(self.episodes / settings.num_envs))
         self._seed = int(np.random.SeedSequence(settings.seed, spawn_key=(1,)).generate_state(1)[0] >> 2)
         self._collector = _evaluation_collector(
             agent, env, copies, "random" if is_game else None, seed=self._seed, **options
@@ -283,6 +286,17 @@ class Evaluator:
     def close(self) -> None:
         if self._collector:
             self._collector.close()
+
+    def _copy_of(self, env: Any, copies: int) -> TorchEnv | None:
+        """None if there can be none, and evaluation is then off."""
+        reason = "an environment that exists already cannot be copied"
+        if isinstance(env, TorchEnv) and env._is_pure():
+            try:
+                return env._copies(copies)
+            except Exception as error:
+                reason = f"{type(env).__name__} cannot be copied ({error})"
+        self._turn_off(f"{reason}. Pass eval_env=")
+        return None
 
     def _turn_off(self, reason: str) -> None:
         self.every_steps = 0

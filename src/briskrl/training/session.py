@@ -55,7 +55,7 @@ class Session:
         wrappers = wrapper_list(map(load_object, wrappers) if type(wrappers) in (list, tuple) else wrappers)
         sheltered = [partial(shelter, os.getpid())] * stored
         # An instance is never stepped behind its owner's back, so its episodes are not rerun.
-        added = [*sheltered, log_actions] if stored and not exists(env) else []
+        added = [*sheltered, log_actions] if stored and not exists(env) and can_wrap(env) else []
         self.run = run = stack.enter_context(
             Run(algo, env, network=network, wrappers=wrappers + added, **options)
         )
