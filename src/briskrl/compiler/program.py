@@ -8,7 +8,7 @@ import ctypes
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,13 @@ from torch import Tensor
 
 from briskrl.compiler import threads
 from briskrl.compiler.calling import Source, builtin
+from briskrl.compiler.draws import FILLS, draws_first
 from briskrl.compiler.llvm import Code, host
 from briskrl.compiler.lowerings import lower_all
 from briskrl.compiler.plan import Call, Plan, Stage
-from briskrl.compiler.recording import Operation, aten, map_tensors, memory_of, tensors_in
+from briskrl.compiler.recording import Operation, map_tensors, memory_of, tensors_in
 
 _ALIGNMENT = 64
-_FILLS: dict[Any, Any] = dict.fromkeys([aten.randn.default, aten.randn.generator], Tensor.normal_)
-_FILLS |= dict.fromkeys([aten.rand.default, aten.rand.generator], Tensor.uniform_)
 
 
 class Program:
@@ -42,7 +41,7 @@ class Program:
     ) -> None:
         self._threads = threads.count(max((x.numel() for each in operations for x in each.writes), default=0))
         plan = Plan(host(), self._threads)
-        lower_all(plan, _draws_first(operations), outputs)
+        lower_all(plan, draws_first(operations), outputs)
         self._renamed = plan.renamed
         self._inputs = {memory_of(x): i for i, x in enumerate(inputs)}
         self._addresses = (ctypes.c_int64 * len(inputs))()
@@ -130,7 +129,7 @@ class Program:
         args, kwargs, result = map_tensors(self._locate, (operation.args, operation.kwargs, operation.result))
         if not operation.is_torch:
             return partial(_call_python, operation.operator, args, None if result is None else result.numpy())
-        if fill := _FILLS.get(operation.operator):  # which takes half as long as drawing a new tensor
+        if fill := FILLS.get(operation.operator):  # which takes half as long as drawing a new tensor
             return partial(_call_fill, partial(fill, result, generator=kwargs.get("generator")))
         uses_inputs = any(memory_of(x) in self._inputs for x in operation.reads)
         return partial(_call_torch, operation.operator, args, kwargs, result, uses_inputs)
@@ -204,16 +203,6 @@ class Program:
         self._words = np.array(words, np.int64)
         self._words[own] += (base := self._words.ctypes.data)
         self._parts = [int(base + part) if type(part) is _Place else part for part in parts]
-
-
-def _draws_first(operations: Sequence[Operation]) -> list[Operation]:
-    """Draws that need no tensor do not cut the kernels into several tables when they come first.
-
-    Those of torch keep their order, since they may share a generator.
-    """
-    random = (x for x in operations if x.is_torch and torch.Tag.nondeterministic_seeded in x.operator.tags)
-    early = {id(x) for x in takewhile(lambda x: x.operator in _FILLS, random)}
-    return sorted(operations, key=lambda x: id(x) not in early and (x.is_torch or bool(x.reads)))
 
 
 class _Place(int):

@@ -504,6 +504,8 @@ def _below(leaf: Any, limit: np.float32) -> bool:
         return never_large or not leaf.size or np.count_nonzero(abs(leaf) < limit) == leaf.size
     if isinstance(leaf, dict | tuple):
         return all(_below(part, limit) for part in tree.leaves(leaf))
+    if leaf.is_cpu and leaf.dtype is torch.float32:  # NumPy takes a third of the time.
+        return _below(leaf.numpy(force=True), limit)
     never_large = not leaf.is_floating_point() and leaf.itemsize < 4
     return never_large or bool((leaf.float().abs() < float(limit)).all())
 
@@ -513,6 +515,8 @@ def _finite(leaf: Any) -> bool:
         return leaf.dtype.kind != "f" or not leaf.size or np.count_nonzero(np.isfinite(leaf)) == leaf.size
     if isinstance(leaf, dict | tuple):
         return all(map(_finite, tree.leaves(leaf)))
+    if leaf.is_cpu and leaf.dtype is torch.float32:
+        return _finite(leaf.numpy(force=True))
     return bool(leaf.isfinite().all())
 
 
