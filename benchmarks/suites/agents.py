@@ -9,10 +9,11 @@ from benchmarks.tables import Row, Table, Turn, bound, ours, peer
 from briskrl.algos import PPOSettings
 from briskrl.diagnostics.limit import Limit
 from briskrl.envs.sources import resolve
+from briskrl.training import presets
 
 SPREAD = Case("mpe2.simple_spread_v4:parallel_env")
 CONNECT_FOUR = Case("pettingzoo.classic.connect_four.connect_four:env")
-SETTINGS = {"entropy_weight": 0.01, "device": "cpu"}
+SETTINGS = presets.PRESETS["ppo"]["mpe"] | {"device": "cpu"}
 
 
 def collecting(name, case):
@@ -60,8 +61,8 @@ TABLES = [
     Table(
         "agents-training",
         "MAPPO",
-        "PPO's defaults on `simple_spread_v4`: 8 x 128 steps of three agents that share a policy, 10 epochs of 12 "
-        "minibatches, and 64x64 networks whose critic also sees `state()`. The simulator's own time is that of the "
+        "PPO's preset on `simple_spread_v4`: 8 x 128 steps of three agents that share a policy, 6 epochs of 12 "
+        "minibatches, and 128x128 networks whose critic also sees `state()`. The simulator's own time is that of the "
         "limit with a call of `state()` at each step.",
         [
             Row(

@@ -150,8 +150,17 @@ SPACE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
     "ppo": {
         "discrete actions": {"entropy_weight": 0.01},
         "images": {"lr": 2.5e-4, "epochs": 4},
-        # A policy that settles early meets few positions, and then loses to moves that it has never seen.
-        "self-play": {"entropy_weight": 0.15, "eval_episodes": 100},
+        "self-play": {
+            # A policy that settles early meets few positions, and then loses to moves that it has never seen.
+            "entropy_weight": 0.15,
+            # With that much exploration, the end of a game says little about an early move.
+            "gamma": 0.95,
+            "lam": 0.7,
+            "hidden": (128, 128),
+            "activation": "relu",
+            "epochs": 4,
+            "eval_episodes": 100,
+        },
         "only images": {"hidden": ()},
     },
     "a2c": {
