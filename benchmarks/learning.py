@@ -325,7 +325,7 @@ The rows of `Bits`, `parking` and `MountainCarContinuous-v0` show [the remedies 
 a plain row that has the same settings without it. For the first two, the score is the success rate. `Bits` has 12 steps
 to flip 12 bits into a goal. `parking` is highway-env's `parking-v0`, with its observations computed without pandas,
 which gives the same numbers in a quarter of the time. The demonstrations are 20 episodes of pushing the way that the
-car rolls.
+car rolls. The reward of `parking` is a distance, so SAC learns it in part without hindsight too.
 
 {table(header, [table_line(row, runs) for row, runs in results])}
 
