@@ -34,6 +34,10 @@ CUE = f"{ROOT / 'tests/toys.py'}:Cue"
 BITS = f"{ROOT / 'tests/toys.py'}:Bits"
 PARKING = f"{ROOT / 'benchmarks/parts/parking.py'}:parking"
 CAR = "MountainCarContinuous-v0"
+SPREAD, SPEAKER = (f"mpe2.simple_{name}_v4:parallel_env" for name in ("spread", "speaker_listener"))
+TIC_TAC_TOE, CONNECT_FOUR = (
+    f"pettingzoo.classic.{name}.{name}:env" for name in ("tictactoe", "connect_four")
+)
 POINTS = 25
 
 
@@ -51,10 +55,13 @@ class Row:
     # From the score of `init`, a score that every evaluation of every seed must exceed.
     floor: Callable[[float], float] | None = None
     success: bool = False  # whether the score is the success rate, and not the return
+    most_lost: float | None = None  # in a game, whose score is the share won against random moves
 
     @property
     def labels(self):
-        return self.env.rpartition(":")[2], f"{self.algo} {self.note}".strip()
+        module, _, name = self.env.rpartition(":")
+        name = module.rpartition(".")[2] if name in ("env", "parallel_env") else name
+        return name, f"{self.algo} {self.note}".strip()
 
     @property
     def name(self):
@@ -170,6 +177,10 @@ ROWS = [
     Row("sac", CAR, 20_000, 90, demonstrated, "demonstrations"),
     Row("sac", CAR, 20_000, None, SMALL_SAC, "plain"),
     Row("sac", CAR, 20_000, 90, SMALL_SAC | {"noise_correlation": 0.95}, "correlated noise"),
+    Row("ppo", SPREAD, 400_000, -13),
+    Row("ppo", SPEAKER, 100_000, -20),
+    Row("ppo", TIC_TAC_TOE, 400_000, 0.85, note="self-play", most_lost=0.03),
+    Row("ppo", CONNECT_FOUR, 200_000, 0.9, note="self-play", most_lost=0.1),
     Row("ppo", "PongNoFrameskip-v4", 10_000_000, 19, seeds=(0,), on_request=True),
     Row("ppo", "PongNoFrameskip-v4", 3_000_000, None, WIDE_PONG, "short", seeds=(0,), on_request=True),
 ]
@@ -200,6 +211,8 @@ class Watch:
 
 
 def run_seed(row, seed, workers):
+    if row.most_lost is not None:
+        return run_game(row, seed, workers)
     settings = row.settings(seed) if callable(row.settings) else row.settings
     watch = Watch(row.env, settings["init"].agent) if "init" in settings else None
     wall, cpu, curve = time.perf_counter(), time.process_time(), []
@@ -224,6 +237,28 @@ def run_seed(row, seed, workers):
     times = {"wall_s": round(wall, 1), "cpu_s": round(cpu, 1)}
     kept = {"seed": seed, "score": round(score, 2), **times, "device": run.device.type, "curve": curve}
     return kept | (watch.result(run.agent) if watch else {})
+
+
+def run_game(row, seed, workers):
+    """`run_seed` for self-play, whose own return says nothing. The curve is of the share won against random moves."""
+
+    def shares(games):
+        returns = briskrl.evaluate(run.agent, row.env, games, workers=0, opponent="random").returns
+        return float((returns > 0).mean()), float((returns < 0).mean())
+
+    wall, cpu, curve = time.perf_counter(), time.process_time(), []
+    with Run(row.algo, row.env, steps=row.steps, seed=seed, workers=workers, **row.settings) as run:
+        while not run.finished:
+            run.advance()
+            if run.agent.steps >= row.steps * (len(curve) + 1) / POINTS:
+                curve.append([run.agent.steps, shares(50)[0]])
+    times = {"wall_s": round(time.perf_counter() - wall, 1), "cpu_s": round(time.process_time() - cpu, 1)}
+    won, lost = shares(1000)
+    print(
+        f"{row.name}, seed {seed}: won {won:.1%} and lost {lost:.1%} after {times['wall_s']:,.0f} s",
+        flush=True,
+    )
+    return {"seed": seed, "score": won, "lost": lost, **times, "device": run.device.type, "curve": curve}
 
 
 def run_rows(rows, workers, jobs):
@@ -252,6 +287,8 @@ def meets(row, runs):
     )
     if baseline and median(runs, "score") <= median(baseline, "score"):
         return False
+    if row.most_lost is not None and median(runs, "lost") > row.most_lost:
+        return False
     if row.floor and not all(run["lowest"] > row.floor(run["first"]) and run["change"] > 0 for run in runs):
         return False
     return row.target is None or median(runs, "score") >= row.target
@@ -267,6 +304,8 @@ def table_line(row, runs):
         return [*start, "not run", "", "", ""]
     score = number(median(runs, "score")) + ("" if meets(row, runs) else " (missed)")
     seeds = " / ".join(number(run["score"]) for run in runs)
+    if row.most_lost is not None:
+        seeds += f" (lost {' / '.join(format(run['lost'], '.3f') for run in runs)})"
     device = "" if runs[0]["device"] == "cpu" else f" on {runs[0]['device']}"
     return [
         *start,
@@ -337,6 +376,10 @@ every 250 steps until step 8,000, and then every 1,000. For every seed, the acto
 must never score more than 50 below where it began, and PPO must stay above 400.
 
 {table(["Environment", "Algorithm", "At the start", "Lowest", "Change of the actor's first layer"], tuned)}
+
+With [several agents](agents.md), a score is the mean return of an agent. Random actions score about -26 in
+`simple_spread_v4` and -43 in `simple_speaker_listener_v4`. The score of self-play, and its curve, is the share of
+1,000 games that it won against random moves, in both seats. Tic-tac-toe may lose at most 3% of them.
 
 ![Learning curves](learning.png)
 

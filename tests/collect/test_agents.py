@@ -281,6 +281,7 @@ def test_a_turn_based_agent_that_vanishes_is_reported():
         ({"policies": {"scuot_0": "a"}}, "Did you mean 'scout_0'"),
         ({"policies": dict.fromkeys(Crowd().possible_agents, "a")}, "scout_0 and tower cannot share"),
         ({"policy": {"scout": None}}, r"the groups of agents are \['scout', 'tower'\]"),
+        ({"central_critic": "no"}, "must be True, False"),
         ({"restarts": 1, "workers": 1}, "restarts cannot be used with a PettingZoo"),
     ],
 )

@@ -265,8 +265,10 @@ def test_an_opponent_swaps_seats():
 
 
 def test_self_play_learns_to_beat_random_moves():
-    agent = train("ppo", tictactoe.env, steps=16_000, workers=0, eval_every_steps=0, epochs=4, lr=5e-3)
-    assert briskrl.evaluate(agent, tictactoe.env, 200, workers=0, opponent="random").mean > 0.35
+    agent = train("ppo", tictactoe.env, steps=8_000, workers=0, eval_every_steps=0, lr=5e-3)
+    assert (
+        briskrl.evaluate(agent, tictactoe.env, 200, workers=0, opponent="random").mean > 0.5
+    )  # 0 before it learns
 
 
 def test_a_simultaneous_game_whose_state_is_no_method_is_played_without_a_central_critic():

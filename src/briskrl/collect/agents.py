@@ -209,6 +209,8 @@ def grouped(layout: Layout, policies: Any) -> dict[str, list[int]]:
 
 def observe_more(pool: Any, state: bool | str) -> bool:
     """Has adapters that were reset observe the masks in their infos, and the `state`. False if there is neither."""
+    if state not in (True, False, "auto"):
+        raise ValueError(f'central_critic must be True, False or "auto", not {state!r}.')
     found = pool.call(_findings, [bool(state)])
     (layout, _, space), masks = found[0], any(has_masks for _, has_masks, _ in found)
     for i, (other, *_) in enumerate(found):
