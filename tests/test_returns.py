@@ -150,6 +150,7 @@ def test_a_rollouts_arrays_mix_with_a_networks_values(dtype):
 
 
 def test_estimators_agree_with_torchrl():
+    pytest.importorskip("torchrl", minversion="0.15")  # The V-trace of 0.12 differs from that of 0.15.
     peer = pytest.importorskip("torchrl.objectives.value.functional")
     inputs = [torch.tensor(x) for x in random_inputs((64, 8))]
     inputs = [x.float() if x.is_floating_point() else x for x in inputs]

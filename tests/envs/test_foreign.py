@@ -29,7 +29,9 @@ def test_gymnasium_vector_environments_give_what_their_members_give(kind, mode):
         "ours": briskrl.make_vec,
     }.get(kind, SyncVectorEnv)
     with closing(make(MAKERS, autoreset_mode=mode)) as envs:
-        rollouts = collect(gym.vector.VectorWrapper(envs) if kind == "wrapped" else envs)
+        # Gymnasium 1.2 closes the environments when their wrapper is dropped.
+        given = gym.vector.VectorWrapper(envs) if kind == "wrapped" else envs
+        rollouts = collect(given)
         assert not envs.closed and envs.reset(seed=0)
     assert_replays(rollouts, MAKERS, seed=0)
     has_fillers = mode == "NextStep" and kind in ("async by pipe", "wrapped")

@@ -199,7 +199,7 @@ class Process:
                 **options,
             )
             assert self.popen.stdin is not None
-            with self.popen.stdin as stdin:
+            with contextlib.suppress(OSError), self.popen.stdin as stdin:  # `receive` reports a dead child.
                 stdin.write(pickle.dumps(sys.path) + pickle.dumps(setup))
 
     def send(self, *messages: bytes | Memory | None) -> None:
