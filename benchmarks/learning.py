@@ -178,7 +178,7 @@ ROWS = [
     Row("sac", CAR, 20_000, None, SMALL_SAC, "plain"),
     Row("sac", CAR, 20_000, 90, SMALL_SAC | {"noise_correlation": 0.95}, "correlated noise"),
     Row("ppo", SPREAD, 400_000, -13),
-    Row("ppo", SPEAKER, 100_000, -20),
+    Row("ppo", SPEAKER, 300_000, -12),
     Row("ppo", TIC_TAC_TOE, 400_000, 0.85, note="self-play", most_lost=0.03),
     Row("ppo", CONNECT_FOUR, 200_000, 0.9, note="self-play", most_lost=0.1),
     Row("ppo", "PongNoFrameskip-v4", 10_000_000, 19, seeds=(0,), on_request=True),
@@ -378,8 +378,8 @@ must never score more than 50 below where it began, and PPO must stay above 400.
 {table(["Environment", "Algorithm", "At the start", "Lowest", "Change of the actor's first layer"], tuned)}
 
 With [several agents](agents.md), a score is the mean return of an agent. Random actions score about -26 in
-`simple_spread_v4` and -43 in `simple_speaker_listener_v4`. The score of self-play, and its curve, is the share of
-1,000 games that it won against random moves, in both seats. Tic-tac-toe may lose at most 3% of them.
+`simple_spread_v4` and -43 in `simple_speaker_listener_v4`. The score of self-play is the share of 1,000 games that it
+won against random moves, in both seats, and its curve is that of 50. Tic-tac-toe may lose at most 3% of them.
 
 ![Learning curves](learning.png)
 
