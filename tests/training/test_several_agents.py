@@ -264,6 +264,21 @@ def test_an_opponent_swaps_seats():
     assert len(set(briskrl.evaluate(lowest, tictactoe.env, 20, workers=0, opponent="random").lengths)) > 2
 
 
+def test_an_opponent_with_a_policy_for_each_seat_plays_each_with_its_own():
+    opponent = train("ppo", tictactoe.env, steps=32, policies="separate", **ON_POLICY)
+    for name, sign in [("player_1", -1), ("player_2", 1)]:  # the lowest free square, and the highest
+        opponent[name].policy.module.body[-1].bias.data = sign * 100 * torch.arange(9.0)
+
+    def lowest(obs):
+        return obs["action_mask"].argmax(1)
+
+    # Against the highest squares, 0, 1 and 2 win on the fifth move. If both take the lowest, it is the seventh.
+    result = briskrl.evaluate(lowest, tictactoe.env, 2, workers=0, opponent=opponent)
+    assert dict(zip(result.seats, result.lengths, strict=True)) == {"player_1": 5, "player_2": 7}
+    with pytest.raises(ValueError, match="has a policy for each of"):
+        briskrl.evaluate({"player": lowest}, tictactoe.env, 2, workers=0, opponent=opponent)
+
+
 def test_self_play_learns_to_beat_random_moves():
     agent = train("ppo", tictactoe.env, steps=8_000, workers=0, eval_every_steps=0, lr=5e-3)
     assert (

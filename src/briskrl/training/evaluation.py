@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -146,6 +146,8 @@ def _evaluation_collector(agent: Any, env: Any, copies: int, opponent: Any, **op
         options |= {"steps": _STEPS, "copy": False, "info_keys": SUCCESS_KEYS}
         if isinstance(agent, TeamAgent):  # An opponent's groups may be others.
             options["policies"] = agent.policies if opponent is None else "separate"
+        elif isinstance(opponent, TeamAgent) and not isinstance(agent, Mapping):
+            options["policies"] = opponent.policies
         collector = on_failure.enter_context(Collector(env, None, **options))
         collector.policy = _policy_for(collector, agent)
         if opponent is not None:
@@ -167,10 +169,17 @@ def _policy_for(collector: Collector, agent: Any) -> Any:
     if not collector.groups:
         raise ValueError("This agent plays for several, so it needs a PettingZoo environment.")
     policies, spaces = {}, list[Any]([collector.observation_space, collector.action_space])
-    for group, (name, *_) in collector.groups.items():
-        if str(name) not in agent.policies:
-            raise unknown("agent", name, agent.policies)
-        member = agent[agent.policies[str(name)]]
+    for group, names in collector.groups.items():
+        for name in names:
+            if str(name) not in agent.policies:
+                raise unknown("agent", name, agent.policies)
+        own, *others = {agent.policies[str(name)] for name in names}
+        if others:
+            raise ValueError(
+                f"The opponent has a policy for each of {list(names)}, so they cannot be the one group {group!r}. "
+                "Pass your policy itself, and not a dict of groups."
+            )
+        member = agent[own]
         _check_fits(member, *(space[group] for space in spaces))
         policies[group] = member.policy
     return policies
