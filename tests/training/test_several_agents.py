@@ -135,6 +135,11 @@ def test_what_stands_in_an_absent_agent_s_rows_changes_no_weight(kind, recurrent
             OFF_POLICY | {"env_kwargs": {"continuous_actions": True}},
         ),
         ("dqn", TIC_TAC_TOE, OFF_POLICY),
+        (  # Its generator belongs to a simulator inside it.
+            "ppo",
+            "pettingzoo.sisl.pursuit.pursuit:parallel_env",
+            ON_POLICY | {"env_kwargs": {"max_cycles": 6, "n_pursuers": 2, "n_evaders": 2}},
+        ),
     ],
 )
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -134,10 +134,12 @@ class Adapter(gym.Env[Any, Any]):
     @property
     def np_random(self) -> Any:
         """The environment's own generator, whatever it is called. A resumed run plays an episode again from it."""
-        held = {"np_random": None} | vars(self.env.unwrapped)
-        kinds = np.random.Generator | np.random.RandomState | random.Random
-        found = list({id(x): x for x in held.values() if isinstance(x, kinds)}.values())
-        return None if len(found) > 1 else found[0] if found else self._own_random
+        env = self.env.unwrapped
+        if found := _generators([env]):
+            return found[0] if len(found) == 1 else None
+        # Many are a thin layer around a simulator, which has the generator.
+        found = _generators(x for x in vars(env).values() if not isinstance(x, spaces.Space))
+        return found[0] if len(found) == 1 else self._own_random
 
     @np_random.setter
     def np_random(self, value: Any) -> None:
@@ -396,6 +398,13 @@ class MasksObserved:
         if (mask := info.pop("action_mask", None)) is None:
             mask = np.ones(space["action_mask"].shape, np.int8)
         return {**(obs if nested else {"obs": obs}), "action_mask": mask}, info
+
+
+def _generators(holders: Iterable[Any]) -> list[Any]:
+    """The distinct random generators among their attributes."""
+    held = (x for holder in holders for x in getattr(holder, "__dict__", {}).values())
+    kinds = np.random.Generator, np.random.RandomState, random.Random
+    return list({id(x): x for x in held if isinstance(x, kinds)}.values())
 
 
 def _lacks_mask(observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> bool:
