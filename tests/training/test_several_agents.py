@@ -232,6 +232,19 @@ def test_groups_share_a_policy_and_only_critics_see_the_state():
         assert run.envs.observation_space["scout"] == seen[0]
 
 
+def test_an_algorithm_of_your_own_gets_the_state_only_on_request():
+    class Own:
+        Settings, policy = PPOSettings, None
+
+        def __init__(self, obs_space, action_space, settings, network=None):
+            self.obs_space = obs_space
+
+    with Run(Own, Crowd, **ON_POLICY) as run:
+        assert run.algo["scout"].obs_space == Crowd().observation_space("scout_0")
+    with Run(Own, Crowd, central_critic=True, **ON_POLICY) as run:
+        assert run.algo["scout"].obs_space["env_state"] == Crowd().state_space
+
+
 def test_earlier_versions_take_a_seat_in_half_of_the_games_and_are_not_learned_from():
     with Run("ppo", tictactoe.env, steps=128, opponents=4, **ON_POLICY) as run:
         actor = run.algo["player"].policy.module

@@ -74,13 +74,14 @@ class Run:
         env_seed, *torch_seeds = (np.random.SeedSequence(settings.seed).generate_state(3) >> 2).tolist()
         self.feed = FEEDS[settings.learns_from](settings)
         self._opened = ExitStack()
+        is_builtin = algos.builtin_name(algo) is not None
         self.envs = _training_collector(
             env,
             seed=env_seed,
             copy=False,
             info_keys=None if builtin_value(settings, "hindsight") else settings.info_keys,
             **_collector_options(settings, self.feed.rollout_steps),
-            **team.collector_options(settings),
+            **team.collector_options(settings, is_builtin),
             **collecting,
         )
         try:
@@ -92,7 +93,6 @@ class Run:
             chosen = presets.for_spaces(algo, *spaces, self.is_game) | chosen
             if settings.device == "auto" and hasattr(self.envs, "env_device"):
                 chosen["device"] = str(self.envs.env_device)
-            is_builtin = algos.builtin_name(algo) is not None
             if is_builtin and network is None and not settings.normalize_obs and starts_large(self.envs):
                 chosen.setdefault("normalize_obs", True)
             if init and self.envs.groups:

@@ -23,7 +23,7 @@ def groups_in(settings: Any) -> dict[str, str] | None:
     return policies if isinstance(policies := builtin_value(settings, "policies"), dict) else None
 
 
-def collector_options(settings: Any) -> dict[str, Any]:
+def collector_options(settings: Any, is_builtin: bool) -> dict[str, Any]:
     """What the settings ask of a collector, should its environment have several agents."""
     policies, central = (builtin_value(settings, name) for name in ("policies", "central_critic"))
     if not builtin_names(type(settings), ["critic_keys"]) or not hasattr(settings, "critic_keys"):
@@ -31,6 +31,8 @@ def collector_options(settings: Any) -> dict[str, Any]:
             raise ValueError(
                 "central_critic needs an algorithm with a critic beside its policy. Leave it out."
             )
+        central = False
+    if central == "auto" and not is_builtin:  # Nothing says that it keeps the critic_keys from its policy.
         central = False
     if settings.actors and (policies != "shared" or central is True):
         raise ValueError("actors cannot be used with policies or central_critic. Leave them out.")
