@@ -48,6 +48,8 @@ def recordings(monkeypatch):
 
 def test_new_weights_take_effect_with_no_new_recording(recordings):
     policy, copy = make_policy(), PolicyCopy()
+    # Here both ends share a process, where the first arrival sets the attributes of the sender's class anew.
+    PolicyCopy().load(pack(policy), None)
     for weight in (0.25, 0.5, -1):
         policy.module.body[0].weight.data.fill_(weight)
         assert send(policy, copy) == weight

@@ -9,6 +9,7 @@ from typing import Any
 
 from briskrl.algos.fields import meanings
 from briskrl.errors import unknown
+from briskrl.runs.arguments import check_depth
 
 SCHEDULES = ("lr_schedule", "clip_schedule", "epsilon_schedule", "noise_schedule")
 _CODE = {
@@ -82,7 +83,7 @@ def add_environment(parser: argparse.ArgumentParser) -> None:
 def json_object(text: str) -> dict[str, Any]:
     with suppress(ValueError):
         try:
-            value = json.loads(text)
+            check_depth(value := json.loads(text))
         except RecursionError:
             raise argparse.ArgumentTypeError("the JSON is nested too deeply. Flatten it") from None
         if isinstance(value, dict):

@@ -32,7 +32,7 @@ def read_config(path: Path) -> dict[str, Any]:
         if max(part.count(".") for part in re.split("[,\n]", text)) > 10 * _MOST_DEPTH:
             raise RecursionError
         written = tomllib.loads(text)
-        _check_depth(written)
+        check_depth(written)
     except RecursionError:
         raise ValueError(f"The file is nested deeper than the limit of {_MOST_DEPTH}. Flatten it.") from None
     except UnicodeDecodeError:
@@ -51,11 +51,12 @@ def read_config(path: Path) -> dict[str, Any]:
     return values
 
 
-def _check_depth(value: Any, depth: int = 0) -> None:
+def check_depth(value: Any, depth: int = 0) -> None:
+    """Raises RecursionError past the limit. How deep a parser itself can go depends on the Python."""
     if depth > _MOST_DEPTH:
         raise RecursionError
     for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_depth(part, depth + 1)
+        check_depth(part, depth + 1)
 
 
 def config_text(title: str, values: Mapping[str, Any], names: Mapping[str, str], settings_class: type) -> str:
