@@ -334,7 +334,7 @@ def draw(curves, path):
             axes.plot(*zip(*run["curve"], strict=True), linewidth=1.2, label=f"seed {run['seed']}")
         if row.target is not None:
             axes.axhline(row.target, color="grey", linestyle="--", linewidth=1, label="target")
-        axes.set_title(", ".join(row.labels), fontsize=10)
+        axes.set_title("\n".join(row.labels), fontsize=9)
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.tick_params(labelsize=8)
