@@ -149,6 +149,7 @@ warming up are left out.
 
 - **P**: 8 environments x 128 steps, 4 epochs, minibatches of 256, and separate 64x64 tanh networks.
 - **T**: P on Pendulum. briskrl steps `TorchPendulum(8)`, rejax its own, and the others Gymnasium's.
+  The recorded figure is without the compiled rollouts of `TorchEnv`, which have not been timed against the peers.
 - **D**: one environment, 64x64, and an update on 64 transitions at every step, with epsilon at 0.05.
 - **S64**: one environment, 64x64, two critics, and an update on 100 transitions at every step.
 - **S**: one environment, 256x256, two critics, and an update on 256 transitions at every step.
