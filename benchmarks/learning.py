@@ -210,7 +210,9 @@ class Watch:
         return {"first": self.scores[0], "lowest": min(self.scores[1:]), "change": change}
 
 
-def run_seed(row, seed, workers):
+def run_seed(name, seed, workers):
+    """Takes the row's name, since a row may hold functions that cannot be sent to another process."""
+    (row,) = [row for row in ROWS if row.name == name]
     if row.most_lost is not None:
         return run_game(row, seed, workers)
     settings = row.settings(seed) if callable(row.settings) else row.settings
@@ -263,7 +265,7 @@ def run_game(row, seed, workers):
 
 def run_rows(rows, workers, jobs):
     """Runs `jobs` seeds at a time, keeps each row's result as it ends, and returns the names of those missed."""
-    tasks = [(row, seed) for row in rows for seed in row.seeds]
+    tasks = [(row.name, seed) for row in rows for seed in row.seeds]
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
         results = (pool.map if jobs > 1 else map)(
             partial(run_seed, workers=workers), *zip(*tasks, strict=True)
