@@ -172,7 +172,10 @@ def on_cpu(trial: Trial, call: tuple[Any, Any], given: dict[int, Any], changed: 
     if not (changing or fused or trial.recording.reads_values or trial.unexplained_literals):
         return _lowered(trial)
     trial.undo()
-    for sources in [changing, certain] if changing != certain else [certain]:
+    # An optimiser's rate is likely to follow a schedule. As an input now, it spares a third trial later.
+    rates = [guard for guard in numbers if guard.key == "lr" and guard not in changing]
+    choices = [changing, certain] if changing != certain else [certain]
+    for sources in [changing + rates, *choices] if rates else choices:
         second = Trial(trial.function, call, given, False, sources)
         try:
             second.run()
