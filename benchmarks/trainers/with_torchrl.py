@@ -23,18 +23,8 @@ def training(stack, workload, device="cpu", compiled=False):
     on_policy = workload.algo == "ppo"
     env = _env(workload, settings.num_envs)
     policy, loss, after_step = {"ppo": _ppo, "dqn": _dqn, "sac": _sac}[workload.algo](workload, env, device)
-    collector = Collector(
-        env,
-        policy,
-        frames_per_batch=settings.num_envs * (settings.rollout_steps if on_policy else 1),
-        policy_device=None if device == "cpu" else device,
-        return_same_td=True,
-        track_traj_ids=False,
-        trust_policy=True,
-        auto_register_policy_transforms=False,
-    )
-    stack.callback(collector.shutdown)
-    batches, update = iter(collector), _update(settings, loss)
+    frames = settings.num_envs * (settings.rollout_steps if on_policy else 1)
+    batches, update = _batches(stack, env, policy, frames, device), _update(settings, loss)
     update = torch.compile(update) if compiled else update
     learn = (_on_policy if on_policy else _off_policy)(settings, update, after_step, device)
     test_env = _env(workload, settings.eval_episodes) if settings.eval_every_steps else None
@@ -58,6 +48,21 @@ def _env(workload, count):
         return envs.GymWrapper(workload.make_env(), categorical_action_encoding=True)
     vector = gym.vector.SyncVectorEnv([workload.make_env] * count, autoreset_mode="SameStep")
     return envs.GymWrapper(vector, categorical_action_encoding=True)
+
+
+def _batches(stack, env, policy, frames, device="cpu"):
+    collector = Collector(
+        env,
+        policy,
+        frames_per_batch=frames,
+        policy_device=None if device == "cpu" else device,
+        return_same_td=True,
+        track_traj_ids=False,
+        trust_policy=True,
+        auto_register_policy_transforms=False,
+    )
+    stack.callback(collector.shutdown)
+    return iter(collector)
 
 
 def _update(settings, loss):

@@ -3,10 +3,9 @@
 import torch
 from tensordict.nn import TensorDictModule
 from torchrl import envs, modules, objectives
-from torchrl.collectors import Collector
 
 from benchmarks.steppers import forking
-from benchmarks.trainers.with_torchrl import _update
+from benchmarks.trainers.with_torchrl import _batches, _update
 from briskrl.nn import mlp
 
 
@@ -62,21 +61,10 @@ def training(stack, factory, settings, kind):
         gamma=settings.gamma, lmbda=settings.lam, value_network=critic, average_gae=True
     )
     estimate.set_keys(value=(group, "state_value"), **outcomes)
-    collector = Collector(
-        env,
-        policy,
-        frames_per_batch=settings.num_envs * settings.rollout_steps,
-        return_same_td=True,
-        track_traj_ids=False,
-        trust_policy=True,
-        auto_register_policy_transforms=False,
-    )
-    stack.callback(collector.shutdown)
-    batches, update = iter(collector), _update(settings, loss)
+    frames = settings.num_envs * settings.rollout_steps
+    batches, update = _batches(stack, env, policy, frames), _update(settings, loss)
     # As many gradient steps as ours, whose minibatches count the agents' transitions.
-    minibatches = (
-        settings.num_envs * settings.rollout_steps * len(sample.possible_agents) // settings.minibatch_size
-    )
+    minibatches = frames * len(sample.possible_agents) // settings.minibatch_size
 
     def work():
         with torch.no_grad():
