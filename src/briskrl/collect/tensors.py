@@ -43,10 +43,8 @@ class TensorLoop:
             raise ValueError(f"{source.envs} is a torch environment, so its spaces must be numeric.")
         self._source, self._streams, self._info_keys = source, streams, info_keys
         self.num_envs: int = source.num_envs
-        self._compiled: tuple[Any, dict[int, Any]] = (
-            None,
-            {},
-        )  # a policy, and its loops by their numbers of steps
+        # A policy, and its loops by their numbers of steps.
+        self._compiled: tuple[Any, dict[int, Any]] = None, {}
 
     def reset(self, seed: int | None, columns: np.ndarray) -> dict[str, Any]:
         """Resets the environments, and returns their info."""
@@ -212,12 +210,8 @@ class _Conformer:
     """
 
     def __init__(self, spec: Tree, num_envs: int, device: torch.device, env: Any = None) -> None:
-        self._spec, self._rows, self._place, self._culprit = (
-            spec,
-            num_envs,
-            device,
-            None if env is None else str(env),
-        )
+        self._spec, self._rows, self._place = spec, num_envs, device
+        self._culprit = None if env is None else str(env)
         self._dtypes = tree.map(lambda leaf: devices.torch_dtype(leaf.dtype), spec)
 
     def __call__(self, data: Tree, root: str) -> Tree:

@@ -121,11 +121,9 @@ def is_pure(value: Any) -> bool:
         return issubclass(value, BaseException | np.generic)
     name = getattr(value, "__name__", "")
     # With torch 2.6, importing tensordict wraps these methods of every tensor. They do the same for ordinary ones.
-    wrappers = getattr(sys.modules.get("functorch._C"), "dim", None)
-    if name in ("split", "expand", "index") and getattr(value, "__func__", False) is getattr(
-        wrappers, name, None
-    ):
-        return True
+    if name in ("split", "expand", "index") and hasattr(value, "__func__"):
+        wrappers = getattr(sys.modules.get("functorch._C"), "dim", None)
+        return value.__func__ is getattr(wrappers, name, None)
     return getattr(torch._C._VariableFunctions, name, None) is value
 
 

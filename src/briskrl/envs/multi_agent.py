@@ -118,9 +118,8 @@ class Adapter(gym.Env[Any, Any]):
 
     def find_state_space(self) -> spaces.Space[Any] | None:
         """That of `env.state()`, or None if there is no such thing. It needs a reset first."""
-        if not callable(
-            getattr(self.env.unwrapped, "state", len)
-        ):  # Many keep their own data under that name.
+        # Many keep their own data under that name.
+        if not callable(getattr(self.env.unwrapped, "state", len)):
             return None
         try:
             state = self.env.state()
@@ -271,10 +270,8 @@ class Adapter(gym.Env[Any, Any]):
             return
         if not isinstance(info, Mapping):
             raise self._fault(f"the info {info!r}, which is not a dict,", name)
-        for (
-            key,
-            value,
-        ) in info.items():  # The agent comes second, so that `info_keys` chooses among the first.
+        # The agent comes second, so that `info_keys` chooses among the first.
+        for key, value in info.items():
             self._info.setdefault(key, {})[str(i)] = value
         self._note_mask(name, info)
 

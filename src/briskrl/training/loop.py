@@ -59,9 +59,8 @@ class Run:
     def __init__(self, algo: str | type, env: Any, *, network: Network | None = None, **options: Any) -> None:
         collecting = {name: options.pop(name) for name in COLLECTOR_OPTIONS if name in options}
         settings_class = algos.settings_class(algo)
-        init = (
-            options.pop("init") if isinstance(options.get("init"), Init) else None
-        )  # A resume has its name.
+        # A resume has only the name of its `init`.
+        init = options.pop("init") if isinstance(options.get("init"), Init) else None
         chosen = presets.for_env(algo, env, fine_tuning=init is not None) | options
         settings = settings_class.of(**chosen)
         if can_copy(env) or "num_envs" in options:

@@ -89,9 +89,8 @@ class Init:
         """What goes over the presets in the settings `new`, apart from the caller's `keywords`."""
         ours, cls = _builtin_values(new), cast(Any, type(new))
         values = {name: self.old[name] for name in _INHERITED if name in self.old}
-        if isinstance(
-            new, SoftSettings | TD3Settings | OfflineSettings | PQNSettings
-        ):  # They have no memory.
+        # These have no memory.
+        if isinstance(new, SoftSettings | TD3Settings | OfflineSettings | PQNSettings):
             values.pop("recurrent", None)
         values["critic_keys"] = tuple(
             x for x in self.actor.trunk.ignored if x in getattr(obs_space, "spaces", ())
@@ -107,9 +106,8 @@ class Init:
         # REDQ and DDPG are defined by their numbers of critics.
         if "critics" in self.old and type(self.algo.settings).critics == getattr(cls, "critics", None):
             values["critics"] = self.old["critics"]
-        if (
-            "warmup_steps" in ours
-        ):  # The buffer starts empty, and on a few episodes a critic forgets the rest.
+        # The buffer starts empty, and on a few episodes a critic forgets the rest.
+        if "warmup_steps" in ours:
             values["warmup_steps"] = max(ours["warmup_steps"], min(5000, new.steps // 10))
         if isinstance(new, DQNSettings | PQNSettings):
             values["epsilon_start"] = new.epsilon_end
