@@ -3,7 +3,7 @@
 import math
 
 from benchmarks import timing
-from benchmarks.figures import Standing, quartiles
+from benchmarks.figures import Standing, quartiles, standings
 
 
 def number(x):
@@ -91,6 +91,26 @@ def grid(table, results):
     unit = table.unit if any(row.contenders for row in table.rows) else ""
     footnotes = [f"({n}) {plain(reason.rstrip('.'))}." for reason, n in notes.items()]
     return "\n\n".join([timing.table([unit, *header], body), *footnotes])
+
+
+def brief(table, results):
+    """Our first column beside the first limit and the fastest peer. A table that has no peers is shown whole."""
+    raced = standings(table, results)
+    if not any(standing.best_peer for _, standing in raced):
+        return grid(table, results) if results else "Not measured yet."
+    lines = {}
+    for row, standing in raced:
+        if ours := standing.ours:
+            line = {f"briskrl, {table.unit}": number(standing.figure(ours))}
+            if bound := standing.bound:
+                line[f"Share of {bound.name}"] = share(standing.ratio(ours, bound))
+            if peer := standing.best_peer:
+                line["Fastest peer"] = peer.name
+                line["Speed against it"] = times(standing.ratio(ours, peer))
+            lines[row.name + " (quick run)" * results[row.name]["quick"]] = line
+    header = list({column: None for line in sorted(lines.values(), key=len, reverse=True) for column in line})
+    body = [[label, *(line.get(column, "") for column in header)] for label, line in lines.items()]
+    return timing.table(["", *header], body)
 
 
 def plain(text):

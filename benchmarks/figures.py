@@ -82,7 +82,11 @@ def losses(table, results):
                     for (rows, peers), reason in table.reasons.items()
                     if fnmatchcase(row.name, rows) and fnmatchcase(peer.name, peers)
                 )
-                tie = "A tie: the quartiles lie on both sides of 1." if ratio.high >= 1 else None
+                tie = (
+                    "A tie: the difference is within the noise, since the quartiles lie on both sides of 1."
+                    if ratio.high >= 1
+                    else None
+                )
                 yield Loss(table.name, row.name, peer.name, ratio, next(reasons, tie))
 
 

@@ -9,9 +9,7 @@ It fails if a row that it ran misses its target.
 
 import argparse
 import json
-import math
 import runpy
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -22,7 +20,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
-from timing import machine, table
+from learning_page import median, write_page
+from timing import machine
 
 import briskrl
 from briskrl.training.loop import Run
@@ -279,10 +278,6 @@ def keep(row, runs):
     return meets(row, runs)
 
 
-def median(runs, key):
-    return statistics.median(run[key] for run in runs)
-
-
 def meets(row, runs):
     baseline = (
         json.loads(row.beats.file.read_text())["runs"] if row.beats and row.beats.file.exists() else None
@@ -296,103 +291,12 @@ def meets(row, runs):
     return row.target is None or median(runs, "score") >= row.target
 
 
-def number(value):
-    return f"{value:,.0f}" if abs(value) >= 20 else f"{value:.2f}"
-
-
-def table_line(row, runs):
-    start = [*row.labels, f"{row.steps:,}", "" if row.target is None else number(row.target)]
-    if not runs:
-        return [*start, "not run", "", "", ""]
-    score = number(median(runs, "score")) + ("" if meets(row, runs) else " (missed)")
-    seeds = " / ".join(number(run["score"]) for run in runs)
-    if row.most_lost is not None:
-        seeds += f" (lost {' / '.join(format(run['lost'], '.3f') for run in runs)})"
-    device = "" if runs[0]["device"] == "cpu" else f" on {runs[0]['device']}"
-    return [
-        *start,
-        f"**{score}**",
-        seeds,
-        f"{median(runs, 'wall_s'):,.0f}{device}",
-        "" if device else f"{median(runs, 'cpu_s'):,.0f}",
-    ]
-
-
-def fine_tuning_line(row, runs):
-    scores = (" / ".join(number(run[key]) for run in runs) for key in ("first", "lowest"))
-    return [*row.labels, *scores, " / ".join(f"{run['change']:.1%}" for run in runs)]
-
-
-def draw(curves, path):
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
-    columns = 5
-    lines = math.ceil(len(curves) / columns)
-    figure = Figure(figsize=(2.7 * columns, 2.1 * lines), layout="constrained")
-    for position, (row, runs) in enumerate(curves, 1):
-        axes = figure.add_subplot(lines, columns, position)
-        for run in runs:
-            axes.plot(*zip(*run["curve"], strict=True), linewidth=1.2, label=f"seed {run['seed']}")
-        if row.target is not None:
-            axes.axhline(row.target, color="grey", linestyle="--", linewidth=1, label="target")
-        axes.set_title("\n".join(row.labels), fontsize=9)
-        axes.set_xlim(left=0)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.tick_params(labelsize=8)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend(fontsize=8, frameon=False)
-    figure.supxlabel("environment steps", fontsize=10)
-    figure.supylabel("mean return or success rate of the last 100 training episodes", fontsize=10)
-    figure.savefig(path, dpi=80)
-
-
 def report():
     kept = [(row, json.loads(row.file.read_text()) if row.file.exists() else {}) for row in ROWS]
     results = [(row, result.get("runs", [])) for row, result in kept]
+    missed = [row for row, runs in results if runs and not meets(row, runs)]
     machines = dict.fromkeys(result["machine"] for _, result in kept if result)
-    header = ["Environment", "Algorithm", "Steps", "Target", "Median", "Seeds 0 / 1 / 2", "Wall s", "CPU s"]
-    draw([(row, runs) for row, runs in results if runs and runs[0]["curve"]], ROOT / "docs/learning.png")
-    tuned = [fine_tuning_line(row, runs) for row, runs in results if runs and "first" in runs[0]]
-    page = f"""# Learning results
-
-A score is the mean return of the final policy, acting deterministically, over 100 fresh episodes. The median of
-the seeds must reach the target. Settings are the presets, apart from those in the script's `ROWS`. `Cue` shows a
-bit at step 0 and pays 1 for naming it at step 10, so its score is the share of right answers.
-The offline rows count updates as steps. Their data is 100 random episodes and 100 of the controller in
-`examples/offline.py`, and they must also beat behaviour cloning.
-
-The rows of `Bits`, `parking` and `MountainCarContinuous-v0` show [the remedies for rare rewards](goals.md), each beside
-a plain row that has the same settings without it. For the first two, the score is the success rate. `Bits` has 12 steps
-to flip 12 bits into a goal. `parking` is highway-env's `parking-v0`, with its observations computed without pandas,
-which gives the same numbers in a quarter of the time. The demonstrations are 20 episodes of pushing the way that the
-car rolls. The reward of `parking` is a distance, so SAC learns it in part without hindsight too.
-
-{table(header, [table_line(row, runs) for row, runs in results])}
-
-Times are the median of one seed's training. Other work shared the cores, so CPU time is the better guide.
-Measured on {"; and on ".join(machines)}.
-
-The rows with "from" start from another agent, through [`init`](finetuning.md). They are also evaluated on 20 episodes
-every 250 steps until step 8,000, and then every 1,000. For every seed, the actor's weights must change, SAC from SAC
-must never score more than 50 below where it began, and PPO must stay above 400.
-
-{table(["Environment", "Algorithm", "At the start", "Lowest", "Change of the actor's first layer"], tuned)}
-
-With [several agents](agents.md), a score is the mean return of an agent. Random actions score about -26 in
-`simple_spread_v4` and -43 in `simple_speaker_listener_v4`. The score of self-play is the share of 1,000 games that it
-won against random moves, in both seats, and its curve is that of 50. Tic-tac-toe may lose at most 3% of them.
-
-![Learning curves](learning.png)
-
-The curves are of the training episodes, in which the policy explores and which lag it by up to 100 episodes, so
-they can end below the score.
-
-`python benchmarks/learning.py` runs every row but Pong and writes this page. Words choose rows, as in
-`python benchmarks/learning.py Pong short --workers 15`, whose result here came from `briskrl train` with that
-row's settings.
-"""
-    (ROOT / "docs/learning.md").write_text(page)
+    write_page(results, missed, machines, ROOT / "docs")
 
 
 def main():

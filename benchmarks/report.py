@@ -11,6 +11,22 @@ from benchmarks.runner import ROOT
 
 RESULTS = "benchmarks/results"
 UNEXPLAINED = "**UNEXPLAINED**"
+PAGES = "README.md", "docs/performance.md"
+FAMILIAR = "Stable-Baselines3"
+INTRODUCTION = """# All benchmark results
+
+`python -m benchmarks` writes this file from the JSON files beside it, which hold every sample. Each table also has a
+plot here, and `results.csv` has all the tables. [Performance](../../docs/performance.md) has the main results and
+the method. [recorded.md](recorded.md) has the figures of some slow tables that have no JSON file.
+
+- Compare figures within a row, never between rows, because the machine's speed drifts.
+- A figure is a median. `2.10x (1.95-2.30)` and `85% (82-88)` are the median and the quartiles of the ratio of briskrl's
+  speed, in the first column, to another speed. A ratio above 1 means that briskrl is faster.
+- A peer's cell gives its fastest configuration, and how many times as fast briskrl is. The CSV file has the other
+  configurations.
+- A further column of briskrl's gives, in brackets, its share of the limit or its ratio to the fastest peer.
+- The limit is the speed of the same environments in bare loops, with one process for each core.
+- Each heading gives the table's name, which `make bench ONLY=NAME` takes."""
 
 
 def load(table, root=ROOT):
@@ -38,13 +54,15 @@ def write(suites, root=ROOT):
     write_csv(measured, root / RESULTS / "results.csv")
     for table, results in measured:
         plots.table(table, results, root / RESULTS / f"{table.name}.png")
-    manual = {"setting": setting(measured), "peer-wins": peer_wins(lost)}
-    for suite, tables in suites.items():
-        manual[suite] = "\n\n".join(filter(None, (section(table, load(table, root)) for table in tables)))
-    fill(root / "docs" / "performance.md", manual)
-    if top := headlines(measured):
+    (root / RESULTS / "README.md").write_text(full_tables(suites, root), encoding="utf-8")
+    top = headlines(measured)
+    parts = {"setting": setting(measured), "peer-wins": peer_wins(lost), "headlines": headline_table(top)}
+    parts |= {f"suite {name}": sections(tables, root) for name, tables in suites.items()}
+    parts |= {f"table {table.name}": display.brief(table, results) for table, results in measured}
+    for page in PAGES:
+        fill(root / page, parts)
+    if top:
         plots.headlines(top, root / "docs" / "speed.png")
-        fill(root / "README.md", {"headlines": headline_table(top)})
     for loss in lost:
         if not loss.reason:
             ratio = display.times(loss.ratio)
@@ -54,18 +72,24 @@ def write(suites, root=ROOT):
 
 
 def fill(page, parts):
-    """Puts each part between `<!-- bench:NAME -->` and the next `<!-- /bench -->`."""
+    """Puts a part between each `<!-- bench:NAME -->` of the page and the next `<!-- /bench -->`."""
+
+    def filled(place):
+        return f"<!-- bench:{place[1]} -->\n\n{parts[place[1]]}\n\n<!-- /bench -->"
+
     text = page.read_text(encoding="utf-8")
-    for name, part in parts.items():
-        place = re.search(rf"<!-- bench:{name} -->(.*?)<!-- /bench -->", text, re.DOTALL)
-        if place:
-            text = f"{text[: place.start(1)]}\n\n{part}\n\n{text[place.end(1) :]}"
-        else:
-            print(
-                f"{page} has no place for {name!r}: add <!-- bench:{name} --><!-- /bench -->.",
-                file=sys.stderr,
-            )
+    text = re.sub(r"<!-- bench:(.*?) -->.*?<!-- /bench -->", filled, text, flags=re.DOTALL)
     page.write_text(text, encoding="utf-8")
+
+
+def full_tables(suites, root=ROOT):
+    measured = [(table, load(table, root)) for tables in suites.values() for table in tables]
+    chapters = [f"## Suite `{name}`\n\n{sections(tables, root)}" for name, tables in suites.items()]
+    return "\n\n".join([INTRODUCTION, setting(measured), *chapters]) + "\n"
+
+
+def sections(tables, root):
+    return "\n\n".join(filter(None, (section(table, load(table, root)) for table in tables)))
 
 
 def section(table, results):
@@ -100,7 +124,7 @@ def peer_wins(lost):
     for loss in lost:
         ratio = display.times(loss.ratio)
         cells[loss.reason or UNEXPLAINED].append([f"`{loss.table}`", loss.row, loss.peer, ratio])
-    header = ["Table", "Row", "Peer", "briskrl against it"]
+    header = ["Table", "Row", "Peer", "briskrl's speed against it"]
     groups = [f"{reason}\n\n{timing.table(header, rows)}" for reason, rows in cells.items()]
     return "\n\n".join(groups) or "No peer wins a cell."
 
@@ -117,18 +141,24 @@ def headlines(measured):
 
 
 def headline_table(top):
-    """Our speed as a multiple of each peer's, with the cells that we lose in bold."""
+    """Our speed as a multiple of the fastest peer's and of a familiar one's, with the cells that we lose in bold."""
 
-    def text(ratio):
+    def against(standing, peers):
+        ratio = min((standing.ratio(standing.ours, peer).median for peer in peers), default=None)
+        if ratio is None:
+            return ""
         return display.multiple(ratio) if ratio >= 1 else f"**{display.multiple(ratio)} (slower)**"
 
-    ratios = {
-        label: {peer.name: standing.ratio(standing.ours, peer).median for peer in standing.ran("peer")}
+    rows = [
+        [
+            label,
+            standing.best_peer.name,
+            against(standing, [standing.best_peer]),
+            against(standing, [peer for peer in standing.ran("peer") if peer.name.startswith(FAMILIAR)]),
+        ]
         for label, standing in top
-    }
-    peers = figures.commonest(ratios.values())
-    rows = [[label, *(text(row[p]) if p in row else "" for p in peers)] for label, row in ratios.items()]
-    return timing.table(["Times as fast as", *peers], rows)
+    ]
+    return timing.table(["Workload", "Fastest peer", "Speed against it", f"Against {FAMILIAR}"], rows)
 
 
 def write_csv(measured, path):

@@ -123,7 +123,9 @@ def test_the_report_merges_runs_and_lists_every_cell_that_a_peer_wins(tmp_path, 
     (tmp_path / "docs").mkdir()
     manual, readme = tmp_path / "docs/performance.md", tmp_path / "README.md"
     manual.write_text(
-        "".join(f"own {x}\n<!-- bench:{x} -->old<!-- /bench -->\n" for x in ("setting", "s", "peer-wins"))
+        "".join(
+            f"own {x}\n<!-- bench:{x} -->old<!-- /bench -->\n" for x in ("setting", "suite s", "peer-wins")
+        )
     )
     readme.write_text("<!-- bench:headlines --><!-- /bench -->")
     rows = [Row("won", headline="Winning"), Row("known 1"), Row("unknown"), Row("tied"), Row("free")]
@@ -147,21 +149,35 @@ def test_the_report_merges_runs_and_lists_every_cell_that_a_peer_wins(tmp_path, 
     ]
     assert capsys.readouterr().err == "UNEXPLAINED: P wins in t, unknown: we are 0.750x.\n"
     assert "old" not in text and r"About \1." in text and "2 cores of X, with numpy 2.0." in text
-    assert "| Winning | 3.0x |" in readme.read_text()
+    assert "| Winning | P | 3.0x |" in readme.read_text()
+    assert "| unknown | 6.00 | 8.00 |" in (tmp_path / report.RESULTS / "README.md").read_text(
+        encoding="utf-8"
+    )
     assert {path.name for path in tmp_path.rglob("*.png")} == {"speed.png", "t.png"}
     with (tmp_path / report.RESULTS / "results.csv").open(encoding="utf-8") as file:
         lines = [
             [line[key] for key in ("row", "column", "q1", "median", "q3")] for line in csv.DictReader(file)
         ]
     assert lines[-2:] == [["tied", "P", "5.5", "7", "7"], ["free", "MB", "1.5", "2", "2.5"]]
-    report.fill(manual, {"setting": report.setting([(table, report.load(table, tmp_path))])})
+    report.write({"s": [table]}, tmp_path)
     assert manual.read_text(encoding="utf-8") == text
 
 
 def test_the_headlines_mark_the_cells_that_we_lose():
-    cells = [cell("we", "ours", [6]), cell("A", "peer", [2]), cell("B", "peer", [12])]
+    cells = [cell("we", "ours", [6]), cell("Stable-Baselines3", "peer", [2]), cell("B", "peer", [12])]
     table = report.headline_table([("row", figures.Standing(cells, "steps/s"))])
-    assert table.splitlines()[-1] == "| row | 3.0x | **0.50x (slower)** |"
+    assert table.splitlines()[-1] == "| row | B | **0.50x (slower)** | 3.0x |"
+
+
+def test_a_brief_table_keeps_the_limit_and_the_fastest_peer():
+    cells = (
+        cell("we", "ours", [6]),
+        cell("limit", "bound", [8]),
+        cell("A", "peer", [2]),
+        cell("B", "peer", [12]),
+    )
+    text = display.brief(Table("t", "T", "", [Row("row")]), {"row": result(*cells)})
+    assert text.splitlines()[-1] == "| row | 6.00 | 75% (75-75) | B | 0.500x |"
 
 
 @pytest.mark.parametrize(("extra_s", "gain", "steps"), [(2, 2, 4100), (2, 1, "never"), (-1, 2, 100)])
@@ -238,11 +254,12 @@ def test_a_peer_that_is_missing_crashes_or_hangs_costs_its_own_cell(tmp_path, mo
     ]
 
 
-def test_every_suite_has_its_place_in_the_manual_and_names_are_distinct():
+def test_the_manual_asks_for_tables_that_exist_and_names_are_distinct():
     every, manual = tables.every_suite(), (ROOT / "docs/performance.md").read_text(encoding="utf-8")
-    assert {*every, "setting", "peer-wins"} == set(re.findall(r"<!-- bench:(\S+) -->", manual))
     names = [table.name for members in every.values() for table in members]
     assert len(set(names)) == len(names)
+    assert set(re.findall(r"<!-- bench:table (\S+) -->", manual)) <= set(names)
+    assert set(re.findall(r"<!-- bench:suite (\S+) -->", manual)) <= set(every)
     for table in (table for members in every.values() for table in members):
         assert len({row.name for row in table.rows}) == len(table.rows), table.name
         assert all(len({one.key for one in row.contenders}) == len(row.contenders) for row in table.rows)

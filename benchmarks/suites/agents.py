@@ -49,8 +49,8 @@ TABLES = [
     Table(
         "agents-collecting",
         "Collecting from PettingZoo",
-        "Eight copies, with a plain function as the policy. The limit steps the PettingZoo environments themselves, "
-        "and writes each agent's observation once. A step of Connect Four is one move.",
+        """Each row has eight copies of the environment, with a plain function as the policy. The limit steps the
+PettingZoo environments directly, and writes each agent's observation once. A step of Connect Four is one move.""",
         [
             collecting("`simple_spread_v4`, parallel", SPREAD),
             collecting("Connect Four, turn-based", CONNECT_FOUR),
@@ -61,9 +61,9 @@ TABLES = [
     Table(
         "agents-training",
         "MAPPO",
-        "PPO's preset on `simple_spread_v4`: 8 x 128 steps of three agents that share a policy, 6 epochs of 12 "
-        "minibatches, and 128x128 networks whose critic also sees `state()`. The simulator's own time is that of the "
-        "limit with a call of `state()` at each step.",
+        """PPO trains three agents that share a policy, with its preset for `simple_spread_v4`: rollouts of 8
+environments x 128 steps, 6 epochs of 12 minibatches, and 128x128 networks. The critic also sees `state()`. The
+simulator's column is the limit, with a call of `state()` at each step.""",
         [
             Row(
                 "`simple_spread_v4`",

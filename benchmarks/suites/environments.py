@@ -15,8 +15,8 @@ from briskrl.diagnostics.speed import collecting, rollouts, stepping
 SIX = [CARTPOLE, PENDULUM, CHEETAH, HAND, BREAKOUT, PONG]
 HEADLINES = {CARTPOLE: "CartPole", CHEETAH: "HalfCheetah", PONG: "Pong"}
 CPP = (
-    "EnvPool does not run Gymnasium's environment, but its own rewrite in C++ on threads, which is why it can pass "
-    "the limit. Where that rewrite serves, hand it to `Collector`."
+    "EnvPool does not run Gymnasium's environment. It runs its own rewrite in C++ on threads, so it can even pass the "
+    "limit. If EnvPool has your environment, you can pass its vector environment to `Collector`."
 )
 
 
@@ -188,15 +188,15 @@ TABLES = [
     Table(
         "sizes",
         "From 1 to 64 environments",
-        "",
+        "Each row names the environment and the number of copies. Actions are random.",
         [at_size(Case(env, n)) for env in SIX for n in (1, 4, 8, 16, 32, 64)],
         seconds=0.05,
     ),
     Table(
         "layouts",
-        "Layouts and options",
-        "Each column changes one thing. `copy=True` is in a loop that drops each rollout once the next arrives; "
-        "one that keeps more than two pays for a copy of the observations.",
+        "The collector's options",
+        """Each column differs from the default `Collector` in one option. The `copy=True` column drops each rollout
+when the next one arrives. A loop that keeps more than two rollouts also pays for a copy of the observations.""",
         [layouts(Case(env)) for env in (CARTPOLE, CHEETAH, PONG)],
         seconds=0.06,
         repeats=7,
@@ -204,8 +204,8 @@ TABLES = [
     Table(
         "data",
         "Transforms, pixels and text",
-        "Eight environments. The three transforms are Gymnasium's `NormalizeObservation`, `ClipReward` and "
-        "`FrameStackObservation`. The limit runs the wrappers too.",
+        """Each row has eight environments. The three transforms are Gymnasium's `NormalizeObservation`,
+`ClipReward` and `FrameStackObservation`. The limit runs the same wrappers.""",
         [
             with_data("HalfCheetah, three transforms", Case(CHEETAH, wrappers=TRANSFORMS), quick=True),
             with_data("Pong, RAM for pixels", Case(PONG, kwargs={"obs_type": "ram"})),
@@ -226,8 +226,8 @@ TABLES = [
             (
                 "*text in the observation",
                 "Gymnasium",
-            ): "Text cannot lie in shared memory, so it crosses a pipe at "
-            "every step. For a simulator this cheap, that costs what the second core gains.",
+            ): "Text cannot be kept in shared memory, so it is sent through a pipe at every step. "
+            "With a simulator this cheap, that takes as much time as the second core saves.",
         },
     ),
     Table(
@@ -248,7 +248,8 @@ TABLES = [
     Table(
         "foreign",
         "Other libraries' vector environments under `Collector`",
-        "Eight HalfCheetahs.",
+        """`Collector` drives eight HalfCheetahs in another library's vector environment. Bare stepping calls `step`
+on the same object, and stores nothing.""",
         [
             foreign("Gymnasium `AsyncVectorEnv`", partial(gymnasium_envs, "Async"), quick=True),
             foreign("Gymnasium `SyncVectorEnv`", partial(gymnasium_envs, "Sync"), quick=True),
@@ -262,8 +263,9 @@ TABLES = [
     ),
     Table(
         "frameworks",
-        "Our pool inside other libraries",
-        "Eight Pongs through `as_sb3`, `as_tianshou` and `as_torchrl`, driven as in the first table.",
+        "briskrl's vector environment inside other libraries",
+        """Each library steps eight Pongs with random actions, first in its own vector environment and then in
+briskrl's, through `as_sb3`, `as_tianshou` or `as_torchrl`.""",
         [
             in_framework("Stable-Baselines3", lambda envs: briskrl.as_sb3(envs)),
             in_framework("Tianshou", lambda envs: briskrl.as_tianshou(envs)),

@@ -102,10 +102,10 @@ TABLES = [
     Table(
         "hindsight",
         "Sampling with hindsight",
-        """A batch of 256, of which 80% get a new goal, on one thread. The spaces and the reward are those of
-FetchPush: 25 observations, goals of 3 numbers and 4 actions. The plain column samples the same buffer without
-hindsight, and calls `compute_reward` once on as many steps as hindsight does. Stable-Baselines3's `HerReplayBuffer`
-gives tensors.""",
+        """The time to sample a batch of 256 on one thread, with 80% of the transitions given a new goal. The spaces
+and the reward are those of FetchPush: an observation has 25 numbers, a goal 3 and an action 4. The plain column
+samples the same buffer without hindsight, and calls `compute_reward` once on as many steps as hindsight does.
+Stable-Baselines3's `HerReplayBuffer` returns tensors.""",
         [row(10_000, 50), row(100_000, 50), row(1_000_000, 50), row(100_000, 1000), row(100_000, 50, 3)],
         unit="µs",
         seconds=0.02,

@@ -33,9 +33,10 @@ TABLES = [
     Table(
         "own-code",
         "Your own class and encoder",
-        """The workloads of `small-networks`, with an encoder of width 64 before their hidden layers. The first
-column trains an empty subclass of the algorithm, with a module of its own that calls `Linear`, `LayerNorm` and
-`GELU`. The second trains the built-in class, with a `Sequential` of `Linear` and `ReLU`.""",
+        """These are the workloads of `small-networks`, with an encoder of width 64 before the hidden layers. The
+first column trains an empty subclass of the algorithm, and its encoder is a custom module that calls `Linear`,
+`LayerNorm` and `GELU`. The second column trains the built-in class, and its encoder is a `Sequential` of `Linear`
+and `ReLU`.""",
         [own_code(name) for name in ("P", "D", "S64")],
         seconds=0.15,
         repeats=11,
@@ -65,10 +66,10 @@ steps. Soft Q-learning is the algorithm in `examples/new_algorithm.py`, on CartP
     Table(
         "compiling",
         "What compiling costs",
-        """A run that stops just after its first updates, timed from launching Python until the process ends.
-Launches with the default and with `jit=False` take turns, three of each. The compiled step is not kept on disk, so
-every launch compiles it. The last column is the length of run at which the two take the same time, computed from
-the extra seconds and the two speeds in steady state.""",
+        """Each run stops just after its first gradient steps, and is timed from launching Python until the process
+ends. Launches with the default and with `jit=False` take turns, three of each. Compiled code is not kept on disk,
+so every launch compiles again. The last column is the length of a run at which compiling has paid for itself. It is
+computed from the extra seconds and the two speeds in steady state.""",
         [
             Row(TITLES[name], measure=partial(compiling.cost, name), quick=False)
             for name in ("P", "D", "S64", "S")

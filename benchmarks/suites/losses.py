@@ -52,10 +52,10 @@ TABLES = [
     Table(
         "losses-forward",
         "Losses: forward",
-        """The functions of `briskrl.losses` against TorchRL's loss modules, around the same plain 64x64
-networks, on a batch of 256 with 17 observations and 6 actions, on one thread. The networks' time is included.
-Both sides must first give the same losses, to within the noise that they draw. Tianshou computes its losses
-inside its updates, so it appears only in the training tables.""",
+        """The functions of `briskrl.losses` are timed against TorchRL's loss modules, on one thread. Both use the
+same plain 64x64 networks, whose time is included. A batch has 256 transitions, with 17 numbers in an observation
+and 6 in an action. Before the timing, both must give the same losses, up to the noise that they draw. Tianshou
+computes its losses inside its updates, so it appears only in the training tables.""",
         rows(backward=False),
         unit="µs",
         seconds=0.02,
@@ -63,7 +63,7 @@ inside its updates, so it appears only in the training tables.""",
     Table(
         "losses-backward",
         "Losses: forward and backward",
-        "The same, with the gradient of each algorithm's summed losses.",
+        """The same work as in `losses-forward`, followed by the backward pass of the sum of the algorithm's losses.""",
         rows(backward=True),
         unit="µs",
         seconds=0.02,

@@ -69,21 +69,23 @@ PAIRS = [(storage, sampler) for storage in ROWS for sampler in SAMPLERS]
 timed = partial(Table, unit="µs", seconds=0.015)
 
 MAKES_LINKS = (
-    "The peer copies each column to the next rows. briskrl first checks the rollout, and links each step to the one "
-    "before it in its stream, which lets it store each observation once. Most of that is a fixed cost of the call."
+    "The peer only copies each field to its next rows. briskrl first checks the rollout. It then links each step to "
+    "the previous step of the same environment, so that it can store each observation once. Most of that time is "
+    "spent once for each call."
 )
 FOLLOWS_LINKS = (
-    "On a small batch the fixed cost of a call decides. The peer is compiled and indexes five columns, where briskrl "
-    "also finds each successor and gives discounts, weights and ids."
+    "With a small batch, most of the time is the fixed cost of a call. The peer is compiled and indexes five arrays. "
+    "briskrl also looks up each next observation, and returns discounts, weights and ids."
 )
 
 TABLES = [
     timed(
         "replay-sample",
         "Replay: sampling",
-        """A batch of 256 from a million transitions of 17 observations and 6 actions, or from 100,000 in a
-list, on one thread. Prioritized rows include setting the batch's priorities. TorchRL gives tensors, and the
-other peers arrays. The last two rows are the call of an off-policy loop: 64 of 10,000 transitions.""",
+        """The time to sample a batch of 256 on one thread. The buffer holds a million transitions, or 100,000 with
+list storage. An observation has 17 numbers, and an action 6. The prioritized rows include setting the batch's
+priorities. TorchRL returns tensors, and the other peers return arrays. The last two rows sample 64 of 10,000
+transitions, as a small off-policy run does.""",
         [
             *(
                 row(label(*pair), sampling, *pair, "Prioritized replay" * (pair == ("array", "prioritized")))
@@ -99,7 +101,8 @@ other peers arrays. The last two rows are the call of an off-policy loop: 64 of 
     timed(
         "replay-add",
         "Replay: adding",
-        "One step of 32 environments, or in the last two rows of one, into a buffer of 25,600.",
+        """The time to add one step of 32 environments to a buffer of 25,600 transitions. The last two rows add one
+step of a single environment.""",
         [
             *(row(label(*pair), adding, *pair) for pair in PAIRS),
             *(
@@ -112,8 +115,8 @@ other peers arrays. The last two rows are the call of an off-policy loop: 64 of 
     timed(
         "replay-iterate",
         "Replay: iterating",
-        """One shuffled pass over 25,600 transitions, by the batch of 256. A pass is the same whatever the
-sampler.""",
+        """The time for each batch of 256, in one shuffled pass over 25,600 transitions. A pass does the same work
+with every sampler.""",
         [row(storage, iterating, storage, "uniform") for storage in ROWS],
         repeats=9,
         reasons={
@@ -123,7 +126,8 @@ sampler.""",
     Table(
         "replay-growth",
         "Replay: cost as the buffer grows",
-        "A bare `take` of the same data shows what cache misses alone explain.",
+        """The same call is timed on a small buffer and on a large one. The first row is NumPy's `take` on the same
+data, which shows how much of the growth is due to cache misses alone.""",
         [
             Row(name, measure=partial(growth.growth, make))
             for name, make in {

@@ -3,6 +3,18 @@
 from benchmarks.tables import NotRun, Row, Table, ours, peer
 
 ESTIMATORS = "gae", "td0", "td1", "td_lambda", "vtrace", "return_to_go"
+MASKS = (
+    "`td1` and `td_lambda` prepare masks in NumPy before their compiled loop, so that a NaN after the end of an "
+    "episode cannot reach the steps before it. Only Tianshou's compiled loop is timed."
+)
+CHECKS = (
+    "With a single environment, briskrl spends most of its time checking and aligning the arguments. Only Tianshou's "
+    "private compiled loop is timed, which checks nothing."
+)
+SELECTS = (
+    "At a terminal step, briskrl replaces `next_value` with 0 instead of multiplying it by 0. That is slower, but a "
+    "NaN there cannot reach the target."
+)
 
 
 def estimating(library, name, envs, **options):
@@ -45,29 +57,17 @@ TABLES = [
     Table(
         "estimators",
         "Return estimators",
-        """Steps x environments in float32, on one thread. Each peer gets the data already in its own layout,
-and must first give briskrl's values. TorchRL works on tensors. Tianshou works on arrays, and its figure is
-its compiled scan alone, without the look-ups in a buffer that its public function adds.""",
+        """Each row names the estimator and the size of the rollout, as steps x environments. The data is float32,
+and there is one thread. Each peer gets the data in its own layout, and must first give the same values as briskrl.
+TorchRL works on tensors. Tianshou works on arrays, and only its compiled inner loop is timed, without the buffer
+look-ups that its public function adds.""",
         [row(name, envs) for envs in (32, 1) for name in ESTIMATORS],
         unit="µs",
         seconds=0.015,
         reasons={
-            (
-                "`td[1_]*, 512 x 32",
-                "Tianshou",
-            ): "These two prepare masks and factors in NumPy before the scan that "
-            "they share with GAE, so that a NaN behind an episode's end cannot leak. "
-            "Tianshou's figure is its scan alone.",
-            (
-                "* x 1",
-                "Tianshou",
-            ): "On so few numbers, most of the time goes to checking and aligning the arguments. "
-            "The peer's figure is its private scan, which checks nothing.",
-            (
-                "`td0`*",
-                "TorchRL",
-            ): "A terminal step's `next_value` is selected away and not multiplied by 0, so that "
-            "a NaN there cannot reach a target. Selecting is slower.",
+            ("`td[1_]*, 512 x 32", "Tianshou"): MASKS,
+            ("* x 1", "Tianshou"): CHECKS,
+            ("`td0`*", "TorchRL"): SELECTS,
         },
     )
 ]

@@ -49,16 +49,17 @@ def help_time(arguments, quick):
 TABLES = [
     Table(
         "folder",
-        "A run's folder",
-        "Three runs of workload P with one seed take 200 rounds in turn. One writes CSV, TensorBoard events, "
-        "recorded actions and the default checkpoints.",
+        "The cost of a run's folder",
+        """Three runs of workload P with the same seed take turns for 200 rollouts. One of them has a `run_dir`, and
+writes CSV, TensorBoard events, recorded actions and the default checkpoints. The other two write nothing, so the
+difference between them shows the noise.""",
         [Row("Workload P", measure=folder_cost, quick=False)],
         patience_s=240,
     ),
     Table(
         "help",
-        "The command",
-        "",
+        "The command's help",
+        "The time from launching the command until it has printed its help.",
         [
             Row(f"`briskrl {words}`", measure=partial(help_time, words))
             for words in ("--help", "train ppo --help")

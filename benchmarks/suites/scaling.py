@@ -153,16 +153,18 @@ def model(env, learning, settings, quick):
 TABLES = [
     Table(
         "actors",
-        "2, 4 and 8 actors",
-        "`ParallelCollector` with random actions. More actors than cores only share them. A turn of `sync=False` "
-        "includes the wait for its last rollouts. TorchRL's actors hold Gymnasium's `SyncVectorEnv`.",
+        "2, 4 and 8 actor processes",
+        """`ParallelCollector` collects with random actions. When there are more actor processes than cores, they
+share the cores. The time of `sync=False` includes the wait for its last rollouts. Each of TorchRL's processes runs
+Gymnasium's `SyncVectorEnv`.""",
         [*(with_actors(Case(CHEETAH), count) for count in (2, 4, 8)), with_actors(Case(PONG), 2)],
         repeats=5,
     ),
     Table(
         "cnn",
-        "Actors with a CNN",
-        "An actor for each core, with 8 environments each. TorchRL gets the same network and wrappers.",
+        "Actor processes with a CNN",
+        """There is one actor process for each core, with 8 environments each. TorchRL gets the same network and
+wrappers. The baseline is the speed of one such process, multiplied by the number of cores.""",
         [with_cnn()],
         seconds=0.2,
         repeats=5,
@@ -170,7 +172,7 @@ TABLES = [
     Table(
         "ray",
         "Ray on one machine",
-        "An actor for each core, with 4 environments each and random actions.",
+        "There is one actor process for each core, with 4 environments each and random actions.",
         [on_ray(CHEETAH, True), on_ray(CHEETAH, False)],
         seconds=0.3,
         repeats=11,
@@ -179,8 +181,8 @@ TABLES = [
     ),
     Table(
         "caller",
-        "The caller's share",
-        "",
+        "The cost of receiving a rollout",
+        "The CPU time that the training process spends on receiving one rollout from an actor process.",
         [Row("CPU time for each rollout, ms", measure=callers_time)],
         default=False,
         loopback=True,
@@ -188,7 +190,7 @@ TABLES = [
     Table(
         "cluster",
         "Two Ray nodes",
-        "The return of PPO on CartPole after 100,000 steps, with an actor on each of two local nodes.",
+        """The return of PPO on CartPole after 100,000 steps, with an actor process on each of two local nodes.""",
         [
             Row("Both stay", measure=partial(cluster, False)),
             Row("One is killed midway", measure=partial(cluster, True)),
@@ -200,9 +202,9 @@ TABLES = [
     Table(
         "model",
         "The cost model",
-        "The costs in the [cost model](scaling.md#the-cost-model), from PPO with 8 environments in one process. "
-        "Then the steps a second measured with 8 for each core, and their share of its prediction. With "
-        "`sync=False`, one core is the learner's.",
+        """The first columns are the costs in the cost model of `docs/scaling.md`, measured on PPO with 8
+environments in one process. The other columns are the steps a second measured with 8 environments for each core,
+and in brackets their share of the model's prediction. With `sync=False`, one core is left for learning.""",
         [
             Row("HalfCheetah", measure=partial(model, CHEETAH, True, {})),
             Row("Preprocessed Pong, collecting", measure=partial(model, PONG, False, {"rollout_steps": 16})),

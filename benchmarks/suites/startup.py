@@ -53,10 +53,10 @@ def row(case, figure):
 TABLES = [
     Table(
         "start",
-        "From a new interpreter",
-        "The time from launching Python to having 16 steps of every environment, imports included. Then the memory "
-        "of all processes, with each shared page counted once (PSS). Each peer is in the form that uses every "
-        "core, and starts its processes by fork. These are single launches, and have no spread.",
+        "Start-up time and memory",
+        """Start-up is the time from launching Python to having 16 steps of every environment, imports included.
+Memory is that of all processes at that moment, with each shared page counted once (PSS). Each peer uses every core,
+and starts its processes by fork. Each figure is from a single launch, so it has no spread.""",
         [row(Case(PONG), figure) for figure in (SECONDS, MEMORY)],
         unit="less is better",
         repeats=1,
@@ -64,8 +64,8 @@ TABLES = [
             (
                 f"*{SECONDS}",
                 "Gymnasium",
-            ): "It forks. Our workers are new interpreters, which is safe after threads "
-            "and CUDA have started and is the same on every system, but each imports its packages again.",
+            ): "Gymnasium starts its workers by fork. briskrl starts new interpreters, which is safe "
+            "after threads and CUDA have started, and works on every system. But each imports its packages again.",
             (f"*{SECONDS}", "EnvPool"): "It starts no process, and loads its games on threads, in C++.",
         },
     ),

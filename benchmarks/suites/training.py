@@ -24,7 +24,7 @@ WHOLE_PROGRAM = (
     "needs an environment written in JAX. briskrl calls the environment from Python at every step."
 )
 WHOLE_LOOP = (
-    "RLtools runs its whole loop as C++ that is compiled for the workload's sizes, and enters Python only to step "
+    "RLtools compiles its whole training loop as C++ for the workload's network sizes. It enters Python only to step "
     "the environment."
 )
 
@@ -144,39 +144,41 @@ TABLES = [
     Table(
         "small-networks",
         "Training with small networks",
-        """Steady-state speed, with the same networks, batches and updates in every library. Compiling and
-warming up are left out.
+        """Every library has the same networks, batch sizes and number of gradient steps. The time to compile and
+to warm up is left out. The workloads are:
 
-- **P**: 8 environments x 128 steps, 4 epochs, minibatches of 256, and separate 64x64 tanh networks.
-- **T**: P on Pendulum. briskrl steps `TorchPendulum(8)`, rejax its own, and the others Gymnasium's.
-  The recorded figure is without the compiled rollouts of `TorchEnv`, which have not been timed against the peers.
-- **D**: one environment, 64x64, and an update on 64 transitions at every step, with epsilon at 0.05.
-- **S64**: one environment, 64x64, two critics, and an update on 100 transitions at every step.
-- **S**: one environment, 256x256, two critics, and an update on 256 transitions at every step.
+- **P**: PPO with rollouts of 8 environments x 128 steps, 4 epochs, minibatches of 256, and separate 64x64 tanh
+  networks for the actor and the critic.
+- **T**: P on Pendulum. briskrl steps `TorchPendulum(8)`, rejax its own Pendulum, and the others Gymnasium's.
+- **D**: DQN with one environment, a 64x64 network, epsilon at 0.05, and a gradient step on 64 transitions after
+  every step.
+- **S64**: SAC with one environment, 64x64 networks, two critics, and a gradient step on 100 transitions after
+  every step.
+- **S**: S64 with 256x256 networks and batches of 256.
 
-briskrl runs `train_iter`, as it ships and with `compile=True`. On D and S64 it is timed from step 4,200, after which
-it draws 64 batches at a time. Stable-Baselines3 runs `learn`, as it
-ships and *tuned*: with fused Adam, and with the argument checks of `torch.distributions` off.
-TorchRL and Tianshou are tuned likewise, in bare loops around their own collectors, buffers and losses.
-On P and S, TorchRL also runs with its update under `torch.compile`.
+briskrl runs `train_iter`, with its defaults and with `compile=True`. On D and S64 it is timed from step 4,200,
+because from then on it samples 64 batches at a time. Stable-Baselines3 runs `learn`, with its defaults and *tuned*.
+Tuned means with fused Adam, and with the argument checks of `torch.distributions` off. TorchRL and Tianshou are
+tuned in the same way, and run in minimal loops around their own collectors, buffers and losses. On P and S, TorchRL
+is also tried with its update under `torch.compile`.
 
-RLtools, SBX and rejax need an older Gymnasium. Each runs in a process of another Python environment, takes its
-turns with the rest, and is idle between them. Its thread count is set by the cores that it may use. Their work
-differs from the workload in these ways:
+RLtools, SBX and rejax need an older Gymnasium, so each runs in its own process in a second Python environment. The
+process takes turns with the other libraries, and is idle between its turns. Its thread count is set by limiting the
+cores that it may use. The work of these three differs from the workload as follows:
 
 - **RLtools** compiles C++ for each workload, with MKL, and steps Gymnasium's environment. It has no discrete
   actions. Its PPO does not clip gradients, and uses its fast approximation of tanh. Its SAC computes the target
   once for each critic.
 - **SBX** has the loops of Stable-Baselines3 and updates in JAX. Its DQN does not clip gradients.
-- **rejax** does not step Gymnasium: its environments are gymnax's, written in JAX and
-  compiled with the update. T is the row in which briskrl also steps a batch of tensors. rejax clips each element of
-  a gradient and not its norm, and its DQN has a squared loss. Its time to draw a batch grows with the buffer's
-  capacity, so it gets a buffer of 10,000, where the others have 100,000. With theirs it is slower, and with a still
-  smaller one faster.
+- **rejax** does not step Gymnasium. Its environments come from gymnax, are written in JAX, and are compiled together
+  with the update. The comparable row is T, in which briskrl's environment is written in torch. rejax clips each
+  element of a gradient and not its norm, and its DQN has a squared loss. Its time to sample a batch grows with the
+  buffer's capacity, so it gets a buffer of 10,000 where the others have 100,000. A larger buffer makes it slower,
+  and a smaller one faster.
 
-The **floor** is the workload's matrix products alone, forward and backward, as `torch.mm` into outputs that exist.
-*With simulator* adds the bare environment's steps, in the same process. It bounds a library that calls torch for
-each product. Compiled code does not pay for those calls, and can pass it.""",
+The **floor** is the speed of the workload's matrix products alone, forward and backward, as calls of `torch.mm` with
+preallocated outputs. The **floor with simulator** also steps the bare environment, in the same process. No library
+that calls torch for each product can be faster than that. Compiled code avoids those calls, and so it can be.""",
         [
             small("P", "PPO, CartPole"),
             small("T", "PPO, batched Pendulum"),
@@ -196,8 +198,9 @@ each product. Compiled code does not pay for those calls, and can pass it.""",
     Table(
         "busy-cores",
         "With every core busy",
-        """A process that runs a busy loop is pinned to each core, from before the environments are made until the
-last turn. Collecting is `Collector` on 8 CartPoles, with a plain function as the policy.""",
+        """Other programs compete for the machine here: a process that runs a busy loop is pinned to each core, from
+before the environments are made until the last turn. The collecting row runs `Collector` on 8 CartPoles, with a
+plain function as the policy.""",
         [
             on_busy_cores(TITLES["P"], partial(training, "with_briskrl", P)),
             on_busy_cores("Collecting CartPole", collecting),
@@ -221,9 +224,9 @@ environment, a buffer of 10,000, and an update on 32 transitions at every fourth
     Table(
         "many-copies",
         "Training on 128 copies of a custom environment",
-        """PPO with P's networks and epochs on a point that is pushed to a goal, written in NumPy. The time
-includes an evaluation of 10 episodes of 100 steps after every 4,096 steps. Short rollouts show a library's
-fixed cost a round.""",
+        """PPO has the networks and epochs of workload P. The environment is written in NumPy, and its task is to
+push a point to a goal. The time includes an evaluation of 10 episodes of 100 steps after every 4,096 steps. The
+short rollouts show how much time a library spends on each rollout, whatever its length.""",
         [many_copies(1), many_copies(16)],
         repeats=5,
     ),
