@@ -131,9 +131,24 @@ def mlp(device):
     return Greedy(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2)).to(device)
 
 
-def ppo_policy(device):
-    options = {"hidden": (64, 64), "activation": "tanh", "workers": 0, "eval_every_steps": 0}
-    return briskrl.train("ppo", CARTPOLE, steps=1, device=device, progress=False, **options).policy
+def ppo_policy(device, env=CARTPOLE):
+    options = {"hidden": (64, 64), "activation": "tanh", "normalize_obs": True}
+    options |= {"num_envs": 8, "rollout_steps": 32, "workers": 0, "eval_every_steps": 0}
+    return briskrl.train("ppo", env, steps=1, seed=0, device=device, progress=False, **options).policy
+
+
+def acting(case):
+    def driven(make_policy, stack):
+        return rollouts(steppers.open_collector(case.factories(), stack, policy=make_policy()))
+
+    contenders = [
+        ours("PPO's policy", partial(driven, partial(ppo_policy, "cpu", case.env))),
+        limit(case),
+        collector(case, "a random function"),
+        ours("`policy=None`", partial(driven, lambda: None)),
+        peer("EnvPool", partial(steppers.envpool, case)),
+    ]
+    return Row(case.name, contenders)
 
 
 def with_policy(name, make, device=lambda: "cpu"):
@@ -183,6 +198,17 @@ TABLES = [
         "Atari's screens and frame skips set to Gymnasium's.",
         [against_all(Case(env)) for env in SIX],
         seconds=0.06,
+        reasons={("*", "EnvPool"): CPP},
+    ),
+    Table(
+        "acting",
+        "With PPO's policy",
+        "PPO's policy normalises each observation, passes it through two layers of 64 tanh units, draws an action "
+        "and records what the update needs. The random function is the first table's policy. With `policy=None`, "
+        "the actions of a whole rollout are drawn beforehand. The limit and EnvPool only step, and run no policy.",
+        [acting(Case(env)) for env in (CARTPOLE, PENDULUM, CHEETAH)],
+        seconds=0.1,
+        repeats=15,
         reasons={("*", "EnvPool"): CPP},
     ),
     Table(

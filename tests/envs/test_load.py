@@ -14,6 +14,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from toys import Counter
 
 from briskrl import Collector, EnvError, machine, make_vec
+from briskrl.diagnostics.speed import rounds
 from briskrl.envs import moving, worker
 from briskrl.envs.placement import LoadMonitor
 from briskrl.envs.shard import Shard
@@ -254,6 +255,26 @@ def test_only_the_cpu_time_of_other_programs_counts_as_load(monkeypatch, others_
     now, load.rows = 1, 10_000
     load.look()
     assert load.gather == gather
+
+
+def test_the_turn_of_another_contender_in_a_benchmark_is_not_load(monkeypatch):
+    clock = {"now": 0, "others": 0}
+    monkeypatch.setattr(
+        LoadMonitor, "_read", lambda _: (clock["now"], 0, [2 * clock["now"] - clock["others"]])
+    )
+    load = LoadMonitor([os.getpid()])
+
+    def rival():
+        clock.update(now=clock["now"] + 1, others=clock["others"] + 2)
+
+    def pool():
+        clock["now"], load.rows = clock["now"] + 1, 10_000
+        load.look()
+        return load.gather
+
+    assert rounds({"rival": rival, "pool": pool}, 2)["pool"] == [False, False]
+    rival()
+    assert pool()
 
 
 def test_a_cgroup_quota_is_one_more_limit(monkeypatch, tmp_path):

@@ -14,7 +14,7 @@ import gymnasium as gym
 from briskrl import specs
 from briskrl.collect.collector import Collector
 from briskrl.diagnostics.limit import STEPS, Limit, first_allowed, random_actions
-from briskrl.envs import transport
+from briskrl.envs import placement, transport
 from briskrl.envs.block import batch_action_reader
 from briskrl.envs.sources import Factory
 from briskrl.envs.vector import make_vec
@@ -37,6 +37,7 @@ def rounds(contenders: Mapping[str, Callable[[], float]], repeats: int) -> dict[
     figures: dict[str, list[float]] = {name: [] for name in contenders}
     for repeat in range(repeats):
         for name in list(contenders)[:: -1 if repeat % 2 else 1]:
+            placement.forget_load()
             figures[name].append(contenders[name]())
     return figures
 

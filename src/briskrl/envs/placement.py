@@ -6,6 +6,7 @@ import math
 import numbers
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -87,8 +88,12 @@ class LoadMonitor:
     def __init__(self, pids: list[int]) -> None:
         self.pids = pids
         self.spin, self.gather = True, False
-        self.rows = 0  # stepped since the last look
         self.stay_s, self.stay_until, self.advised_at = LOOK_EVERY_S, 0.0, 0.0
+        self.start_over()
+        _MONITORS.add(self)
+
+    def start_over(self) -> None:
+        self.rows = 0  # stepped since the last look
         self.last = self._read()
         self.due = self.last[0] + LOOK_EVERY_S
 
@@ -123,3 +128,12 @@ class LoadMonitor:
                 workers_s += sum(psutil.Process(pid).cpu_times()[:2])
         now, ours_s = time.perf_counter(), time.process_time() + workers_s
         return now, workers_s, [cores * now - used_s + ours_s for cores, used_s in machine.cpu_use()]
+
+
+_MONITORS: weakref.WeakSet[LoadMonitor] = weakref.WeakSet()
+
+
+def forget_load() -> None:
+    """For a benchmark in which pools take turns. Each would take the others' processes for lasting load."""
+    for monitor in list(_MONITORS):
+        monitor.start_over()
