@@ -10,7 +10,11 @@ from typing import Any
 
 
 class EnvError(RuntimeError):
-    """An environment raised, broke its space, hung, or took its worker down. `env_ids` says which."""
+    """Raised when an environment fails: it raises an error, returns data outside its space, hangs, or crashes.
+
+    Attributes:
+        env_ids: The environments that failed.
+    """
 
     def __init__(self, message: str, env_ids: Iterable[int] = ()) -> None:
         super().__init__(message)

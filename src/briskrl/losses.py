@@ -1,6 +1,7 @@
-"""Losses and their targets, as the papers write them.
+"""The losses of the built-in algorithms, and their targets, as the papers write them.
 
-Tensors are [B] unless noted. Each function returns one value per sample, and refuses to broadcast.
+Tensors have the shape `[B]` unless noted, where `B` is the batch size. Each function returns one value for each sample,
+so take the mean yourself. Tensors whose shapes differ raise an error, and are not broadcast.
 """
 
 import torch
@@ -43,7 +44,10 @@ def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float | Tensor
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:
-    """An estimate of KL(old || new), unbiased and never negative, from `log(new / old)` of old's samples."""
+    """An estimate of KL(old || new) that is unbiased and never negative.
+
+    `log_ratio` is `log(new / old)` of the probability of an action that the old policy drew.
+    """
     return log_ratio.expm1() - log_ratio  # (ratio - 1) - log(ratio)
 
 
@@ -54,7 +58,7 @@ def squared_error(value: Tensor, target: Tensor) -> Tensor:
 
 
 def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
-    """`reward + discount * next_value`, for a replay batch's `discount`, which is 0 after termination."""
+    """The TD target `reward + discount * next_value`. A replay batch's `discount` is 0 after termination."""
     _same_shape(reward=reward, discount=discount, next_value=next_value)
     return reward + torch.where(discount != 0, discount * next_value, 0)  # 0 * NaN would be NaN
 
@@ -66,9 +70,10 @@ def huber_error(value: Tensor, target: Tensor) -> Tensor:
 
 
 def categorical_target(reward: Tensor, discount: Tensor, next_probs: Tensor, support: Tensor) -> Tensor:
-    """The distribution of `reward + discount * Z`, projected on `support` (Bellemare et al. 2017, eq. 7).
+    """The target distribution of C51 and Rainbow (Bellemare et al. 2017, eq. 7).
 
-    `next_probs` and the result are [B, atoms]. `support` is [atoms], rising in even steps.
+    It is the distribution of `reward + discount * Z`, projected on `support`, where `Z` has the probabilities
+    `next_probs`. Those and the result are `[B, atoms]`. `support` is `[atoms]`, and rises in even steps.
     """
     _same_shape(reward=reward, discount=discount, next_probs=next_probs[:, 0])
     last = len(support) - 1
@@ -83,16 +88,16 @@ def categorical_target(reward: Tensor, discount: Tensor, next_probs: Tensor, sup
 
 
 def cross_entropy(logits: Tensor, target_probs: Tensor) -> Tensor:
-    """The loss of C51 and Rainbow (Bellemare et al. 2017). Both tensors are [B, atoms]."""
+    """The loss of C51 and Rainbow (Bellemare et al. 2017). Both tensors are `[B, atoms]`."""
     _same_shape(logits=logits, target_probs=target_probs)
     return -(target_probs * logits.log_softmax(1)).sum(1)
 
 
 def quantile_huber_error(quantiles: Tensor, atoms: Tensor) -> Tensor:
-    """The loss of quantile regression (Dabney et al. 2018) and of TQC's critics, averaged over all pairs.
+    """The loss of quantile regression (Dabney et al. 2018) and of TQC's critics.
 
-    `quantiles` is [..., B, M], at the levels `(m + 1/2) / M`. `atoms` is [B, K], equally likely returns. The result is
-    [..., B].
+    `quantiles` is `[..., B, M]`, at the levels `(m + 1/2) / M`. `atoms` is `[B, K]`, and holds equally likely target
+    returns. The loss is averaged over all pairs of a quantile and an atom, so the result is `[..., B]`.
     """
     if atoms.ndim != 2 or quantiles.shape[-2:-1] != atoms.shape[:1]:
         raise ValueError(
@@ -122,24 +127,28 @@ def soft_policy_loss(q: Tensor, log_prob: Tensor, alpha: float | Tensor) -> Tens
 
 
 def discrete_soft_value(q: Tensor, log_probs: Tensor, alpha: float | Tensor) -> Tensor:
-    """`soft_value` as an exact expectation (Christodoulou 2019). Both tensors are [B, actions]."""
+    """`soft_value` as an exact expectation over the actions (Christodoulou 2019). Both tensors are `[B, actions]`."""
     return (log_probs.exp() * soft_value(q, log_probs, alpha)).sum(1)
 
 
 def discrete_soft_policy_loss(q: Tensor, log_probs: Tensor, alpha: float | Tensor) -> Tensor:
-    """The loss of discrete SAC's actor (Christodoulou 2019). Both tensors are [B, actions]."""
+    """The loss of discrete SAC's actor (Christodoulou 2019). Both tensors are `[B, actions]`."""
     return -discrete_soft_value(q, log_probs, alpha)
 
 
 def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float | Tensor) -> Tensor:
-    """Raises the scalar `log_alpha` while the entropy is below its target, and lowers it while above."""
+    """The loss of SAC's temperature.
+
+    Minimising it raises the scalar `log_alpha` while the entropy is below its target, and lowers it otherwise.
+    """
     return log_alpha * (entropy - target_entropy)
 
 
 def conservative_penalty(q: Tensor, sampled_q: Tensor, log_density: Tensor) -> Tensor:
-    """CQL(H)'s penalty (Kumar et al. 2020, eq. 4): a soft maximum of Q, less `q` of the dataset's action.
+    """The penalty of CQL(H) (Kumar et al. 2020, eq. 4).
 
-    `sampled_q` is [samples, B], of actions drawn with `log_density`, which has that shape too.
+    It is a soft maximum of the Q-values, minus the value `q` of the dataset's action. `sampled_q` holds the values of
+    sampled actions, and `log_density` the log-density with which each was drawn. Both are `[samples, B]`.
     """
     _same_shape(sampled_q=sampled_q, log_density=log_density)
     _same_shape(q=q, each_sample=sampled_q[0])

@@ -1,10 +1,14 @@
-"""Return and advantage estimators for time-major NumPy arrays or tensors.
+"""Estimators of returns and advantages, for NumPy arrays or tensors whose first axis is time.
 
-Arrays are `[steps, ...]` and line up on their leading axes, so flags of `[steps, num_envs]` serve values of
-`[steps, num_envs, k]`. `gamma` and `lam` are numbers, or arrays with one for each step. `next_value` is the
-value of each step's true successor. A terminated step never bootstraps, whatever its `next_value` holds; a
-truncated step and the last step always do. If any input is a tensor, the results are tensors on its device.
-They carry no gradient, and have the precision of the values, or float32 if that is more.
+Inputs have the shape `[steps, ...]`, and are aligned on their leading axes. For example, flags of shape `[steps,
+num_envs]` can go with values of shape `[steps, num_envs, k]`. `gamma` and `lam` are numbers, or arrays with one number
+for each step.
+
+`next_value[t]` is the value of `next_obs[t]`. A terminated step never bootstraps, whatever its `next_value` holds. A
+truncated step and the last step always bootstrap.
+
+If any input is a tensor, the results are tensors on its device, without a gradient. They have the precision of the
+values, and at least float32.
 """
 
 import math
@@ -29,10 +33,12 @@ def gae(
     gamma: Array = 0.99,
     lam: Array = 0.95,
 ) -> tuple[Array, Array]:
-    """Generalised advantage estimates (Schulman et al. 2016), and the value targets `value + advantage`.
+    """Returns generalised advantage estimates (Schulman et al. 2016), and the value targets `value + advantage`.
 
-    delta[t] = reward[t] + gamma * next_value[t] - value[t], without `next_value` where the step terminated.
-    advantage[t] = delta[t] + gamma * lam * advantage[t + 1], without the last term where the episode ended.
+        delta[t] = reward[t] + gamma * next_value[t] - value[t]
+        advantage[t] = delta[t] + gamma * lam * advantage[t + 1]
+
+    `next_value[t]` is left out where the step terminated, and `advantage[t + 1]` wherever the episode ended.
     """
     if getattr(value, "is_cuda", False) and _plain(
         gamma, lam, value, reward, next_value, terminated, truncated
@@ -52,7 +58,7 @@ def gae(
 
 
 def td0(reward: Array, next_value: Array, terminated: Array, *, gamma: Array = 0.99) -> Array:
-    """One-step targets."""
+    """Returns the one-step targets `reward + gamma * next_value`, which are just `reward` where the step terminated."""
     like, arrays = _align(next_value=next_value, reward=reward, terminated=terminated, gamma=gamma)
     next_value, reward, terminated, gamma = arrays
     return _to(like, reward + gamma * np.where(terminated, 0, next_value))
@@ -61,7 +67,7 @@ def td0(reward: Array, next_value: Array, terminated: Array, *, gamma: Array = 0
 def td1(
     reward: Array, next_value: Array, terminated: Array, truncated: Array, *, gamma: Array = 0.99
 ) -> Array:
-    """Monte Carlo targets, which bootstrap only at a truncation and at the last step."""
+    """Returns Monte Carlo targets, which bootstrap only at a truncation and at the last step."""
     return td_lambda(reward, next_value, terminated, truncated, gamma=gamma, lam=1.0)
 
 
@@ -74,7 +80,7 @@ def td_lambda(
     gamma: Array = 0.99,
     lam: Array = 0.95,
 ) -> Array:
-    """The targets `G[t] = reward[t] + gamma * ((1 - lam) * next_value[t] + lam * G[t + 1])`."""
+    """Returns the TD(lambda) targets `G[t] = reward[t] + gamma * ((1 - lam) * next_value[t] + lam * G[t + 1])`."""
     like, (next_value, reward, terminated, truncated, gamma, lam) = _align(
         next_value=next_value, reward=reward, terminated=terminated, truncated=truncated, gamma=gamma, lam=lam
     )
@@ -98,15 +104,16 @@ def vtrace(
     max_rho: float = 1.0,
     max_c: float = 1.0,
 ) -> tuple[Array, Array]:
-    """Off-policy advantages and value targets (Espeholt et al. 2018).
+    """Returns V-trace's advantages and value targets, for steps that an older policy took (Espeholt et al. 2018).
 
-    `log_ratio` is each action's log-probability under the learner, less that under the policy that took it. With
-    `rho = min(ratio, max_rho)`, `c = lam * min(ratio, max_c)`, and `delta` and the ends of episodes as in `gae`:
+    `log_ratio` is each action's log-probability under the current policy, minus that under the policy that took it. Let
+    `rho = min(ratio, max_rho)` and `c = lam * min(ratio, max_c)`. `delta` and the ends of episodes are as in `gae`.
+    Then:
 
         target[t] - value[t] = rho[t] * delta[t] + gamma * c[t] * (target[t + 1] - value[t + 1])
         advantage[t] = rho[t] * (delta[t] + gamma * lam * (target[t + 1] - value[t + 1]))
 
-    With `lam=1` that is the paper's advantage. With any `lam`, and ratios of 1, both results are those of `gae`.
+    With `lam=1`, that is the paper's advantage. With ratios of 1, both results equal those of `gae` for any `lam`.
     """
     for name, limit in {"max_rho": max_rho, "max_c": max_c}.items():
         if not np.all(limit >= 0):
@@ -134,7 +141,10 @@ def vtrace(
 
 
 def return_to_go(reward: Array, terminated: Array, truncated: Array, *, gamma: Array = 0.99) -> Array:
-    """The discounted sum of the rewards up to the episode's end or the last step, with no bootstrap."""
+    """Returns the discounted sum of rewards from each step to the end of its episode, without bootstrapping.
+
+    An episode that has not ended is summed up to the last step.
+    """
     like, arrays = _align(reward=reward, terminated=terminated, truncated=truncated, gamma=gamma)
     reward, terminated, truncated, gamma = arrays
     done, zeros = terminated | truncated, np.zeros_like(reward)

@@ -15,7 +15,7 @@ STATE_KEY, UNNAMED_KEY = "env_state", "agent_obs"  # of `with_state`
 
 
 class OneHot(spaces.MultiBinary):
-    """One of `n` choices, as a vector of `n - 1` zeros and a one."""
+    """A space of `n` choices, each of which is a vector with a single one among zeros."""
 
     def __init__(self, n: int, seed: int | None = None) -> None:
         super().__init__(n, seed)

@@ -15,10 +15,13 @@ __all__ = ["ObserveInfo", "RenameKeys", "atari"]
 
 
 class ObserveInfo:
-    """Moves info keys, from `reset` and `step` alike, into a `Dict` observation.
+    """A wrapper that moves entries of `info` into the observation, after both `reset` and `step`.
 
-    They join the keys of a `Dict`; any other observation goes under "obs". `keys` may map each key to its space.
-    Otherwise "action_mask" gets one from a `Discrete` action space, and the rest from one extra `reset`.
+    The observation becomes a `Dict`. If it was not one before, the original goes under the key "obs".
+
+    Args:
+        keys: The keys to move, or a dict from each key to its space. If you give no spaces, that of "action_mask"
+            follows from a `Discrete` action space, and the others are found by one extra `reset`.
     """
 
     def __init__(self, keys: Iterable[str] | Mapping[str, gym.Space[Any]]) -> None:
@@ -102,7 +105,10 @@ def _space_of(value: Any) -> gym.Space[Any]:
 
 
 class RenameKeys:
-    """Renames keys of a `Dict` observation, by `{old: new}`. Gymnasium's `FilterObservation` selects them."""
+    """A wrapper that renames keys of a `Dict` observation. `names` is `{old: new}`.
+
+    To drop keys, use Gymnasium's `FilterObservation`.
+    """
 
     def __init__(self, names: Mapping[str, str]) -> None:
         self.names = dict(names)

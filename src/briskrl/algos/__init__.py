@@ -90,20 +90,28 @@ __all__ = [
 
 
 class Algo(Protocol):
-    """Made as `Algo(obs_space, action_space, settings, network=None)`, from its class attribute `Settings`.
+    """The interface that `train` needs of an algorithm. `Algorithm` is a base class that helps to implement it.
 
-    Before each round the loop sets `progress`, the share of the run that is done, for schedules to read. If
-    there is a `device` attribute, the display shows it. If `policy.module` is an `Actor`, it can be exported.
+    The class has an attribute `Settings`, and is called as `Algo(obs_space, action_space, settings, network=None)`. If
+    the object has a `device` attribute, the progress display shows it.
+
+    Attributes:
+        policy: The `Policy` that collects. If `policy.module` is a `briskrl.nn.Actor`, the agent can be exported.
+        progress: The share of the run that is done, from 0 to 1. The training loop sets it before each round, so that
+            schedules can read it.
     """
 
     policy: "Policy"
     progress: float
 
     def update(self, data: Any) -> Mapping[str, Any]:
-        """Learns from a rollout or a replay batch, as the settings say. Returns numbers or scalar tensors."""
+        """Learns from a `Rollout` or from a replay `Batch`, depending on the class of the settings.
+
+        Returns a dict of metrics, which are numbers or scalar tensors.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything that changes as it learns: weights, optimisers, statistics, generators."""
+        """Returns everything that changes during learning: weights, optimisers, statistics and random generators."""
 
     def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
 

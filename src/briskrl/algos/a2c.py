@@ -17,6 +17,7 @@ class PolicyGradient(OnPolicy):
     """One gradient step on each whole rollout, for the policy and the value function together."""
 
     def update(self, rollout: Rollout) -> Metrics:
+        """Takes one gradient step on a rollout, and returns a dict of metrics."""
         if not rollout.valid.any():  # A step is not valid if it only reset after an episode's end.
             return {}
         learner, rollout = self.learner, rollout.to(self.device)
@@ -28,7 +29,10 @@ class PolicyGradient(OnPolicy):
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout) -> dict[str, Tensor]:
-        """What the loss takes as given, each `[steps, num_envs, ...]`. The batch has these keys."""
+        """Returns a dict of what the loss treats as constant: "log_prob", "value", "advantage" and "target".
+
+        Each is `[steps, num_envs, ...]`. The batch of `loss` has the same keys.
+        """
         settings, learner = self.settings, self.learner
         # With `normalize_returns`, rewards are divided by the return's running deviation, which this updates.
         reward = learner.scaled_rewards(rollout, settings.gamma)
@@ -48,7 +52,7 @@ class PolicyGradient(OnPolicy):
         return {"log_prob": log_prob, "value": value, "advantage": advantage, "target": target}
 
     def loss(self, batch: Minibatch) -> tuple[Tensor, Metrics]:
-        """The policy gradient, the value error and the entropy bonus."""
+        """Returns the loss, made of the policy gradient, the value error and the entropy bonus, and metrics."""
         settings, model, weight = self.settings, self.learner.model, batch["weight"]
         outputs, value = model(*batch["inputs"])
         log_prob = model.actor.head.log_prob(outputs, batch["sample"])
@@ -60,6 +64,7 @@ class PolicyGradient(OnPolicy):
         return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
 
     def policy_loss(self, log_prob: Tensor, batch: Minibatch) -> Tensor:
+        """Returns the policy's loss for each sample, given the log-probability of its action."""
         return losses.policy_gradient(log_prob, batch["advantage"])
 
     def _gradient_step(self, rows: Minibatch) -> Metrics:
@@ -69,12 +74,15 @@ class PolicyGradient(OnPolicy):
 
 
 class A2C(PolicyGradient):
-    """Advantage actor-critic (Mnih et al. 2016): short rollouts, whose returns lean on the critic."""
+    """Advantage actor-critic (Mnih et al. 2016): one gradient step on each short rollout."""
 
     Settings = A2CSettings
 
 
 class Reinforce(PolicyGradient):
-    """REINFORCE (Williams 1992): Monte Carlo returns, completed by the baseline where an episode is cut."""
+    """REINFORCE (Williams 1992) with a learned baseline: one gradient step on Monte Carlo returns.
+
+    Where a time limit or the end of the rollout cuts an episode short, the baseline completes its return.
+    """
 
     Settings = ReinforceSettings

@@ -26,9 +26,12 @@ _HOLDERS = "_Algorithm__holders"
 
 
 class Algorithm(nn.Module):
-    """Optimisers from `make_optimizer` follow `settings` and `progress`, whenever one of the two is assigned.
+    """The base class of the algorithms. It is a `torch.nn.Module` that also manages optimisers and the device.
 
-    Once `device` is assigned, every part is moved there, and so are the parts that are assigned later.
+    Attributes:
+        settings: The algorithm's settings. If you assign new ones, the optimisers from `make_optimizer` follow them.
+        progress: The share of the run that is done, from 0 to 1. Assigning it updates the scheduled learning rates.
+        device: Once you assign it, every module and parameter is moved there, including those that you add later.
     """
 
     settings: Any
@@ -47,15 +50,19 @@ class Algorithm(nn.Module):
         self._compiled_step = Step(self._gradient_step, jit, settings.cuda_graphs, name)
 
     def exploration_progress(self) -> float:
-        """`progress`, except that it does not go back when a run is resumed with a higher total."""
+        """Returns the progress by which to schedule exploration.
+
+        It equals `progress`, except that it does not go back when a run is resumed with a higher total of steps.
+        """
         return max(self.progress, self._progress_reached)
 
     def make_optimizer(
         self, parameters: Parameters, *, eps: float = 1e-8, lr: float | None = None
     ) -> Optimizer:
-        """An optimiser with the settings `optimizer`, `lr`, `lr_schedule`, `weight_decay` and `max_grad_norm`.
+        """Makes an optimiser for `parameters`. Call its `minimize(loss)` to take a gradient step.
 
-        `eps` is for Adam, and `lr` takes the place of that setting.
+        It follows the settings `optimizer`, `lr`, `lr_schedule`, `weight_decay` and `max_grad_norm`. `eps` is Adam's
+        epsilon. If `lr` is given, it replaces the setting of that name.
         """
         make, decay = (builtin_value(self.settings, name) for name in ("optimizer", "weight_decay"))
         first = self.settings.lr if lr is None else lr

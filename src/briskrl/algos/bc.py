@@ -13,7 +13,10 @@ from briskrl.replay import Batch
 
 
 class BC(Algorithm):
-    """Makes the dataset's actions likely under `actor`, which is a policy like PPO's. Rewards are not read."""
+    """Behaviour cloning: supervised learning of a dataset's actions, without its rewards.
+
+    `actor` is a policy like PPO's, and is trained to make those actions likely.
+    """
 
     Settings = BCSettings
 
@@ -42,6 +45,7 @@ class BC(Algorithm):
         self._optimizer_names = ("optimizer",)
 
     def update(self, batch: Batch) -> Metrics:
+        """Takes one gradient step on a batch of the dataset, and returns a dict of metrics."""
         return self._run_gradient_step(batch)  # `_gradient_step`, compiled
 
     def _gradient_step(self, batch: Batch) -> Metrics:
@@ -51,7 +55,7 @@ class BC(Algorithm):
         return metrics
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        """The negative log-likelihood: a cross-entropy for choices, and a Gaussian's for a Box."""
+        """Returns the negative log-likelihood of the batch's actions, and a dict of metrics."""
         actor, head = self.actor, self.actor.head
         outputs = actor.outputs(actor.trunk(batch.obs)[0], batch.obs)
         loss = -head.log_prob(outputs, head.sample_of(batch.action)).mean()

@@ -58,6 +58,7 @@ class QLearning(Algorithm):
         self.epsilon = settings.epsilon_start
 
     def update(self, batch: Batch) -> Metrics:
+        """Takes one gradient step on a replay batch, and returns a dict of metrics."""
         settings = self.settings
         # The probability of a random action falls during the first `epsilon_share` of the run, and then stays.
         elapsed = self.exploration_progress() / settings.epsilon_share if settings.epsilon_share else 1.0
@@ -82,7 +83,7 @@ class QLearning(Algorithm):
         return metrics
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        """The error of the action taken, against the target network's score of the best next action."""
+        """Returns the loss of a replay batch, which is the weighted mean of `errors`, and a dict of metrics."""
         settings, model, target = self.settings, self.model, self.target.module
         if settings.recurrent:
             rows, scores, choosing_scores, target_scores = self._unrolled(batch)
@@ -110,6 +111,7 @@ class QLearning(Algorithm):
         raise NotImplementedError
 
     def priorities(self, errors: Tensor) -> Tensor:
+        """Returns each transition's priority for the replay buffer, given its loss from `errors`."""
         return errors
 
     def support(self) -> Tensor | None:
@@ -148,11 +150,12 @@ class QLearning(Algorithm):
 
 
 class DQN(QLearning):
-    """Mnih et al. (2015), with double Q-learning, dueling, n-step returns and priorities as settings."""
+    """Deep Q-learning (Mnih et al. 2015). Double Q-learning, dueling, n-step returns and priorities are settings."""
 
     Settings = DQNSettings
 
     def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> Tensor:
+        """Returns each transition's Huber loss, given the Q-value of its action and the target's of the next action."""
         return losses.huber_error(score, losses.td_target(batch.reward, batch.discount, next_score))
 
     def priorities(self, errors: Tensor) -> Tensor:
@@ -161,15 +164,17 @@ class DQN(QLearning):
 
 
 class Rainbow(QLearning):
-    """Hessel et al. (2018): all of those, noisy layers, and a distribution of returns in place of their mean."""
+    """Rainbow (Hessel et al. 2018): DQN with all its extensions, noisy layers and a distribution of returns."""
 
     Settings = RainbowSettings
     settings: RainbowSettings
 
     def support(self) -> Tensor:
+        """Returns the `atoms` evenly spaced returns that the distribution is over."""
         return torch.linspace(self.settings.min_return, self.settings.max_return, self.settings.atoms)
 
     def errors(self, score: Tensor, batch: Batch, next_score: Tensor) -> Tensor:
+        """Returns each transition's cross-entropy, given the logits of its action and the target's of the next."""
         support = self.model.body.support
         target = losses.categorical_target(batch.reward, batch.discount, next_score.softmax(1), support)
         return losses.cross_entropy(score, target)

@@ -17,7 +17,7 @@ from briskrl.replay import Batch
 
 
 class CQL(ActorCriticAlgorithm):
-    """Kumar et al. (2020): SAC whose critics are pushed down on actions that the dataset does not hold."""
+    """Conservative Q-learning (Kumar et al. 2020): offline SAC that lowers the values of actions outside the data."""
 
     Settings = CQLSettings
 
@@ -33,6 +33,7 @@ class CQL(ActorCriticAlgorithm):
         self.temperature = Temperature(settings)
 
     def update(self, batch: Batch) -> Metrics:
+        """Updates the networks on a batch of the dataset, and returns a dict of metrics."""
         return self._run_gradient_step(batch)  # `_gradient_step`, compiled
 
     def _gradient_step(self, batch: Batch) -> Metrics:
@@ -77,7 +78,7 @@ class CQL(ActorCriticAlgorithm):
         return error + settings.penalty_weight * penalty, {"critic_loss": error, "penalty": penalty}
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        """That of SAC."""
+        """SAC's policy loss."""
         learner = self.learner
         features = learner.fixed_features(batch.obs)  # with no gradient
         action, log_prob = learner.sample_action(features)
@@ -87,7 +88,7 @@ class CQL(ActorCriticAlgorithm):
 
 
 class IQL(ActorCriticAlgorithm):
-    """Kostrikov et al. (2022): values only the dataset's actions, and imitates the better of them."""
+    """Implicit Q-learning (Kostrikov et al. 2022): it values only the data's actions, and imitates the better ones."""
 
     Settings = IQLSettings
 
@@ -112,6 +113,7 @@ class IQL(ActorCriticAlgorithm):
         self._optimizer_names += ("value_optimizer",)
 
     def update(self, batch: Batch) -> Metrics:
+        """Updates the networks on a batch of the dataset, and returns a dict of metrics."""
         return self._run_gradient_step(batch)
 
     def _gradient_step(self, batch: Batch) -> Metrics:

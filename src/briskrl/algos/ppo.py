@@ -16,11 +16,11 @@ from briskrl.returns import gae, vtrace
 
 
 class PPO(OnPolicy):
-    """Several passes over each rollout, with a loss that gains nothing from moving the policy far.
+    """Proximal policy optimisation (Schulman et al. 2017): several epochs of a clipped loss on each rollout.
 
-    `learner.model` is the policy and the value function, which share an encoder. `learner.optimizer` trains all of
-    it: Adam unless the settings name another, with the gradient's norm clipped to `max_grad_norm`. By default its
-    learning rate falls linearly to 0 as `progress` goes from 0 to 1 over the run. `clip` can fall in the same way.
+    `learner.model` is the policy and the value function, which share an encoder. `learner.optimizer` trains all of it:
+    Adam unless the settings name another, with the gradient's norm clipped to `max_grad_norm`. By default its learning
+    rate falls linearly to 0 as `progress` goes from 0 to 1 over the run. `clip` can fall in the same way.
     """
 
     Settings = PPOSettings
@@ -59,7 +59,10 @@ class PPO(OnPolicy):
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout) -> dict[str, Tensor]:
-        """What stays fixed during the epochs, each `[steps, num_envs, ...]`. A minibatch holds rows of these."""
+        """Returns a dict of what stays fixed during the epochs: "log_prob", "value", "advantage" and "target".
+
+        Each is `[steps, num_envs, ...]`. A minibatch holds rows of these, under the same keys.
+        """
         settings, learner = self.settings, self.learner
         # With `normalize_returns`, rewards are divided by the return's running deviation, which this updates.
         reward = learner.scaled_rewards(rollout, settings.gamma)
@@ -79,7 +82,10 @@ class PPO(OnPolicy):
         return {"log_prob": log_prob, "value": value, "advantage": advantage, "target": target}
 
     def loss(self, batch: Minibatch) -> tuple[Tensor, Metrics]:
-        """The clipped surrogate, the value error and the entropy bonus (eq. 9). The value is not clipped."""
+        """Returns the loss of a minibatch, and a dict of metrics.
+
+        The loss is the clipped surrogate, the value error and the entropy bonus (eq. 9). The value is not clipped.
+        """
         settings, model = self.settings, self.learner.model
         # 1, unless the batch is padded to a fixed size. The weights then make each mean one over the real rows.
         weight = batch["weight"]
@@ -98,7 +104,10 @@ class PPO(OnPolicy):
         return loss, {**terms, "kl": kl, "clip_fraction": clip_fraction}
 
     def policy_loss(self, log_prob: Tensor, batch: Minibatch) -> Tensor:
-        """Per sample. `batch["log_prob"]` is the old policy's, and `self.clip` is the paper's epsilon."""
+        """Returns the policy's loss for each sample, given the log-probability of its action under the new policy.
+
+        `batch["log_prob"]` is that under the old policy, and `self.clip` is the paper's epsilon.
+        """
         return losses.clipped_surrogate(log_prob - batch["log_prob"], batch["advantage"], self.clip)
 
     def _gradient_step(self, rows: Minibatch) -> Metrics:

@@ -22,7 +22,9 @@ from briskrl.tree import Tree
 
 
 class PQN(Algorithm):
-    """Many environments act epsilon-greedily, and one network with layer normalisation fits their Q(lambda) returns.
+    """The parallelised Q-network (Gallici et al. 2024): Q-learning without a replay buffer or a target network.
+
+    Many environments act epsilon-greedily, and one network with layer normalisation fits their Q(lambda) returns.
 
     `model.scores(obs, None)` gives each action's Q-value. `optimizer` is Adam unless the settings name another, and
     clips the gradient's norm to `max_grad_norm`. By default its learning rate falls linearly to 0.

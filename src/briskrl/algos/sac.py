@@ -55,6 +55,7 @@ class SoftActorCritic(ActorCriticAlgorithm):
         self.actor_is_due = Every()
 
     def update(self, batch: Batch) -> Metrics:
+        """Updates the networks on a replay batch, and returns a dict of metrics."""
         with_actor = self.actor_is_due(self.settings.actor_every_updates)  # true at calls n, 2n, ...
         return self._run_gradient_step(batch, with_actor)  # `_gradient_step`, compiled
 
@@ -116,14 +117,17 @@ class SAC(SoftActorCritic):
 
 
 class REDQ(SoftActorCritic):
-    """Chen et al. (2021): many critics, of which each target takes a few, so that many updates a step are safe."""
+    """Randomised ensembled double Q-learning (Chen et al. 2021): SAC with many critics and many updates for each step.
+
+    Each target takes the lowest of a few critics that are chosen at random.
+    """
 
     Settings = REDQSettings
     combine = staticmethod(torch.mean)
 
 
 class DiscreteSAC(ActorCriticAlgorithm):
-    """Christodoulou (2019): SAC with exact expectations over the actions, in place of samples."""
+    """SAC for discrete actions (Christodoulou 2019), with exact expectations over the actions in place of samples."""
 
     Settings = DiscreteSACSettings
 
@@ -140,6 +144,7 @@ class DiscreteSAC(ActorCriticAlgorithm):
         self.temperature = Temperature(settings)
 
     def update(self, batch: Batch) -> Metrics:
+        """Updates the networks on a replay batch, and returns a dict of metrics."""
         return self._run_gradient_step(batch)
 
     def _gradient_step(self, batch: Batch) -> Metrics:
@@ -160,6 +165,7 @@ class DiscreteSAC(ActorCriticAlgorithm):
         return metrics | actor_metrics | {"alpha": temperature.alpha.clone()}
 
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """The soft Bellman residual, averaged over the critics."""
         learner = self.learner
         with torch.no_grad():
             next_log_probs = self._log_probs(learner.features(batch.next_obs), batch.next_obs)
@@ -173,6 +179,7 @@ class DiscreteSAC(ActorCriticAlgorithm):
         return loss, {"critic_loss": loss} | priority_metric(self.settings, errors)
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """The policy's loss, as an expectation over all actions."""
         features = self.learner.fixed_features(batch.obs)
         with torch.no_grad():
             q = self.learner.q(features).amin(0)

@@ -31,6 +31,7 @@ class DeterministicActorCritic(ActorCriticAlgorithm):
         self.actor_is_due = Every()
 
     def update(self, batch: Batch) -> Metrics:
+        """Updates the networks on a replay batch, and returns a dict of metrics."""
         settings = self.settings
         noise = scheduled(settings.noise_schedule, self.exploration_progress(), settings.noise)
         self.learner.actor.head.deviation.fill_(noise)
@@ -80,12 +81,15 @@ class DeterministicActorCritic(ActorCriticAlgorithm):
 
 
 class DDPG(DeterministicActorCritic):
-    """Lillicrap et al. (2016), with Gaussian exploration: one critic, and an actor that learns at every update."""
+    """Deep deterministic policy gradient (Lillicrap et al. 2016), with Gaussian noise for exploration.
+
+    It has one critic, and its actor learns at every update.
+    """
 
     Settings = DDPGSettings
 
 
 class TD3(DeterministicActorCritic):
-    """Fujimoto et al. (2018): the lower of two critics, noise on the target's action, and a delayed actor."""
+    """Twin delayed DDPG (Fujimoto et al. 2018): two critics, noise on the target's action, and a delayed actor."""
 
     Settings = TD3Settings

@@ -15,9 +15,10 @@ from briskrl.replay import Batch
 
 
 class TQC(SoftActorCritic):
-    """SAC whose critics each give `quantiles` of the return. A target pools them, and drops the highest few.
+    """Truncated quantile critics (Kuznetsov et al. 2020): SAC whose critics each predict `quantiles` of the return.
 
-    `learner.q` and `learner.target_q` are `[critics, batch, quantiles]`.
+    A target pools the quantiles of all critics, and drops the highest few. `learner.q` and `learner.target_q` are
+    `[critics, batch, quantiles]`.
     """
 
     Settings = TQCSettings
@@ -47,7 +48,7 @@ class TQC(SoftActorCritic):
         return loss, {"critic_loss": loss, "q": q.mean()} | priority
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        """SAC's, for the mean of all quantiles of all critics. None is dropped here."""
+        """SAC's policy loss, with the mean of all quantiles of all critics as the value. None is dropped here."""
         learner = self.learner
         features = learner.fixed_features(batch.obs)  # with no gradient
         action, log_prob = learner.sample_action(features)

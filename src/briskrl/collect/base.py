@@ -36,12 +36,12 @@ class BaseCollector:
 
     @property
     def observation_space(self) -> gym.Space[Any]:
-        """That of one environment."""
+        """The observation space of one environment."""
         return self._source.observation_space
 
     @property
     def action_space(self) -> gym.Space[Any]:
-        """That of one environment."""
+        """The action space of one environment."""
         return self._source.action_space
 
     def _columns(self, mask: Any) -> np.ndarray:
@@ -49,27 +49,35 @@ class BaseCollector:
         return np.arange(self.num_envs)[slice(None) if mask is None else np.asarray(mask, bool)]
 
     def call(self, name: str | Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method, or reads an attribute, of each environment. A function is called with each."""
+        """Calls a method, or reads an attribute, of each environment, and returns the results.
+
+        If `name` is a function, it is called with each environment, in the process that holds the environment.
+        """
         return self._source.call(name, args, kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Returns an attribute of each environment."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Sequence[Any] | Any) -> None:
-        """Sets an attribute of each environment, again after a restart. A list or tuple has a value for each."""
+        """Sets an attribute of each environment. A list or tuple must have one value for each environment.
+
+        The attribute is set again if a crashed worker is replaced.
+        """
         if self._check_attr:
             each = list(values) if isinstance(values, list | tuple) else values
             self._check_attr(f"The value of set_attr({name!r}), which is saved with the run,", each)
         self._source.set_attr(name, values)
 
     def state_dict(self) -> dict[str, Any]:
-        """The attributes that were set, and the counts. The environments and their episodes are not in it."""
+        """Returns the counters, and the attributes from `set_attr`. The environments' own state is not included."""
         attributes = {
             name: [by_id[i] for i in range(self.num_envs)] for name, by_id in self._source.attributes.items()
         }
         return {"attributes": attributes, "restarts": self.restarts, "broken_episodes": self.broken_episodes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores what `state_dict` returned."""
         for name, values in state["attributes"].items():
             self.set_attr(name, values)
         self.restarts, self.broken_episodes = state["restarts"], state["broken_episodes"]

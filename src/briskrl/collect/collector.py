@@ -44,35 +44,41 @@ class Pauses:
 
 
 class Collector(BaseCollector):
-    """An endless iterator of rollouts. The same seed gives the same rollouts for any `workers`.
+    """Runs a policy in several environments. It is an endless iterator, and each `next` returns a `Rollout`.
+
+    The same seed gives the same rollouts for any `workers`. Use it in a `with` block, or call `close`.
 
     Args:
-        env: Whatever `make_vec` takes, or an environment or vector environment that exists already, which
-            stays yours to close. A subclass of `TorchEnv` is made with `num_envs` and `env_kwargs`.
-        policy: None for uniform random actions, among those that an `action_mask` allows; a function from a batch
-            of NumPy observations to a batch of actions; a `torch.nn.Module`; or a `briskrl.Policy`.
-        steps: Steps of each environment in a rollout.
-        seed: Environment `i` gets `seed + i`; the policy's `rng` derives from it too.
-        copy: With False, a rollout is valid only until the next one.
-        info_keys: The info keys to keep. None keeps all.
-        device: Where a torch policy runs. By default, where its parameters are.
-        store_device: If given, rollouts hold tensors on it.
-        restarts: How many times in all a crashed or hung worker is replaced, before that is an error.
-        overlap: Whether the policy decides for half of the environments while the other half steps. It is then
-            called with half a batch, and its random draws fall to other steps than without.
-        policies: Which agents of a PettingZoo environment form a group: "shared" for those with equal spaces,
-            "separate", or `{agent: group}`. `policy` may then be `{group: policy}`, and each result is
-            `{group: Rollout}`.
-        central_critic: Whether each agent's observation also holds `env.state()`, under "env_state".
-
-    `num_envs`, `workers`, `env_kwargs`, `wrappers` and `timeout_s` are those of `make_vec`.
+        env: Anything that `make_vec` takes, or a subclass of `TorchEnv`. It may also be an environment or a vector
+            environment that exists already, which you then have to close yourself.
+        policy: A function from a batch of NumPy observations to a batch of actions, a `torch.nn.Module`, or a
+            `briskrl.Policy`. None takes uniform random actions, among those that any `action_mask` allows.
+        steps: The number of steps that each environment takes in one rollout.
+        num_envs: The number of copies of the environment.
+        workers: The number of worker processes, as in `make_vec`.
+        seed: Environment `i` is seeded with `seed + i`. The policy's `rng` is derived from it too.
+        copy: With False, a rollout is valid only until the next one is collected.
+        info_keys: The keys of `info` to keep. None keeps all of them.
+        device: Where a torch policy runs. By default, it runs where its parameters are.
+        store_device: If given, rollouts hold tensors on this device instead of NumPy arrays.
+        env_kwargs: Keyword arguments for the environment.
+        wrappers: Functions that wrap each environment, as in `make_vec`.
+        timeout_s: The longest time, in seconds, that one call to an environment may take.
+        restarts: How many times in total a crashed or hung worker is replaced. The next failure raises an error.
+        overlap: Whether the policy chooses actions for half of the environments while the other half steps. The policy
+            is then called with half a batch, so a seed gives other random actions than without it.
+        policies: Which agents of a PettingZoo environment form a group: "shared" groups those with equal spaces,
+            "separate" gives each its own, and a dict is `{agent: group}`. `policy` may then be `{group: policy}`, and
+            each result is `{group: Rollout}`.
+        central_critic: Whether each agent's observation also holds `env.state()`, under the key "env_state".
 
     Attributes:
-        deterministic: What a `Policy` is given under that name.
+        deterministic: The value that `Policy.act` receives as `deterministic`. You can assign it between rollouts.
         groups: For a PettingZoo environment, the agents of each group.
         reset_info: The batched info of the first reset.
-        restarts, broken_episodes: The workers replaced so far, and the episodes cut short by that.
-        seconds: The time spent so far in "env" and in "policy".
+        restarts: The number of workers that have been replaced.
+        broken_episodes: The number of episodes that were cut short because a worker was replaced.
+        seconds: A dict of the time spent so far in "env" and in "policy".
     """
 
     def __init__(
@@ -144,17 +150,17 @@ class Collector(BaseCollector):
 
     @property
     def observation_space(self) -> gym.Space[Any]:
-        """That of one environment. With several agents, a Dict of the space of one agent of each group."""
+        """The observation space of one environment. With several agents, a Dict with one agent's for each group."""
         return (self._agents or self._source).observation_space
 
     @property
     def action_space(self) -> gym.Space[Any]:
-        """That of one environment. With several agents, a Dict of the space of one agent of each group."""
+        """The action space of one environment. With several agents, a Dict with one agent's for each group."""
         return (self._agents or self._source).action_space
 
     @property
     def policy(self) -> Any:
-        """Can be assigned between rollouts. Episodes go on, and a new policy starts from its initial state."""
+        """The policy. You can assign another between rollouts: episodes go on, and it starts from its initial state."""
         return self._agents.policy if self._agents else self._runner and self._runner.policy
 
     @policy.setter
@@ -190,7 +196,10 @@ class Collector(BaseCollector):
         self.reset(self._seed)
 
     def reset(self, seed: int | None = None, mask: Any = None) -> None:
-        """Starts new episodes and streams, in all environments or where `mask` is true. The old ones stay cut."""
+        """Starts new episodes, in all environments or in those where `mask` is true.
+
+        The unfinished episodes are not continued, and the environments get new `stream_id`s.
+        """
         block = self._open_blocks().free(self.steps).block
         columns = self._columns(mask)
         if self._tensors:
@@ -219,7 +228,11 @@ class Collector(BaseCollector):
         return self.take(self.steps)
 
     def take(self, steps: int, pauses: Pauses | None = None) -> Rollout:
-        """The next rollout, of any length. One with pauses costs much less than as many short ones."""
+        """Collects the next rollout with `steps` steps, in place of the length that the collector was made with.
+
+        `pauses` is for the training loop, which updates between the steps. That costs much less than as many short
+        rollouts.
+        """
         started, source, runner = perf_counter(), self._source, self._runner or self._masked_random
         # No stream can go on after a rollout that raised, or after someone else has used the pool.
         if self._interrupted or self._resets != source.resets:
@@ -372,7 +385,7 @@ class Collector(BaseCollector):
             array[t] = row
 
     def state_dict(self) -> dict[str, Any]:
-        """The collector's own state between two rollouts. What is inside the environments is not in it."""
+        """Returns the collector's own state between two rollouts. The environments' own state is not included."""
         own = {
             "streams": self._streams.state_dict(),
             "rng": self._rng.bit_generator.state,
@@ -383,7 +396,7 @@ class Collector(BaseCollector):
         return own | super().state_dict() | (self._tensors.state_dict() if self._tensors else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Goes on from a `state_dict`, in environments that were put back as they were, or are `reset` next."""
+        """Restores what `state_dict` returned. Either restore the environments too, or call `reset` afterwards."""
         self._streams.load_state_dict(state["streams"])
         self._rng.bit_generator.state = state["rng"]
         if self._tensors:
@@ -407,6 +420,7 @@ class Collector(BaseCollector):
         self._set_up()
 
     def close(self) -> None:
+        """Ends the worker processes, and closes the environments that the collector made."""
         blocks, self._blocks = self._blocks, None
         if self._owned:
             super().close()

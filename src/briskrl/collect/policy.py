@@ -18,21 +18,24 @@ from briskrl.tree import Tree
 
 @runtime_checkable
 class Policy(Protocol):
-    """A policy with state, randomness or more to record than its action.
+    """The interface of a policy that has a state, draws random numbers, or records more than its action.
 
-    `obs` and `first` are NumPy arrays, or tensors if the policy is a `torch.nn.Module` or the collector has a
-    `device`. Every leaf that goes in or comes out, the state's too, has the environments as its first axis.
+    Any object with these two methods is a `Policy`. `obs` and `first` are NumPy arrays. They are tensors if the policy
+    is a `torch.nn.Module`, or if the collector has a `device`. Every array that goes in or comes out has the
+    environments as its first axis, and that includes the state.
     """
 
     def initial_state(self, n: int) -> Tree:
-        """The state of `n` environments before their first step; `None` for a stateless policy."""
+        """Returns the state of `n` environments before their first step, or `None` if the policy has no state."""
 
     def act(
         self, obs: Tree, state: Tree, *, first: Any, deterministic: bool, rng: np.random.Generator
     ) -> tuple[Tree, dict[str, Tree], Tree]:
-        """Returns `(action, extras, state)`. `first[i]` says that `obs[i]` starts an episode: clear its state.
+        """Chooses an action for each environment, and returns `(action, extras, state)`.
 
-        Draw from `rng` alone, and the same seed gives the same rollouts.
+        `extras` is a dict of anything else to store in the rollout. `first[i]` is true if `obs[i]` starts an episode,
+        and the policy must then clear its state for that environment. Draw random numbers only from `rng`, so that the
+        same seed gives the same rollouts.
         """
 
 

@@ -18,7 +18,13 @@ _PER_COLUMN = ("env_ids", "stream_id", "start_step")
 
 @dataclass(frozen=True, eq=False)
 class Episodes:
-    """The episodes that ended in a rollout, in the order that they did. Each array is `[episodes]`."""
+    """The episodes that ended in a rollout, in the order in which they ended. Each array has an entry for each.
+
+    Attributes:
+        returns: The return of the whole episode, including its steps in earlier rollouts.
+        lengths: The number of steps in the whole episode.
+        env_ids: The environment that played the episode.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
@@ -76,15 +82,37 @@ class EpisodeTracker:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Rollout:
-    """Consecutive steps of several environments. Each leaf is `[steps, num_envs, ...]` unless noted.
+    """Consecutive steps of several environments, as a `Collector` returns them.
 
-    Each observation is held once: `obs` and `next_obs` are derived from `obs_rows` and `final_obs`.
-    A rollout continues another in a column when the `stream_id` is the same and its `start_step` is the
-    other's plus the other's number of valid steps.
+    Each array has the shape `[steps, num_envs, ...]` unless noted, so a column is one environment. For a `Dict` or
+    `Tuple` space, observations and actions are dicts or tuples of such arrays. Each observation is stored once: `obs`
+    and `next_obs` are derived from `obs_rows` and `final_obs`.
+
+    Attributes:
+        action: The action that the environment received.
+        reward: The reward for that action.
+        terminated: Whether the episode reached a terminal state.
+        truncated: Whether the episode was cut short, as by a time limit.
+        first: Whether `obs` is the first observation of an episode.
+        valid: False where a row is not a real step, as when another library's vector environment spends a step on a
+            reset. Leave those rows out of any loss.
+        info: The info of each step, batched as in Gymnasium.
+        extras: What the policy returned beside its action.
+        episodes: The `Episodes` that ended in this rollout.
+        obs_rows: `[steps + 1, num_envs, ...]`. The observations that the policy saw, and the one that it will see next.
+        final_obs: `[ends, ...]`. The last observation of each episode that ended, in the order of `x[done]`.
+        env_ids: `[num_envs]`. The environment of each column.
+        stream_id: `[num_envs]`. The id of the stream, an unbroken series of steps, that each column belongs to.
+        start_step: `[num_envs]`. The position of each column in its stream. A column continues an earlier one if it has
+            the same `stream_id`, and starts where the valid steps of that one ended.
+        policy_version: From a `ParallelCollector`, the version of the policy that collected the rollout.
+        agents: In a PettingZoo environment, the name of each column's agent.
+        padding: `[num_envs]`, in a turn-based environment. The number of rows at the start of each column that only
+            fill it up. They are not valid, but they do not interrupt an episode.
     """
 
-    obs_rows: Tree  # [steps + 1, num_envs, ...]: what the policy saw, then what it sees next
-    final_obs: Tree  # [ends, ...]: the last observation of each episode that ended, in the order of `x[done]`
+    obs_rows: Tree
+    final_obs: Tree
     action: Tree
     reward: Any
     terminated: Any
@@ -93,41 +121,46 @@ class Rollout:
     valid: Any
     info: dict[str, Tree]
     extras: dict[str, Tree]
-    env_ids: np.ndarray  # [num_envs]
-    stream_id: np.ndarray  # [num_envs]
-    start_step: np.ndarray  # [num_envs]
+    env_ids: np.ndarray
+    stream_id: np.ndarray
+    start_step: np.ndarray
     episodes: Episodes
     policy_version: int = 0
-    agents: tuple[Any, ...] | None = None  # in a PettingZoo environment, the name of each column's agent
-    # [num_envs], in a turn-based one: how many first rows of each column are not valid, and only fill it up. Unlike
-    # other rows that are not valid, they do not interrupt an episode.
+    agents: tuple[Any, ...] | None = None
     padding: np.ndarray | None = None
 
     @property
     def steps(self) -> int:
+        """The number of steps of each environment."""
         return len(self.reward)
 
     @property
     def num_envs(self) -> int:
+        """The number of columns."""
         return len(self.env_ids)
 
     @property
     def done(self) -> Any:
+        """Whether the episode ended with this step: `terminated | truncated`."""
         return self.terminated | self.truncated
 
     @property
     def obs(self) -> Tree:
+        """The observation for which each action was chosen."""
         return tree.map(lambda rows: rows[:-1], self.obs_rows)
 
     @cached_property
     def next_obs(self) -> Tree:
-        """The true successor of each `obs`, built on first use."""
+        """The observation after each step. At the end of an episode it is the final one, and not the next reset's.
+
+        It is built when it is first used.
+        """
         return tree.map(self.successors, self.obs_rows, self.final_obs)
 
     def successors(self, rows: Any, finals: Any) -> Any:
-        """`f(next_obs)` from `rows = f(obs_rows)` and `finals = f(final_obs)`, for one array or tensor.
+        """Returns `f(next_obs)`, given `rows = f(obs_rows)` and `finals = f(final_obs)` as arrays or tensors.
 
-        This gives next values for one more row of work, where `value(next_obs)` would double it.
+        Use it to get the values of both `obs` and `next_obs` without running the network twice on each observation.
         """
         from_numpy = isinstance(rows, np.ndarray)
         result = rows[1:].copy() if from_numpy else rows[1:].clone()
@@ -136,7 +169,7 @@ class Rollout:
         return result
 
     def to(self, device: Any) -> Self:
-        """The same rollout with its numeric leaves as tensors on `device`, or as NumPy arrays for `None`."""
+        """Returns the same rollout with its numbers as tensors on `device`, or as NumPy arrays if that is `None`."""
         if device is None and isinstance(self.reward, np.ndarray):
             return self
         from briskrl import devices
@@ -173,7 +206,7 @@ class Rollout:
         truncated: Any,
         info: dict[str, Tree] | None = None,
     ) -> Self:
-        """A rollout of copies of your own `[steps, num_envs, ...]` arrays. Each column is a new stream."""
+        """Makes a rollout from copies of your own `[steps, num_envs, ...]` arrays. Each column is a new stream."""
         reward = np.array(reward, dtype=np.float64)
         if reward.ndim != 2 or not reward.size:
             raise ValueError(

@@ -15,10 +15,11 @@ from briskrl.tree import Tree
 
 
 def graphed(function: Callable[..., Any], enabled: bool = True) -> Callable[..., Any]:
-    """`function`, replayed from a CUDA graph once it has had the same shapes a few times.
+    """Returns a function that runs `function` as a CUDA graph, once it has seen the same shapes a few times.
 
-    It takes and returns nested tensors, and may also take flags. It must change its state only in place, must not
-    read a tensor's value on the host, and must return nothing that has a gradient. Off CUDA it runs as it is.
+    `function` takes and returns tensors, which may be nested, and it may also take flags. It must change its state only
+    in place. It must not read a tensor's value on the CPU, or return a tensor that needs a gradient. With tensors that
+    are not on CUDA, or with `enabled=False`, it runs unchanged.
     """
     return Graphed(function) if enabled else function
 

@@ -54,11 +54,16 @@ _RUN: ContextVar[tuple[Mode, bool]] = ContextVar("briskrl_jit", default=("auto",
 
 
 def jit(function: Callable[..., Any] | None = None, strict: bool = False) -> Any:
-    """`function`, run as native code wherever that gives the same results and effects, up to rounding.
+    """Compiles a PyTorch function to native code. Use it as a decorator, with or without arguments.
 
-    It takes and returns nested tensors, and may also take flags and numbers. It may run modules, take gradients and
-    step optimisers. What cannot be compiled runs as plain torch with one warning, or with `strict` is an error.
-    `step.explain()` says how it runs.
+    The compiled function has the same results and effects as the original, up to rounding. Its `explain()` method says
+    how it runs.
+
+    Args:
+        function: A function that takes and returns tensors, which may be nested in tuples, lists and dicts. It may also
+            take flags and numbers. It may run modules, compute gradients and step optimisers.
+        strict: Whether a function that cannot be compiled raises an error. By default, it runs as plain torch, with one
+            warning.
     """
     if function is None:
         return partial(jit, strict=strict)
@@ -82,7 +87,10 @@ def is_recording() -> bool:
 
 
 class Step(Transparent):
-    """A compiled function. `mode` and `cuda_graphs` mean what a run's settings do, and warnings call it `name`."""
+    """A compiled function, as `jit` returns it. Call it like the original.
+
+    `mode` and `cuda_graphs` mean what the settings `jit` and `cuda_graphs` do. `name` appears in warnings.
+    """
 
     gives_way, warns = False, True
 
@@ -135,7 +143,10 @@ class Step(Transparent):
         return to_arrays(self.function(*_to_tensors(args))) if result is _PLAIN else result
 
     def explain(self) -> str:
-        """What runs as native code and what as torch, and for plain torch the line that is the reason."""
+        """Returns a text that says what runs as native code, and what is left to torch.
+
+        If the function could not be compiled, the text names the line that is the reason.
+        """
         if self.mode is False or not self._enabled:
             return "Plain torch, because jit is turned off."
         if self._given_up:

@@ -14,10 +14,14 @@ _NOOP, _FIRE = 0, 1
 
 
 def atari(env: gym.Env[Any, Any], *, training: bool = True) -> gym.Env[Any, Any]:
-    """Observations of 4x84x84 bytes: four grey frames, each the maximum of the last two of four.
+    """Wraps an Atari game in the standard preprocessing. `train` does this by itself for an Atari id.
 
-    A game starts with up to 30 no-ops, and each life with FIRE. With `training`, a lost life terminates the
-    episode and rewards are their sign. Either way, `Rollout.episodes` has whole games and their true scores.
+    Each action is repeated for four frames, and the maximum of the last two frames is kept, in grey at 84x84. An
+    observation is a stack of four such images, as bytes. A game starts with up to 30 no-op actions, and each life
+    starts with FIRE.
+
+    With `training`, losing a life terminates the episode, and rewards are replaced by their sign. `Rollout.episodes`
+    reports whole games and their true scores in either case.
     """
     return FrameStackObservation(_Atari(env, training), _STACK)
 

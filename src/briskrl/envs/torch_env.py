@@ -18,15 +18,16 @@ from briskrl.tree import Tree
 
 
 class TorchEnv(VectorEnv[Any, Any, Any]):
-    """`num_envs` copies of a simulator, as tensors on `device`.
+    """The base class of an environment that is written in torch, and steps `num_envs` copies at once on `device`.
 
-    A subclass sets `single_observation_space`, `single_action_space` and `max_episode_steps`, and defines `start`,
-    `advance`, `observe` and, if it likes, `info`. Those take and give one row for each environment. All that changes
-    is in the state, and all that is random comes from `generator`, so a collector can compile them with its policy.
+    A subclass sets `single_observation_space`, `single_action_space` and `max_episode_steps`. It defines `start`,
+    `advance`, `observe` and optionally `info`, whose tensors have one row for each environment. Keep everything that
+    changes in the state, and draw every random number from `generator`. A collector can then compile those methods
+    together with its policy.
 
     Attributes:
-        state: What `start` and `advance` last gave. It may be assigned between steps.
-        age: The steps that each environment has taken in its episode.
+        state: The state that `start` or `advance` last returned. You can assign it between steps.
+        age: The number of steps that each environment has taken in its current episode.
     """
 
     max_episode_steps: int | None = None
@@ -39,18 +40,19 @@ class TorchEnv(VectorEnv[Any, Any, Any]):
         self._episodes: dict[str, Tree] | None = None
 
     def start(self, n: int, generator: torch.Generator) -> Tree:
-        """The first states of `n` episodes: a tensor with `n` rows, or a dict or tuple of them."""
+        """Returns the first states of `n` episodes: a tensor with `n` rows, or a dict or tuple of such tensors."""
         raise NotImplementedError(f"{type(self).__name__} needs a method start(n, generator).")
 
     def advance(self, state: Tree, action: Tree, generator: torch.Generator) -> tuple[Tree, Tensor, Tensor]:
-        """The next state, the reward, and whether the episode has terminated."""
+        """Takes one step. Returns the next state, the reward, and whether the episode has terminated."""
         raise NotImplementedError(f"{type(self).__name__} needs a method advance(state, action, generator).")
 
     def observe(self, state: Tree) -> Tree:
+        """Returns the observation of each state."""
         raise NotImplementedError(f"{type(self).__name__} needs a method observe(state).")
 
     def info(self, state: Tree) -> dict[str, Tree]:
-        """Tensors that describe the state which a step has reached, such as "is_success"."""
+        """Returns a dict of tensors that describe the state after a step, such as "is_success"."""
         return {}
 
     @cached_property
@@ -95,10 +97,14 @@ class TorchEnv(VectorEnv[Any, Any, Any]):
         return outcome
 
     def state_dict(self) -> dict[str, Any]:
-        """The episodes and the generator. A subclass adds any attribute that changes during a run."""
+        """Returns the state of the episodes and of the generator, for a checkpoint.
+
+        Extend it, and `load_state_dict`, if your subclass has another attribute that changes during a run.
+        """
         return {"episodes": tree.map(_copy, self._present()), "generator": self.generator.get_state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores what `state_dict` returned."""
         self.generator.set_state(state["generator"].cpu())
         self._episodes = tree.map(lambda leaf: _copy(leaf.to(self.device)), state["episodes"])
 

@@ -33,18 +33,22 @@ def make_vec(
     wrappers: Iterable[sources.Wrapper] = (),
     timeout_s: float | None = None,
 ) -> "VectorEnv":
-    """A vector environment that gives what `SyncVectorEnv` gives, from every core.
+    """Makes a Gymnasium vector environment that runs on every core, with the same results as `SyncVectorEnv`.
 
     Args:
-        env: A Gymnasium id, a factory, or a list of factories, which sets `num_envs`.
-        workers: Processes that hold all the environments; 0 keeps them in this one. "auto" splits them over
-            `min(usable cores, num_envs)` processes, this one included unless `timeout_s` is set. While
-            other programs keep the cores busy, it moves cheap ones into this process if that is safe.
-        autoreset_mode: "NextStep", "SameStep" or "Disabled".
-        copy: With False, arrays are views that are valid until the next call.
-        env_kwargs: Keyword arguments for `gymnasium.make` or the factory.
-        wrappers: Functions from an environment to an environment, applied in order, in the workers.
-        timeout_s: The longest that one call to an environment, its constructor included, may take.
+        env: A Gymnasium id, or a function that makes an environment. A list of such functions also sets `num_envs`.
+        num_envs: The number of copies of the environment.
+        workers: The number of worker processes, which then hold all the environments. With 0, the environments stay in
+            this process. "auto" splits them over `min(usable cores, num_envs)` processes, of which this process is one
+            unless `timeout_s` is set. While other programs keep the cores busy, "auto" moves cheap environments into
+            this process if that is safe.
+        autoreset_mode: When an environment is reset after an episode, as in Gymnasium: "NextStep", "SameStep" or
+            "Disabled".
+        copy: With False, the returned arrays are views that are valid only until the next call.
+        env_kwargs: Keyword arguments for `gymnasium.make` or for your function.
+        wrappers: Functions that take an environment and return a wrapped one. They are applied in order, in the process
+            that holds the environment.
+        timeout_s: The longest time, in seconds, that one call to an environment or to its constructor may take.
     """
     modes = {mode.value: mode for mode in AutoresetMode}
     mode = modes.get(autoreset_mode) if isinstance(autoreset_mode, str) else autoreset_mode
@@ -63,7 +67,11 @@ def make_vec(
 
 
 class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
-    """What `make_vec` returns. `groups` lists the environments of each process, for `send` and `recv`."""
+    """The Gymnasium vector environment that `make_vec` returns.
+
+    Attributes:
+        groups: The environments of each process. `send` and `recv` step one such group at a time.
+    """
 
     def __init__(self, pool: Pool, mode: AutoresetMode, copy: bool) -> None:
         self.pool, self.autoreset_mode, self.copy = pool, mode, copy
@@ -83,7 +91,10 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Tree, dict[str, Any]]:
-        """Environment `i` gets `seed + i`. `options={"reset_mask": mask}` resets only some."""
+        """Resets the environments, and seeds environment `i` with `seed + i`.
+
+        With `options={"reset_mask": mask}`, it resets only those where `mask` is true.
+        """
         self._check_idle()
         n = self.num_envs
         seeds: Any = [None] * n if seed is None else seed if np.iterable(seed) else range(seed, seed + n)
@@ -106,6 +117,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         return self._observation(self._all), self._all.reset_infos.read()
 
     def step(self, actions: Tree) -> Step:
+        """Steps every environment, and returns the batched `(obs, reward, terminated, truncated, info)`."""
         self._check_idle()
         self._submit(self._all, actions)
         try:
@@ -142,7 +154,10 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     def recv(
         self, group: int | None = None
     ) -> tuple[int, Tree, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        """`(group, obs, reward, terminated, truncated, info)` of a sent group: by default, the first that is done."""
+        """Waits for a step that `send` started, and returns `(group, obs, reward, terminated, truncated, info)`.
+
+        By default, it returns the first group that has finished.
+        """
         self._check_idle([])
         if not self._sent or (group is not None and group not in self._sent):
             raise RuntimeError(
@@ -224,6 +239,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         return self.pool.call(name, args, kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Returns an attribute of each environment."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:

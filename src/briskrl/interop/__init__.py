@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def as_sb3(envs: VectorEnv) -> Any:
-    """The pool as a Stable-Baselines3 `VecEnv`."""
+    """Turns the result of `make_vec` into a Stable-Baselines3 `VecEnv`. Closing that closes the environments."""
     errors.require("stable_baselines3", "bench")
     from briskrl.interop.sb3 import Sb3Pool
 
@@ -23,7 +23,7 @@ def as_sb3(envs: VectorEnv) -> Any:
 
 
 def as_tianshou(envs: VectorEnv) -> Any:
-    """The pool as a Tianshou `BaseVectorEnv`."""
+    """Turns the result of `make_vec` into a Tianshou `BaseVectorEnv`. Closing that closes the environments."""
     errors.require("tianshou", "bench")
     from briskrl.interop.tianshou import TianshouPool
 
@@ -31,7 +31,10 @@ def as_tianshou(envs: VectorEnv) -> Any:
 
 
 def as_torchrl(envs: VectorEnv) -> Any:
-    """The pool as a TorchRL `EnvBase`. Infos are left out: `ObserveInfo` brings in those that you need."""
+    """Turns the result of `make_vec` into a TorchRL `EnvBase`. Closing that closes the environments.
+
+    Infos are left out. Use the wrapper `ObserveInfo` to move those that you need into the observation.
+    """
     errors.require("torchrl", "bench")
     from briskrl.interop.torchrl import TorchRLPool
 
@@ -39,10 +42,14 @@ def as_torchrl(envs: VectorEnv) -> Any:
 
 
 def from_sb3(model: Any, vec_normalize: Any = None) -> "Agent":
-    """A live PPO, A2C, DQN, SAC, TD3 or DDPG model of Stable-Baselines3 as an agent that gives the same actions.
+    """Converts a model of Stable-Baselines3 into an `Agent` that gives the same actions.
 
-    The agent takes raw observations: the statistics of `vec_normalize`, or else of the `VecNormalize` around the
-    model's environment, become its normaliser. It has copies of the weights, on the CPU.
+    The agent has copies of the weights, on the CPU, and takes observations that are not normalised.
+
+    Args:
+        model: A PPO, A2C, DQN, SAC, TD3 or DDPG object. Load a saved model with Stable-Baselines3 first.
+        vec_normalize: The `VecNormalize` whose statistics the agent should use. By default, it is the one around the
+            model's environment, if there is one.
     """
     errors.require("stable_baselines3", "bench")
     from briskrl.interop.sb3_models import convert

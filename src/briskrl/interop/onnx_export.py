@@ -24,12 +24,13 @@ _EXAMPLE_ROWS = 3  # a batch of one would be fixed in the graph
 
 
 def export(agent: Agent, path: str | os.PathLike[str]) -> None:
-    """Writes the deterministic policy, from a batch of raw observations to the environment's actions.
+    """Writes an agent's deterministic policy as an ONNX file, which maps a batch of observations to actions.
 
-    The input is "obs" and the output "action", or for nested spaces one for each leaf, such as "obs.arm.0". A
-    recurrent agent also takes "state", which is zeros at an episode's start, and gives "next_state".
+    Normalisation and action scaling are inside the model. Its input is named "obs" and its output "action". A nested
+    space has one input or output for each array, such as "obs.arm.0". A recurrent agent also takes "state", which is
+    zeros at the start of an episode, and returns "next_state".
 
-    An agent with several policies writes a file for each group: "policy.onnx" becomes "policy-GROUP.onnx".
+    An agent with several policies writes one file for each group, so "policy.onnx" becomes "policy-GROUP.onnx".
     """
     if not hasattr(agent, "policy"):
         raise TypeError(

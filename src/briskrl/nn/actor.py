@@ -18,10 +18,14 @@ from briskrl.tree import Tree
 
 
 class Actor(nn.Module):
-    """Raw observations to the actions that an environment takes, normaliser and action scaling included.
+    """The policy network: it maps raw observations to the actions that the environment takes.
 
-    `body` maps the trunk's features to outputs, and `head(outputs, rng)` maps those to `(action, extras)`:
-    deterministically if `rng` is `None`.
+    Args:
+        trunk: The `Trunk`, which normalises the observations and turns them into features.
+        body: A module that maps those features to the inputs of the head.
+        head: A module such as `ActionHead`. `head(outputs, rng)` returns `(action, extras)`, and is deterministic if
+            `rng` is `None`.
+        has_mask: Whether to take only the actions that `obs["action_mask"]` allows.
     """
 
     def __init__(self, trunk: Trunk, body: nn.Module, head: Any, has_mask: bool = False) -> None:
@@ -31,12 +35,12 @@ class Actor(nn.Module):
         self.keeps_features = False  # in the extras, for a learner that would have to compute them again
 
     def forward(self, obs: Tree, state: Any = None) -> tuple[Tree, Any]:
-        """The deterministic `(action, state)` in plain torch, for export. A first state is zeros."""
+        """Returns the deterministic `(action, state)` for a batch. A recurrent state starts as zeros."""
         action, _, state = self.act(obs, state, None, None)
         return action, state
 
     def outputs(self, features: Any, obs: Tree) -> Tensor:
-        """The head's inputs. Those of actions that the observation's mask forbids are very low."""
+        """Returns the inputs of the head, such as logits or Q-values. Those of masked actions are very low."""
         return masked(self.body(features), obs["action_mask"] if self.has_mask else None)
 
     def act(
@@ -50,10 +54,13 @@ class Actor(nn.Module):
 
 
 class ActorPolicy:
-    """Runs `module` in eval mode, with its live weights and on its own device, as a compiled step.
+    """The `briskrl.Policy` that runs an `Actor`, as a compiled function.
 
-    A recurrent policy's extras hold "state", as it was before each step and before `first` cleared it.
-    `cuda_graphs` and `jit` mean what the settings of those names do.
+    It runs `module` in eval mode, on the module's device and with its current weights. `cuda_graphs` and `jit` mean
+    what the settings of those names do.
+
+    For a recurrent network, the rollout's `extras["state"]` holds the state before each step. At the start of an
+    episode, that is the state before it was cleared.
     """
 
     def __init__(self, module: Actor, cuda_graphs: bool = False, jit: Mode = "auto") -> None:
@@ -114,9 +121,11 @@ class ActorPolicy:
 
 
 class ActorCritic(nn.Module):
-    """Separate `hidden` layers for policy and value on one trunk, which for vectors has no weights.
+    """The network of the on-policy algorithms: a policy and a value function on one shared `Trunk`.
 
-    The value also takes the features of `critic_trunk`, and has the widths `critic_hidden`, if those are given.
+    Each has its own `hidden` layers. For vector observations the default trunk has no weights, so the two then share
+    none. If `critic_hidden` is given, the value function has those widths. If `critic_trunk` is given, the value
+    function also takes its features.
     """
 
     def __init__(
@@ -147,7 +156,10 @@ class ActorCritic(nn.Module):
     def forward(
         self, obs: Tree, state: Any = None, first: Any = None, rows: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The head's inputs, `[batch, head.size]`, and the values, `[batch]`, or only these `rows` of them."""
+        """Returns the inputs of the head, `[batch, head.size]`, and the values, `[batch]`.
+
+        If `rows` is given, only those rows of both are returned.
+        """
         features, _ = self.actor.trunk(obs, state, first)
         outputs, value = self.actor.outputs(features, obs), self.value_of(features, obs)
         return (outputs, value) if rows is None else (outputs[rows], value[rows])
@@ -162,5 +174,5 @@ class ActorCritic(nn.Module):
         return self.critic(with_critic_features(features, self.critic_trunk, obs)).squeeze(1)
 
     def critic_parameters(self) -> list[Tensor]:
-        """Those on which only the value depends."""
+        """Returns the parameters that only the value function uses."""
         return [*self.critic.parameters(), *(self.critic_trunk.parameters() if self.critic_trunk else ())]

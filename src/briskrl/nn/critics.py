@@ -13,7 +13,7 @@ from briskrl.nn.layers import ACTIVATIONS
 
 
 class Ensemble(nn.Module):
-    """`count` independent MLPs as one batched network."""
+    """`count` independent MLPs that run as one batched network, such as the critics of SAC."""
 
     def __init__(
         self,
@@ -31,7 +31,10 @@ class Ensemble(nn.Module):
         self.activation = ACTIVATIONS[activation]()
 
     def forward(self, *inputs: Tensor, members: Tensor | slice | None = None) -> Tensor:
-        """`[count, batch, outputs]` from `[batch, n]` inputs side by side, or only the rows `members` of that."""
+        """Concatenates the `inputs`, each `[batch, n]`, and returns every MLP's output: `[count, batch, outputs]`.
+
+        If `members` is given, only the MLPs with those indices are run.
+        """
         x = torch.cat(inputs, 1)
         *hidden, last = self.layers
         for i, layer in enumerate(hidden):
@@ -66,9 +69,10 @@ class _LayerNorms(nn.Module):
 
 
 class Target(nn.Module):
-    """A copy of `module` that takes no gradient, stays in eval mode, and is called like it.
+    """A target network: a copy of `module` that takes no gradient, stays in eval mode, and is called like it.
 
-    Make it after moving that to its device. `module` may be a function that gives the module as it then is.
+    Make it after you have moved `module` to its device. `module` may also be a function that returns the module, so
+    that the target follows when the module is replaced.
     """
 
     module: Any
@@ -87,7 +91,7 @@ class Target(nn.Module):
 
     @torch.no_grad()
     def update(self, tau: float = 1.0) -> None:
-        """Moves the weights the share `tau` of the way to the original's, and takes its statistics as they are.
+        """Sets each weight to `(1 - tau) * target + tau * original`, and copies buffers such as running statistics.
 
         A layer that was added to the original, or replaced there, is copied whole.
         """

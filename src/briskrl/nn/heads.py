@@ -27,7 +27,7 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 def masked(scores: Any, mask: Any) -> Any:
-    """Logits or Q-values, with those of forbidden actions so low that none is drawn or is the maximum."""
+    """Returns logits or Q-values in which the actions where `mask` is 0 are so low that they are never chosen."""
     if mask is None:
         return scores
     if isinstance(scores, Tensor):
@@ -36,7 +36,7 @@ def masked(scores: Any, mask: Any) -> Any:
 
 
 def has_mask(obs_space: Any, action_space: spaces.Space[Any]) -> bool:
-    """Whether observations hold an `action_mask`. One that does not fit the actions is refused."""
+    """Whether the observations hold an `action_mask`. A mask that does not fit the action space raises an error."""
     if not observes_mask(obs_space):
         return False
     if not can_mask(obs_space["action_mask"], action_space):
@@ -150,9 +150,15 @@ class TanhMeanGaussian(Gaussian):
 
 
 class ActionHead(nn.Module):
-    """A distribution for each leaf of an action space, from `[batch, size]` outputs of a network.
+    """Turns a network's outputs into a distribution over any numeric action space, as PPO needs.
 
-    With `tanh_mean`, the mean of each Box that has finite bounds passes through `tanh`.
+    Discrete actions get a categorical distribution, and a Box gets a Gaussian. The parts of a `Dict` or `Tuple` are
+    independent. The network must output `head.size` numbers for each observation.
+
+    Args:
+        space: The action space.
+        log_std: The initial log standard deviation of a Gaussian, which is then learned.
+        tanh_mean: Whether the mean of each Box that has finite bounds passes through `tanh`.
     """
 
     parts: Any
@@ -169,7 +175,10 @@ class ActionHead(nn.Module):
     def forward(
         self, outputs: Tensor, rng: np.random.Generator | None = None
     ) -> tuple[Tree, dict[str, Tree]]:
-        """Draws actions, or without `rng` takes the likeliest. Returns them, and what `log_prob` needs."""
+        """Draws actions, or takes the likeliest ones if `rng` is `None`.
+
+        Returns the actions, and a dict with the "outputs" and the "sample" that `log_prob` takes.
+        """
         actions, samples = [], []
         for part, own in self._split(outputs):
             samples.append(part.sample(own, rng))
@@ -177,16 +186,18 @@ class ActionHead(nn.Module):
         return tree.unflatten(self.layout, actions), {"outputs": outputs, "sample": tuple(samples)}
 
     def sample_of(self, action: Tree) -> tuple[Tensor, ...]:
-        """A batch of an environment's actions as `log_prob` takes them."""
+        """Converts a batch of the environment's actions into the `sample` that `log_prob` takes."""
         pairs = zip(self.parts, tree.leaves(self.layout), strict=True)
         return tuple(part.inverse(leaf.pick(action, "action")) for part, leaf in pairs)
 
     def log_prob(self, outputs: Tensor, sample: tuple[Tensor, ...]) -> Tensor:
+        """Returns the log-probability of each sample, `[batch]`. A sample is an action before scaling and clipping."""
         pairs = zip(self._split(outputs), sample, strict=True)
         first, *others = [part.log_prob(own, taken) for (part, own), taken in pairs]
         return sum(others, first)
 
     def entropy(self, outputs: Tensor) -> Tensor:
+        """Returns the entropy of each distribution, `[batch]`."""
         first, *others = [part.entropy(own) for part, own in self._split(outputs)]
         return sum(others, first)
 
@@ -225,7 +236,10 @@ def _distribution(leaf: specs.Leaf, log_std: float, tanh_mean: bool) -> nn.Modul
 
 
 class EpsilonGreedy(nn.Module):
-    """The action of the highest value, or with probability `epsilon` any that is not `masked` out."""
+    """DQN's head: it takes the action with the highest Q-value, or with probability `epsilon` a random one.
+
+    A random action is never one that `masked` has forbidden.
+    """
 
     epsilon: Tensor
 
@@ -244,7 +258,10 @@ class EpsilonGreedy(nn.Module):
 
 
 class Deterministic(nn.Module):
-    """`tanh` of the outputs, stretched to a Box. It explores by Gaussian noise, in units of half the Box's width."""
+    """The head of DDPG and TD3: it applies `tanh` to the outputs, and scales them to the bounds of a Box.
+
+    It explores by adding Gaussian noise before the scaling. A `deviation` of 1 is therefore half the width of the Box.
+    """
 
     deviation: Tensor
 
@@ -263,7 +280,10 @@ class Deterministic(nn.Module):
 
 
 class SquashedGaussian(nn.Module):
-    """`tanh` of a Gaussian, stretched to a Box. The outputs are the means, then the log deviations."""
+    """SAC's head: it draws from a Gaussian, applies `tanh`, and scales the result to the bounds of a Box.
+
+    The network must output the means, followed by the log standard deviations.
+    """
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
@@ -279,7 +299,10 @@ class SquashedGaussian(nn.Module):
         return self.to_box(x.tanh()), {}
 
     def sample(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The action in [-1, 1] for standard normal `noise`, `[..., batch, actions]`, and its log-probability."""
+        """Returns a reparameterised action from -1 to 1, and its log-probability.
+
+        `noise` is standard normal, with the shape `[..., batch, actions]`.
+        """
         mean, log_std = self._split(outputs)
         x = mean + log_std.exp() * noise
         log_density = -0.5 * noise.square() - log_std - _LOG_SQRT_2PI

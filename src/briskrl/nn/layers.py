@@ -38,7 +38,12 @@ def mlp(
     *,
     layer_norm: bool = False,
 ) -> nn.Sequential:
-    """With `gain`, the weights start orthogonal and the last layer's have that scale; else as torch's do."""
+    """Makes a multilayer perceptron with layers of the widths `hidden`, and a linear output layer.
+
+    `activation` is "tanh", "relu", "elu" or "silu", and `layer_norm` puts layer normalisation before it. By default,
+    the weights are initialised as in torch. If `gain` is given, they are orthogonal, and those of the last layer are
+    scaled by `gain`.
+    """
     layers: list[nn.Module] = []
     for shape in pairwise([inputs, *hidden]):
         layer, after = nn.Linear(*shape), ACTIVATIONS[activation]()
@@ -56,7 +61,10 @@ class OnFirstColumns(nn.Sequential):
 
 
 class RecurrentCore(nn.Module):
-    """An LSTM or GRU cell. Its state is one tensor, `[batch, state_size]`: an LSTM's is h, then c."""
+    """An LSTM or GRU cell with `size` outputs. `kind` is "lstm" or "gru".
+
+    Its state is one tensor of shape `[batch, state_size]`. For an LSTM, that is h followed by c.
+    """
 
     def __init__(self, kind: str, inputs: int, size: int) -> None:
         super().__init__()
@@ -65,9 +73,10 @@ class RecurrentCore(nn.Module):
         self.state_size = 2 * size if kind == "lstm" else size
 
     def forward(self, x: Tensor, state: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """One step, or with `first` of shape `[steps, batch]` that many, for `x` of `steps * batch` rows.
+        """Runs the cell, and returns an output for each row of `x` and the last state.
 
-        Returns an output for each row of `x`, and the last state.
+        The state is cleared where `first` is true. If `first` has the shape `[batch]`, the cell takes one step. If it
+        has the shape `[steps, batch]`, the cell takes that many steps, and `x` has `steps * batch` rows.
         """
         if first is not None and first.ndim == 2:
             outputs = []

@@ -75,7 +75,10 @@ class Float32(nn.Module):
 
 
 class ObsNormalizer(nn.Module):
-    """Makes each Box that is not an image float32 and, if `enabled`, standardises it."""
+    """Standardises observations by their running mean and standard deviation.
+
+    It applies to each Box that is not an image. If it is not `enabled`, it only converts them to float32.
+    """
 
     learning = True  # If not, `update` does nothing.
 
@@ -100,7 +103,7 @@ class ObsNormalizer(nn.Module):
         return tree.map(lambda index, leaf: self.parts[index](leaf), self.layout, obs)
 
     def update(self, obs: Tree, rows: Any = slice(None)) -> None:
-        """Adds `rows` of a batch of tensors to the statistics."""
+        """Adds a batch of observations, as tensors, to the statistics. `rows` selects a part of the batch."""
 
         def update(index: int, leaf: Tensor) -> None:
             if isinstance(part := self.parts[index], Standardize):

@@ -37,10 +37,13 @@ class Optimizer(nn.Module):
             )
 
     def minimize(self, loss: Tensor, stepped: list[Tensor] | None = None) -> None:
-        """One step down the gradient of `loss`. Other parameters get no gradient, and none keeps it in `.grad`.
+        """Computes the gradient of `loss`, and takes one step. It replaces `zero_grad`, `backward` and `step`.
 
-        A parameter that is frozen, or that `loss` does not depend on, stays where it is. So does one in
-        `stepped`, a list that several optimisers can share, and to which this call adds those that it moves.
+        Only this optimiser's parameters get a gradient, and nothing is left in `.grad`. A parameter that is frozen, or
+        that `loss` does not depend on, is not changed.
+
+        `stepped` is a list that several optimisers can share, so that no parameter is stepped twice. Parameters in the
+        list are skipped, and those that this call changes are added to it.
         """
         self.follow_parameters()
         skipped = set(map(id, (*(stepped or ()), *self.left_alone())))
@@ -200,9 +203,17 @@ def _in_torch_optim(name: str) -> Any:
 
 
 class Adam(Optimizer):
-    """What `torch.optim.Adam` does, with its state in a few flat tensors and with no synchronisation.
+    """The default optimiser. It computes what `torch.optim.Adam` does, with its state in a few flat tensors.
 
-    With `weight_decay` it does what `torch.optim.AdamW` does.
+    It never waits for a GPU. Call `minimize(loss)` to take a step.
+
+    Args:
+        parameters: The parameters to train, or a function that lists them, such as `model.parameters` without the call.
+            With a function, layers that are added or replaced later are trained too.
+        lr: The learning rate.
+        eps: Adam's epsilon.
+        max_grad_norm: The gradient is clipped to this norm. 0 turns clipping off.
+        weight_decay: If given, the weights decay as in `torch.optim.AdamW`.
     """
 
     lr: Tensor
@@ -231,6 +242,7 @@ class Adam(Optimizer):
         self.follow_parameters()
 
     def set_lr(self, lr: float) -> None:
+        """Changes the learning rate."""
         self.lr.fill_(lr)
 
     def _step(self, gradients: dict[int, Tensor]) -> None:

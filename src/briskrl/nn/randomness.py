@@ -72,7 +72,7 @@ class Randomness(nn.Module):
 
     @contextmanager
     def as_global(self) -> Iterator[None]:
-        """Stands in for torch's global generator, from which layers draw their first weights and dropout."""
+        """A `with` block in which this generator replaces torch's global one, as used by dropout and by new layers."""
         device = self.generator.device
         cuda = device.type == "cuda"
         shared = torch.cuda.default_generators[device.index or 0] if cuda else torch.default_generator

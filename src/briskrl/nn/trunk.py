@@ -75,7 +75,10 @@ class Trunk(nn.Module):
         *,
         layer_norm: bool = False,
     ) -> nn.Module:
-        """A module from this trunk's features to the output called `name`, `[batch, size]`."""
+        """Makes a module that maps this trunk's features to `[batch, size]` outputs, through the `hidden` layers.
+
+        If the network returns a dict, the module only picks the entry `name` from it.
+        """
         if self.shapes is None:
             return mlp(self.size, hidden, size, activation, gain, layer_norm=layer_norm)
         shape = self.shapes.get(name)
@@ -159,5 +162,9 @@ def is_small(module: nn.Module, limit: int) -> bool:
 
 
 def choose_device(device: str, module: nn.Module) -> torch.device:
-    """`device`, where "auto" is the CPU for a network so small that launching kernels is all the work."""
+    """Returns the torch device for the setting `device`.
+
+    "auto" gives the CPU for a `module` with no convolution and under 500,000 trained weights, where a GPU would spend
+    its time launching kernels. Otherwise it gives CUDA, if that is available.
+    """
     return devices.resolve("cpu" if device == "auto" and is_small(module, 500_000) else device)

@@ -16,22 +16,35 @@ _AT_ONCE = 32
 
 @dataclass(eq=False)
 class Batch:
-    """Each leaf is `[batch, ...]`, or `[sequence, batch, ...]`.
+    """Transitions from a `ReplayBuffer`. Each array has the shape `[batch, ...]`, or `[sequence, batch, ...]`.
 
-    A target is `reward + discount * V(next_obs)`. `reward`, `discount` and `weight` are float64 as arrays and
-    float32 as tensors.
+    The TD target is `reward + discount * V(next_obs)`, for any `n_step`. `reward`, `discount` and `weight` are float64
+    as arrays, and float32 as tensors.
+
+    Attributes:
+        obs: The observation at the first step of the transition.
+        action: The action at that step.
+        reward: The discounted sum of the rewards of the `k` steps that the transition spans. `k` is `n_step`, or less
+            at the end of an episode.
+        next_obs: The observation after those steps.
+        discount: `gamma ** k`, or 0 if the episode terminated.
+        terminated: Whether the episode terminated at the last of those steps.
+        info: The info of the first step.
+        extras: What the policy recorded at the first step.
+        index: The id to pass to `update_priorities`. An id is never reused.
+        weight: The importance weight. The largest in a batch is 1, and padding has 0.
     """
 
     obs: Tree
     action: Tree
-    reward: Any  # The discounted sum over the k <= n_step steps that were really taken.
-    next_obs: Tree  # The observation after those steps.
-    discount: Any  # gamma ** k, or 0 if they end in termination.
+    reward: Any
+    next_obs: Tree
+    discount: Any
     terminated: Any
-    info: dict[str, Tree]  # The first step's, as is `extras`.
+    info: dict[str, Tree]
     extras: dict[str, Tree]
-    index: Any  # An id for `update_priorities`, never reused.
-    weight: Any  # The importance weight, of which the batch's largest is 1. Padding has 0.
+    index: Any
+    weight: Any
 
 
 def split(batch: Batch, count: int) -> Iterator[Batch]:

@@ -27,16 +27,25 @@ _MOST_ROWS = 10**8  # of a batch
 
 
 class ReplayBuffer:
-    """The newest `capacity` transitions of any number of streams.
+    """A replay buffer that keeps the newest `capacity` transitions, from any number of environments.
+
+    It stores each observation once, and still gives the true next observation at the end of an episode.
 
     Args:
-        storage: "array", "memmap" (temporary files in the folder `path`) or "list".
+        capacity: The largest number of transitions to keep.
+        storage: "array" keeps arrays in memory, "memmap" keeps them in temporary files, and "list" keeps each
+            transition by itself.
         sampler: "uniform", "without_replacement" or "prioritized".
-        n_step: The most steps that a sampled transition spans, discounted by `gamma`.
-        frame_stack: The number of frames on the observations' first axis. Each frame is then stored once.
-        info_keys, extras_keys: The keys to keep, or `None` for all.
-        alpha, beta: The exponents of priorities and of importance weights. Assign to `.beta` to anneal it.
-        prefetch: Whether each `sample` draws the next batch too, and has a thread gather it.
+        n_step: The largest number of steps that a sampled transition spans.
+        gamma: The discount of the rewards over those steps.
+        frame_stack: The number of frames on the first axis of an observation. Each frame is then stored once.
+        info_keys: The keys of a rollout's `info` to keep, or `None` for all of them.
+        extras_keys: The keys of a rollout's `extras` to keep, or `None` for all of them.
+        alpha: The exponent of the priorities.
+        beta: The exponent of the importance weights.
+        path: The folder for the files of "memmap". By default, it is the system's temporary folder.
+        prefetch: Whether each call of `sample` also draws the next batch, and has a thread gather it.
+        seed: The seed of the buffer's own random generator.
     """
 
     def __init__(
@@ -85,6 +94,7 @@ class ReplayBuffer:
 
     @property
     def beta(self) -> float:
+        """The exponent of the importance weights. Assign to it to anneal it."""
         return self._settings["beta"]
 
     @beta.setter
@@ -98,7 +108,10 @@ class ReplayBuffer:
         return f"<ReplayBuffer of {len(self):,} transitions, capacity {self.capacity:,}>"
 
     def add(self, rollout: Rollout) -> None:
-        """Stores the rollout's valid steps over the oldest ones. If it is refused, nothing changes."""
+        """Stores the valid steps of a rollout. Once the buffer is full, they replace the oldest transitions.
+
+        If the rollout is refused with an error, the buffer stays as it was.
+        """
         if not isinstance(rollout, Rollout):
             raise TypeError(
                 f"add takes a Rollout, not a {type(rollout).__name__}. Build one with Rollout.from_arrays."
@@ -138,14 +151,20 @@ class ReplayBuffer:
         dataset: "ReplayBuffer | None" = None,
         dataset_share: float = 0.5,
     ) -> Batch:
-        """A batch of NumPy arrays, or of tensors on `device`. It is the caller's to keep.
+        """Draws a `Batch`. Its arrays are your own, so later calls do not change them.
 
-        With `sequence=L`, leaves are `[L, batch_size, ...]`: consecutive steps of one episode in each column.
-        Episodes with fewer than L steps stored are passed over. With `pad=True` they are drawn too, and their
-        last step repeats to the end of the column, with a `weight` of 0 and an `index` of -1.
-
-        `hindsight` is an environment with `compute_reward`. `hindsight_share` of the rows then get a goal that their
-        episode went on to achieve. With `dataset`, `dataset_share` of the rows come from that buffer, uniformly.
+        Args:
+            batch_size: The number of transitions, or of sequences.
+            device: If given, the batch holds tensors on this device instead of NumPy arrays.
+            sequence: If given, each array is `[sequence, batch_size, ...]`, and each column holds consecutive steps of
+                one episode. Episodes with fewer stored steps are skipped, unless `pad` is set.
+            pad: Whether to draw those shorter episodes too. Their last step is repeated to the end of the column, with
+                a `weight` of 0 and an `index` of -1.
+            hindsight: An environment with `compute_reward`. Some transitions then get a new goal, which their episode
+                went on to achieve.
+            hindsight_share: The share of the batch that gets a new goal.
+            dataset: Another buffer, from which part of the batch is drawn uniformly.
+            dataset_share: The share of the batch that comes from `dataset`.
         """
         length = None if sequence is None else count("sequence", sequence, 1, _MOST_ROWS)
         request = count("batch_size", batch_size, 1, _MOST_ROWS), length, bool(pad)
@@ -169,7 +188,10 @@ class ReplayBuffer:
         return deliver(staged, device)
 
     def epoch(self, batch_size: int, device: Any = None) -> Iterator[Batch]:
-        """Every transition once, shuffled, whatever the sampler. The last batch may be smaller."""
+        """Yields batches that hold every transition once, in random order. The last batch may be smaller.
+
+        The `sampler` has no effect on it.
+        """
         batch_size, device = count("batch_size", batch_size), resolve(device)
         with self._lock:
             order = WithoutReplacement(self._filled()[0].links, self._rng)
@@ -182,7 +204,7 @@ class ReplayBuffer:
             yield deliver(stage(fields, device), device)
 
     def episodes(self) -> Iterator[Rollout]:
-        """What is stored of each episode, oldest first, as a rollout of one column."""
+        """Yields the stored steps of each episode as a `Rollout` with one column, oldest episode first."""
         with self._lock:
             runs = self._contents[0].links.runs() if self._contents and len(self) else []
         for ids in runs:
@@ -194,7 +216,10 @@ class ReplayBuffer:
             yield rollout
 
     def update_priorities(self, index: Any, priority: Any) -> None:
-        """Sets the priorities of a batch's `index`. Rows overwritten since are ignored, as is padding."""
+        """Sets the priority of each transition in a batch's `index`.
+
+        Padding is ignored, and so are transitions that have been overwritten since they were sampled.
+        """
         ids, masses = _masses(index, priority, self._settings["alpha"])
         with self._lock:
             store, sampler = self._filled()
@@ -204,7 +229,7 @@ class ReplayBuffer:
                 sampler.update(ids, masses)
 
     def save(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
-        """Writes one file, from which `load` goes on exactly as this buffer would."""
+        """Writes the buffer to one file. The buffer that `load` reads from it behaves exactly as this one would."""
         with self._lock:
             state = {
                 "settings": self._settings,
@@ -222,7 +247,7 @@ class ReplayBuffer:
         allow_pickle: bool = False,
         memmap_path: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """The buffer that was saved. With `memmap_path` it is memory-mapped there, whatever it was before."""
+        """Reads a buffer that `save` wrote. With `memmap_path`, its data is kept in files in that folder."""
         moved = {} if memmap_path is None else {"storage": "memmap", "path": memmap_path}
         with archive.read(Path(path).expanduser(), allow_pickle) as state:
             buffer = cls(**state["settings"] | moved)

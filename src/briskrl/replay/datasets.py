@@ -65,12 +65,14 @@ def _check_episode(
 
 
 def from_d4rl(data: Mapping[str, Any], *, capacity: int | None = None, **options: Any) -> ReplayBuffer:
-    """A buffer of `data`, which may be a dict, an `.npz` file or an HDF5 file. `options` are the buffer's.
+    """Makes a `ReplayBuffer` from data in D4RL's layout. `options` are arguments of the buffer.
 
-    `data` has `observations`, `actions`, `rewards` and `terminals`, and `next_observations`, `timeouts` or
-    both. With `next_observations`, an episode is also truncated wherever the observations jump. Without
-    them, a step that timed out has no known successor and is left out, and a terminal step repeats its
-    `obs` as its `next_obs`.
+    `data` is a dict, or an open `.npz` or HDF5 file. It has `observations`, `actions`, `rewards` and `terminals`. It
+    must also have `next_observations`, `timeouts` or both.
+
+    With `next_observations`, an episode is also truncated wherever the observations jump. Without them, a step that
+    timed out is left out, because its next observation is unknown. A terminal step then repeats its `obs` as its
+    `next_obs`.
     """
     return _from_d4rl(data, capacity, options, None)
 
@@ -176,9 +178,10 @@ def _jumps(obs: Tree, next_obs: Tree, n: int) -> np.ndarray:
 def from_minari(
     dataset: Any, *, capacity: int | None = None, **options: Any
 ) -> tuple[ReplayBuffer, Space[Any], Space[Any]]:
-    """A buffer of a `MinariDataset`, or of the local one with that id, and its observation and action spaces.
+    """Reads a Minari dataset, and returns a `ReplayBuffer`, the observation space and the action space.
 
-    `options` are the buffer's. An episode whose last step has no flag is truncated there.
+    `dataset` is a `MinariDataset`, or the id of a local one. `options` are arguments of the buffer. If the last step of
+    an episode is neither terminated nor truncated, it is marked as truncated.
     """
     return _from_minari(dataset, capacity, options, None)
 

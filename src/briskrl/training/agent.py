@@ -28,11 +28,20 @@ _MOST_ROWS = 1024  # in one pass of `act_batch`
 
 
 class Agent:
-    """Takes observations as the wrapped environment gives them. Normalisation is inside.
+    """A trained policy that turns observations into actions. `train`, `resume`, `load` and `from_sb3` return one.
 
-    `steps` counts the environment steps that it was trained on, and `updates` the calls of the algorithm's
-    `update`. `atari` says that it was trained behind the standard Atari preprocessing. `critic_keys` are the keys of
-    `observation_space` that it does not need.
+    Pass it observations as the environment gives them, after any wrappers. The agent normalises them itself, and scales
+    its actions to the action space.
+
+    Attributes:
+        policy: The `Policy`, which you can give to a `Collector`. For a built-in algorithm, `policy.module` is the
+            network.
+        observation_space: The observation space that it was trained on.
+        action_space: The action space that it was trained on.
+        steps: The number of environment steps that it was trained on.
+        updates: The number of calls of the algorithm's `update`.
+        atari: Whether it was trained with the standard Atari preprocessing.
+        critic_keys: The keys of the observation that only the critics saw. The agent does not need them.
     """
 
     # The algorithm that `policy` is part of, and what is needed to build that again. One made by hand has neither.
@@ -58,12 +67,12 @@ class Agent:
         self._rng = np.random.default_rng(seed)
 
     def act(self, obs: Tree, deterministic: bool = True) -> Tree:
-        """The action for one observation."""
+        """Returns the action for one observation. With `deterministic=False`, it explores as it did in training."""
         self._refuse_memory()
         return self.step(obs, None, deterministic)[0]
 
     def act_batch(self, obs: Tree, deterministic: bool = True) -> Tree:
-        """The actions for a batch of observations. Each array of both has the batch as its first axis."""
+        """Returns the actions for a batch of observations. In both, the first axis of each array is the batch."""
         self._refuse_memory()
         try:
             n = len(tree.leaves(self._leaves)[0].pick(obs, "obs"))
@@ -86,13 +95,19 @@ class Agent:
         return tree.map(lambda *leaves: np.concatenate(leaves)[:n], *parts)
 
     def step(self, obs: Tree, state: Tree = None, deterministic: bool = True) -> tuple[Tree, Tree]:
-        """The action for one observation, and the state to pass with the next. `None` starts an episode."""
+        """Like `act`, for a recurrent agent. Returns the action, and the `state` to pass with the next observation.
+
+        Pass `state=None` at the start of each episode.
+        """
         first, state = np.array([state is None]), self.policy.initial_state(1) if state is None else state
         action, state = self._decide(self._batch(obs), state, first, deterministic)
         return tree.map(lambda leaf: leaf[0], action), state
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one .safetensors file for `briskrl.load`, with the critics and without the optimisers' state."""
+        """Writes the agent as one .safetensors file, which `briskrl.load` reads.
+
+        The file includes the critics, but not the state of the optimisers.
+        """
         if self._record is None or self.policy is not self._algo.policy:
             raise ValueError(
                 "This agent's policy belongs to no algorithm, so `briskrl.load` could not build it again. Save the "
@@ -147,13 +162,16 @@ class Agent:
         return devices.to_numpy(action), state
 
     def wrap(self, env: Any) -> Any:
-        """`env` behind the built-in wrappers that the run used. Atari games are whole and unclipped."""
+        """Returns `env` inside the built-in wrappers that training used: Atari preprocessing and the action mask.
+
+        An episode of an Atari game is then a whole game, and its rewards are not clipped.
+        """
         for wrapper in self.wrappers():
             env = wrapper(env)
         return env
 
     def wrappers(self, own: Sequence[Wrapper] = ()) -> list[Wrapper]:
-        """What `wrap` applies, with a user's `own` wrappers in the place that they had in training."""
+        """Returns the wrappers that `wrap` applies, with your `own` wrappers in the place that they had in training."""
         space = self.observation_space
 
         def atari(env: Any) -> Any:

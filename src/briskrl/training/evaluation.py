@@ -36,13 +36,17 @@ class _EndlessEpisode(ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """Each array is `[episodes]`.
+    """The result of `evaluate`. Each array has one entry for each episode.
 
-    `success_rate` is the share of episodes whose last step had a true `info["is_success"]` or `info["success"]`. It is
-    None if no last step had either key.
-
-    With several agents, `agent_returns` has each one's returns by its name, and NaN where it took no part. `returns`
-    are the means over them. Against an opponent they are those of the agent that `seats` names.
+    Attributes:
+        returns: The return of each episode. With several agents, it is the mean over the agents. Against an opponent,
+            it is the return of the agent that `seats` names.
+        lengths: The number of steps in each episode.
+        success_rate: The share of episodes whose last step had a true `info["is_success"]` or `info["success"]`. It is
+            None if no last step had either key.
+        agent_returns: With several agents, the returns of each agent by its name. They are NaN where the agent took no
+            part.
+        seats: Against an opponent, which of the environment's agents the evaluated policy played in each episode.
     """
 
     returns: np.ndarray
@@ -63,6 +67,7 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
+        """The mean of `returns`."""
         return float(self.returns.mean())
 
     @property
@@ -103,13 +108,24 @@ def evaluate(
     max_episode_steps: int = 100_000,
     opponent: Any = None,
 ) -> Evaluation:
-    """Plays `episodes` whole episodes with an `Agent`, or with any policy that a collector takes.
+    """Plays whole episodes with an agent, and returns their returns and lengths as an `Evaluation`.
 
-    Each environment owes a fixed share of them: taking the first to end would favour the short ones. An
-    episode longer than `max_episode_steps` is an error, since a deterministic policy can circle for ever.
+    Each copy of the environment plays a fixed share of the episodes. Taking the first episodes to end would favour the
+    short ones.
 
-    In a PettingZoo environment of two agents, `opponent` plays one of them, and the two swap seats after each episode.
-    It is another agent, or "random".
+    Args:
+        agent: An `Agent`, or any policy that a `Collector` takes. None plays random actions.
+        env: The environment, in any form that a `Collector` takes.
+        episodes: The number of episodes to play.
+        seed: The seed of the environments and of the policy's random draws.
+        deterministic: With False, the agent explores as it did in training.
+        workers: The number of worker processes, as in `make_vec`.
+        env_kwargs: Keyword arguments for the environment. Pass those that training had.
+        wrappers: Functions that wrap each environment. Pass those that training had.
+        timeout_s: The longest time, in seconds, that one call to an environment may take.
+        max_episode_steps: A longer episode raises an error, since a deterministic policy can circle for ever.
+        opponent: In a PettingZoo environment of two agents, who plays the other one: another agent, or "random". The
+            two swap sides after each episode.
     """
     episodes, max_episode_steps = (
         count("episodes", episodes, most=10**8),

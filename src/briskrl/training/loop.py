@@ -50,10 +50,17 @@ def _update(algo: algos.Algo, data: Any) -> Mapping[str, Any]:
 
 
 class Run:
-    """An algorithm, its environments and its counters. `options` are settings and `COLLECTOR_OPTIONS`.
+    """A training run in progress. A callback receives it, and `train_iter` yields it.
 
-    A callback may use `envs`, `agent`, `algo`, `settings`, `metrics`, `stop()`, `evaluation` (this round's, or
-    None) and `user_state`, a dict that is saved with each checkpoint.
+    The constructor's `options` are the algorithm's settings and the arguments that `train` passes to the collector.
+
+    Attributes:
+        agent: The `Agent` that is being trained. `run.agent.steps` is the number of steps so far.
+        algo: The algorithm object.
+        envs: The collector of the training environments. Use its `call`, `get_attr` and `set_attr` to reach them.
+        settings: The settings with which the run started.
+        evaluation: The `Evaluation` that was made in this round, or None.
+        user_state: A dict for your own state. It is saved with each checkpoint, and restored by `resume`.
     """
 
     def __init__(self, algo: str | type, env: Any, *, network: Network | None = None, **options: Any) -> None:
@@ -170,9 +177,10 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The counters, the return and success rate of the last 100 episodes, evaluations, infos, and the algorithm's.
+        """The current metrics by name, such as "steps", "return" and the algorithm's losses.
 
-        A number that is assigned to this dict is logged with them.
+        "return" and "success_rate" are means over the last 100 episodes. The results of evaluations and the means of
+        `info_keys` are here too. If you assign a number to this dict, it is logged with the others.
         """
         counters = {"steps": self.agent.steps, "updates": self.agent.updates, "episodes": self.episodes}
         recent = {"return": float(np.mean(self.recent_returns))} if self.recent_returns else {}

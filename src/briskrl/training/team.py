@@ -164,10 +164,14 @@ def update_each(updates: Mapping[str, Callable[[Any], Any]], data: Mapping[str, 
 
 
 class TeamAgent(Agent):
-    """Takes observations, and gives actions and states, as dicts by the names of PettingZoo's agents.
+    """The agent that `train` returns for a PettingZoo environment.
 
-    `policies` is `{agent: group}`, and `agent[group]` is an ordinary `Agent` for one member of that group. `policy`
-    and the two spaces are dicts by group.
+    Its observations, actions and states are dicts, whose keys are the names of the environment's agents. Agents that
+    share a policy form a group, and `agent[group]` is an ordinary `Agent` for one member of that group. `policy`,
+    `observation_space` and `action_space` are dicts whose keys are the groups.
+
+    Attributes:
+        policies: The group of each agent, as `{agent: group}`.
     """
 
     def __init__(

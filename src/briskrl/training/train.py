@@ -58,17 +58,28 @@ def train(
     progress: bool = True,
     **settings: Any,
 ) -> Agent:
-    """Trains in whole rounds until `steps` environment steps are reached.
+    """Trains an agent on an environment, and returns it.
 
-    `algo` is a name such as "ppo", or a class that follows `briskrl.algos.Algo`. `env` and `eval_env` are
-    whatever a `Collector` takes. `settings` are the algorithm's, over its preset for that environment, over the
-    defaults for its spaces. `env_kwargs`, `wrappers`, `timeout_s` and `restarts` go to the collector.
+    Training goes in rounds, each of which collects steps and learns from them. The last round is finished, so the agent
+    may take a few more steps than you asked for.
 
-    `init` is an agent to start from, or a run's folder or a file that holds one. Its sizes, activation, memory and
-    normalisation go over the presets. `freeze` names parts that do not learn.
-
-    With `run_dir`, settings, metrics and checkpoints are kept there, and `allow_pickle=True` lets a checkpoint
-    hold objects that JSON cannot. `callback(run)` is called after each round, as is each of a list of them.
+    Args:
+        algo: The name of an algorithm, such as "ppo", or a class that follows `briskrl.algos.Algo`.
+        env: A Gymnasium id, a function or class that makes an environment, or anything else that a `Collector` takes.
+        steps: The number of environment steps to train for, summed over all environments. For an offline algorithm, it
+            is the number of updates.
+        seed: The seed of the environments, the initial weights and every random draw.
+        run_dir: A folder in which to keep the settings, metrics and checkpoints. By default, nothing is written.
+        network: A function `network(obs_space, action_space)` that makes a torch module, in place of the default
+            encoder.
+        eval_env: The environment to evaluate on during training. By default, evaluations use new copies of `env`.
+        callback: A function `callback(run)` that is called after each round, or a list of such functions.
+        device: "cpu", "cuda", "cuda:N" or "mps". With "auto", a small network stays on the CPU.
+        progress: Whether to show the progress on standard error.
+        **settings: Any setting of the algorithm, such as `lr` or `init`. A setting that you leave out comes from the
+            preset for the environment, or else from the defaults for its spaces. `env_kwargs`, `wrappers`, `timeout_s`
+            and `restarts` are passed on to the `Collector`. `allow_pickle=True` lets a checkpoint hold objects that
+            JSON cannot represent.
     """
     code = {"network": network, "eval_env": eval_env, "callback": callback}
     with _started(algo, env, run_dir, steps=steps, seed=seed, device=device, **code, **settings) as session:
@@ -85,7 +96,11 @@ def train_iter(
     progress: bool = True,
     **options: Any,
 ) -> Iterator[Run]:
-    """`train` as an iterator, which gives the run after each round. Leaving the loop stops and saves it."""
+    """Trains like `train`, as an iterator that yields the `Run` after each round.
+
+    It takes the same arguments as `train`. If you leave the loop early, training stops, and a run that has a `run_dir`
+    is saved.
+    """
     with _started(algo, env, run_dir, steps=steps, **options) as session:
         yield from session.rounds(progress)
 
@@ -146,14 +161,23 @@ def resume(
     allow_pickle: bool = False,
     **options: Any,
 ) -> Agent:
-    """Goes on from the latest checkpoint, to the run's total of steps or to a new one.
+    """Continues a stored run from its latest checkpoint, and returns the agent.
 
-    Pass again whatever was your own code or object: `env`, `network`, `callback`, and among `options`, `algo`,
-    `eval_env`, `wrappers`, `optimizer`, a schedule or `dataset`. `options` may also change the settings that
-    do not shape learning, such as `device`, `workers` and `eval_every_steps`.
+    A run does not store your code. Pass again every function, class or object of your own that it was started with.
 
-    The schedules of `lr` and `clip` follow the steps over the new total, so a higher one raises them again.
-    Exploration never rises. Another environment gets none of the old one's state, and the best is chosen anew.
+    Args:
+        run_dir: The run's folder.
+        steps: A new total number of steps. By default, the run goes on to the total that it had. The schedules of `lr`
+            and `clip` follow the new total, so a higher total raises them again. Exploration never rises.
+        env: The environment, if it was your own, or another one to go on with. Another environment gets none of the old
+            one's state, and the best checkpoint is then chosen anew.
+        network: Your own network, if the run had one.
+        callback: A function `callback(run)` that is called after each round, or a list of such functions.
+        progress: Whether to show the progress on standard error.
+        allow_pickle: Whether checkpoints may hold pickled objects. Unpickling can run code, so use it only on runs that
+            you trust.
+        **options: Your own `algo`, `eval_env`, `wrappers`, `optimizer`, schedule or `dataset`. You may also change the
+            settings that do not affect learning, such as `device`, `workers` and `eval_every_steps`.
     """
     path = Path(run_dir).expanduser()
     named = {"steps": steps, "env": env, "network": network, "callback": callback}
@@ -277,11 +301,18 @@ def load(
     spaces: tuple[Any, Any] | None = None,
     allow_pickle: bool = False,
 ) -> Agent:
-    """The agent of the latest checkpoint, or with `best` that of the best evaluation. It needs no environment.
+    """Returns the agent of a stored run, or of a file that `Agent.save` wrote. No environment is needed.
 
-    `checkpoint` chooses an earlier checkpoint that is still kept, by its steps.
-    `run_dir` may also be a file that `Agent.save` wrote. Pass `network` and `algo` again if they were your own, and
-    `spaces` if one was of a class of your own.
+    Args:
+        run_dir: The run's folder, or the agent's file. By default, the latest checkpoint of a run is loaded.
+        network: Your own network, if the agent was trained with one.
+        algo: Your own algorithm class, if the agent was trained with one.
+        best: Whether to load the checkpoint that had the best evaluation.
+        checkpoint: The step count of an earlier checkpoint to load. The run must still keep that checkpoint.
+        device: Where to put the network. With "auto", a small network stays on the CPU.
+        spaces: The observation space and the action space. They are needed only if one is of a class of your own.
+        allow_pickle: Whether the checkpoint may hold pickled objects. Unpickling can run code, so use it only on runs
+            that you trust.
     """
     path = Path(run_dir).expanduser()
     state: Any = None

@@ -38,20 +38,26 @@ class _Group:
 
 
 class ParallelCollector(BaseCollector):
-    """An endless iterator of rollouts, from `actors` that each hold some environments and a copy of the policy.
+    """A collector that runs the policy in several actor processes, on this machine or on a Ray cluster.
+
+    Each actor process holds some of the environments and a copy of the policy. The policy is copied when you assign it,
+    and when you call `update_policy`. An error while collecting, or Ctrl-C, closes the collector. The arguments that
+    are not listed here are those of `Collector`.
 
     Args:
-        num_envs: The total, which is split evenly over the actors. Environment `i` gets `seed + i`.
-        sync: With True, each rollout joins all actors' columns, and they work only while it is waited for. With
-            False, each actor's own comes as it is ready. An actor is then at most one rollout ahead, and a
-            rollout's weights are those that were the latest at most `2 * actors` rollouts before it.
-        backend: "process", or "ray" for the Ray that is running, the cluster at `address`, or else a local one.
-        workers: Worker processes of each actor.
-        restarts: How many times in all a lost actor is replaced: by default none, or on Ray 10 for each actor.
-            Its episodes stay cut, and its columns go on with new `stream_id`s.
-
-    The rest is as in `Collector`. The policy is copied when it is assigned and by `update_policy`. An error while
-    collecting, or Ctrl-C, closes the collector.
+        num_envs: The total number of environments, which are split evenly over the actor processes. Environment `i` is
+            seeded with `seed + i`.
+        actors: The number of actor processes.
+        sync: With True, a rollout holds the environments of all processes, and they collect only while you wait for it.
+            With False, they collect while you learn, and each rollout comes from one process as soon as it is ready. A
+            process is then at most one rollout ahead. A rollout's weights were the latest at most `2 * actors` rollouts
+            before it.
+        backend: "process" for this machine, or "ray".
+        address: The address of a Ray cluster. By default, the Ray that is already running is used, or else a local one
+            is started.
+        workers: The number of worker processes of each actor process.
+        restarts: How many times in total a lost actor process is replaced. The default is 0, or on Ray 10 for each
+            actor process. Its episodes are not continued, and its environments get new `stream_id`s.
     """
 
     _source: ActorPool
@@ -112,7 +118,10 @@ class ParallelCollector(BaseCollector):
 
     @property
     def policy(self) -> Any:
-        """Assigning another publishes it. Episodes go on, and it starts from its initial state."""
+        """The policy. Assigning another sends it to the processes, where it starts from its initial state.
+
+        Episodes go on.
+        """
         return self._policy
 
     @policy.setter
@@ -121,7 +130,10 @@ class ParallelCollector(BaseCollector):
             self._publish(policy, self._weights.policy_id + 1)
 
     def update_policy(self) -> int:
-        """Publishes the policy as it is now, for each rollout that starts later. Returns its `policy_version`."""
+        """Sends the policy as it is now to the actor processes, and returns its `policy_version`.
+
+        Every rollout that starts after the call uses it.
+        """
         self._publish(self._policy, self._weights.policy_id)
         return self._weights.version
 
@@ -193,7 +205,10 @@ class ParallelCollector(BaseCollector):
         return rollout, sum(one["policy"] for one in seconds) / sum(sum(one.values()) for one in seconds)
 
     def reset(self, seed: int | None = None, mask: Any = None) -> None:
-        """Starts new episodes and streams, everywhere or by `mask`. Rollouts that were under way still come."""
+        """Starts new episodes, in all environments or in those where `mask` is true.
+
+        Rollouts that were already being collected are still returned.
+        """
         self._source.reset(seed, np.isin(np.arange(self.num_envs), self._columns(mask)))
         self.reset_info = self._source.reset_info
 
@@ -203,6 +218,7 @@ class ParallelCollector(BaseCollector):
         self._set_up()
 
     def close(self) -> None:
+        """Ends the actor processes, and closes their environments."""
         self._groups, self._weights.shared = [], None
         super().close()
 
