@@ -36,8 +36,8 @@ FIXED = (
     *("hindsight", "hindsight_share", "dataset_share", "noise_correlation"),
 )
 _HUGE = 1e38  # float32 ends a little above it
-_CORRELATION = "correlation of each step's exploration noise with that of the step before"
-_TANH_MEAN = "the mean of a bounded Box of actions passes through tanh, as in SAC and TD3"
+_CORRELATION = "the correlation between the exploration noise of consecutive steps; 0 makes it independent"
+_TANH_MEAN = "whether the mean of bounded continuous actions passes through tanh, as in SAC and TD3"
 
 
 def scheduled(schedule: Schedule, progress: float, start: float, end: float = 0.0) -> float:
@@ -83,57 +83,99 @@ def builtin_names(cls: Any, names: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What every algorithm has."""
+    """The settings that every algorithm has. Each class of settings is a frozen dataclass with keyword arguments."""
 
     learns_from: ClassVar[str]  # a key of `training.feeds.FEEDS`
 
-    steps: int = setting(100_000, "environment steps to train for, summed over all environments")
-    seed: int = setting(0, "seeds the environments, the weights and every draw", least=0, most=2**63 - 1)
-    device: str = setting("auto", 'cpu, cuda, cuda:N or mps; "auto" keeps small networks on the CPU')
-    threads: int | Literal["auto"] = setting(
-        "auto", 'torch threads while training; "auto" is 1 for small networks', most=1024
+    steps: int = setting(
+        100_000, "the number of environment steps to train for, summed over all environments"
     )
-    num_envs: int = setting(8, "copies of the environment")
-    workers: int | Literal["auto"] = setting("auto", "processes that step them; 0 is this one", least=0)
+    seed: int = setting(
+        0, "the seed of the environments, the initial weights and every random draw", least=0, most=2**63 - 1
+    )
+    device: str = setting(
+        "auto",
+        'where the networks learn: cpu, cuda, cuda:N or mps; "auto" is the CPU for a small network, and otherwise '
+        "CUDA if there is one",
+    )
+    threads: int | Literal["auto"] = setting(
+        "auto",
+        'the number of torch threads during training; "auto" is 1 for a small network, and otherwise torch\'s own',
+        most=1024,
+    )
+    num_envs: int = setting(8, "the number of copies of the environment")
+    workers: int | Literal["auto"] = setting(
+        "auto",
+        'the number of worker processes that step the environments; 0 keeps them in this process, and "auto" uses '
+        "every core",
+        least=0,
+    )
     optimizer: Callable[..., Any] | str | None = setting(
         None,
-        "a name in torch.optim, such as AdamW, or a function of (parameters, lr=), as file.py:name; by default Adam",
+        "the name of a class in torch.optim, such as AdamW, or a function of (parameters, lr=), as file.py:name; by "
+        "default Adam",
     )
-    lr: float = setting(3e-4, "the optimiser's learning rate", most=10**6)
+    lr: float = setting(3e-4, "the learning rate", most=10**6)
     lr_schedule: Schedule = setting(
         "constant",
-        "how lr changes over the run: constant, linear, cosine, or a function of progress, as file.py:name",
+        "how lr changes over the run: constant, linear or cosine (both fall to 0), or a function of the progress, "
+        "as file.py:name",
     )
     weight_decay: float | None = setting(
-        None, "as in AdamW, or for another optimizer its argument of that name", most=10**6
+        None, "weight decay as in AdamW; another optimizer gets it as its argument of that name", most=10**6
     )
-    gamma: float = setting(0.99, "discount", most=1)
-    hidden: tuple[int, ...] = setting((64, 64), "widths of the layers after the encoder", most=2**16)
-    activation: Literal["tanh", "relu", "elu", "silu"] = setting("tanh", "activation of those layers")
-    layer_norm: bool = setting(False, "layer normalisation before each of those activations")
-    max_grad_norm: float = setting(0.5, "longer gradients are scaled down to this norm; 0 turns it off")
-    normalize_obs: bool = setting(True, "standardise every Box that is not an image, by running statistics")
+    gamma: float = setting(0.99, "the discount factor", most=1)
+    hidden: tuple[int, ...] = setting(
+        (64, 64), "the widths of the hidden layers, which follow the encoder", most=2**16
+    )
+    activation: Literal["tanh", "relu", "elu", "silu"] = setting(
+        "tanh", "the activation of the hidden layers: tanh, relu, elu or silu"
+    )
+    layer_norm: bool = setting(
+        False, "whether each hidden layer has layer normalisation before its activation"
+    )
+    max_grad_norm: float = setting(0.5, "the gradient is clipped to this norm; 0 turns clipping off")
+    normalize_obs: bool = setting(
+        True,
+        "whether to standardise observations by their running mean and standard deviation; images and categories "
+        "are left alone",
+    )
     recurrent: Literal["lstm", "gru"] | None = setting(
-        None, "memory between the encoder and the hidden layers"
+        None, "adds a recurrent cell, lstm or gru, between the encoder and the hidden layers"
     )
-    recurrent_size: int = setting(64, "width of that memory", most=2**14)
-    sequence_length: int = setting(32, "consecutive steps that a recurrent network's gradient runs through")
-    init: Any | None = setting(None, "a trained agent to start from: a run's folder, or a saved agent's file")
+    recurrent_size: int = setting(64, "the width of the recurrent cell", most=2**14)
+    sequence_length: int = setting(
+        32, "the number of consecutive steps through which a recurrent network's gradient flows"
+    )
+    init: Any | None = setting(
+        None, "a trained agent to start from: a run's folder, a saved agent's file, or in Python an Agent"
+    )
     freeze: tuple[str, ...] = setting(
-        (), "parts that do not learn: encoder, actor, critic, or prefixes of the network's parameter names"
+        (),
+        "the parts that do not learn: encoder, actor, critic, or prefixes of the network's parameter names",
     )
     critic_warmup_steps: int | Literal["auto"] = setting(
         "auto",
-        'steps in which only the critic learns; "auto" is 0 unless init brings no critic that fits',
+        'the number of steps at the start in which only the critic learns; "auto" is 0, or about a tenth of the run '
+        "if init has no critic that fits",
         least=0,
     )
     policies: Policies = setting(
         "shared",
-        "PettingZoo's agents with equal spaces share a policy; or separate, or {agent: group} as JSON",
+        "which agents of a PettingZoo environment share a policy: shared (those with equal spaces), separate "
+        "(none), or {agent: group} as JSON",
     )
-    central_critic: bool | Literal["auto"] = setting("auto", "the critics also see PettingZoo's env.state()")
+    central_critic: bool | Literal["auto"] = setting(
+        "auto",
+        'whether the critics also see a PettingZoo environment\'s state(); "auto" uses it if there is one of up to '
+        "64 kB",
+    )
     opponents: int | None = setting(
-        20, "earlier versions to play in a two-player game; none if the players cooperate", least=0, most=1000
+        20,
+        "in a two-player game, the number of earlier versions of the policy to play against; 0 plays only the "
+        "current one, and none is for players that cooperate",
+        least=0,
+        most=1000,
     )
     jit: bool | Literal["auto"] = setting(
         "auto", "run acting and updates as native code; with true, what cannot be compiled is an error"
@@ -143,26 +185,46 @@ class Settings:
     )
     cuda_graphs: bool = setting(False, "on CUDA, replay inference and updates from recorded graphs")
     act_device: str | None = setting(
-        None, "where the policy acts; by default on `device`, and actors on the CPU"
+        None, "the device on which the policy acts; by default that of device, or the CPU in actor processes"
     )
     overlap: bool = setting(
-        False, "the policy decides for half of the environments while the other half steps"
+        False, "whether the policy chooses actions for half of the environments while the other half steps"
     )
-    actors: int = setting(0, "processes that each step some environments with a copy of the policy", least=0)
-    sync: bool = setting(True, "actors wait for each update; with False they collect during it")
-    backend: Literal["process", "ray"] = setting("process", "what actors run on")
-    address: str | None = setting(None, "of a Ray cluster to join; by default a local one is started")
+    actors: int = setting(
+        0,
+        "the number of actor processes, each of which steps some of the environments with a copy of the policy",
+        least=0,
+    )
+    sync: bool = setting(
+        True, "whether actor processes wait for each update; with false, they keep collecting during it"
+    )
+    backend: Literal["process", "ray"] = setting(
+        "process", "what actor processes run on: process (this machine) or ray"
+    )
+    address: str | None = setting(
+        None, "the address of a Ray cluster to join; by default a local one is started"
+    )
     eval_every_steps: int | Literal["auto"] = setting(
-        "auto", 'steps between evaluations; "auto" is a tenth of the run, and 0 is never', least=0
+        "auto",
+        'the number of steps between evaluations; "auto" is a tenth of the run, but at least 10,000 unless eval_env '
+        "or target_return is given; 0 turns evaluation off",
+        least=0,
     )
-    eval_episodes: int = setting(10, "episodes in each of them", most=10**6)
-    target_return: float | None = setting(None, "stop when an evaluation reaches this mean", least=-math.inf)
+    eval_episodes: int = setting(10, "the number of episodes in each evaluation during training", most=10**6)
+    target_return: float | None = setting(
+        None, "training stops when the mean return of an evaluation reaches this value", least=-math.inf
+    )
     checkpoint_every_steps: int | Literal["auto"] = setting(
-        "auto", 'steps between checkpoints; "auto" is by the clock, and 0 only at the end', least=0
+        "auto",
+        'the number of steps between checkpoints; "auto" is every 30 seconds, or less often if saving is slow; with '
+        "0, there is one only after the first round and at the end",
+        least=0,
     )
-    keep_checkpoints: int = setting(2, "the newest checkpoints that are kept", most=10**5)
-    log_every_steps: int = setting(1000, "steps between rows of metrics")
-    info_keys: tuple[str, ...] = setting((), "keys of `info` whose means join the metrics")
+    keep_checkpoints: int = setting(2, "how many of the newest checkpoints are kept", most=10**5)
+    log_every_steps: int = setting(1000, "the number of steps between rows of metrics")
+    info_keys: tuple[str, ...] = setting(
+        (), "the keys of the environment's info whose means are logged as metrics"
+    )
 
     def __post_init__(self) -> None:
         kinds = typing.get_type_hints(type(self))
@@ -174,7 +236,7 @@ class Settings:
 
     @classmethod
     def of(cls, **values: Any) -> Self:
-        """Like the constructor, but an unknown name gets the nearest known one."""
+        """Like the constructor, but the error for an unknown name suggests the nearest known one."""
         names = [field.name for field in fields(cls)]
         for name in values:
             if name not in names:
@@ -186,27 +248,36 @@ class Settings:
 class CriticSettings:
     """What the built-in algorithms with a critic beside their policy add to their settings."""
 
-    critic_keys: tuple[str, ...] = setting((), "keys of a Dict observation that only the critics see")
+    critic_keys: tuple[str, ...] = setting((), "the keys of a Dict observation that only the critics see")
     critic_hidden: tuple[int, ...] | None = setting(
-        None, "widths of the critics' layers; by default those of hidden", most=2**16
+        None, "the widths of the critics' hidden layers; by default the same as hidden", most=2**16
     )
-    critic_lr: float | None = setting(None, "the critics' learning rate; by default lr", most=10**6)
+    critic_lr: float | None = setting(
+        None, "the learning rate of the critics; by default the same as lr", most=10**6
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicySettings(Settings):
-    """For an algorithm whose `update` takes each fresh `Rollout`."""
+    """The base of the settings of an on-policy algorithm, whose `update` takes each new `Rollout`."""
 
     learns_from = "rollouts"
 
-    rollout_steps: int = setting(128, "steps of each environment between updates", most=10**8)
-    lam: float = setting(0.95, "GAE's lambda", most=1)
-    entropy_weight: float = setting(0.0, "weight of the entropy bonus", most=_HUGE)
-    value_weight: float = setting(0.5, "weight of the value loss", most=_HUGE)
-    normalize_returns: bool = setting(True, "divide rewards by the running deviation of the return")
-    normalize_advantages: bool = setting(True, "standardise each rollout's advantages")
+    rollout_steps: int = setting(
+        128, "the number of steps that each environment takes between two updates", most=10**8
+    )
+    lam: float = setting(0.95, "the lambda of generalised advantage estimation (GAE)", most=1)
+    entropy_weight: float = setting(0.0, "the weight of the entropy bonus in the loss", most=_HUGE)
+    value_weight: float = setting(0.5, "the weight of the value loss in the loss", most=_HUGE)
+    normalize_returns: bool = setting(
+        True, "whether to divide rewards by the running standard deviation of the discounted return"
+    )
+    normalize_advantages: bool = setting(True, "whether to standardise the advantages of each rollout")
     log_std: float = setting(
-        0.0, "first log deviation of Box actions, whose bounds are -1 and 1", least=-_HUGE, most=_HUGE
+        0.0,
+        "the initial log standard deviation of continuous actions, on a scale where their bounds are -1 and 1",
+        least=-_HUGE,
+        most=_HUGE,
     )
     tanh_mean: bool = setting(False, _TANH_MEAN)
 
@@ -215,11 +286,20 @@ class OnPolicySettings(Settings):
 class PPOSettings(CriticSettings, OnPolicySettings):
     lr: float = 1e-3
     lr_schedule: Schedule = "linear"
-    epochs: int = setting(10, "passes over each rollout", most=10**5)
-    minibatch_size: int = setting(256, "most transitions in one gradient step")
-    clip: float = setting(0.2, "how far the probability ratio may move from 1", most=_HUGE)
-    clip_schedule: Schedule = setting("constant", "how clip falls to 0 over the run")
-    target_kl: float | None = setting(None, "an update ends once a minibatch's kl is over 1.5 times this")
+    epochs: int = setting(10, "the number of passes over each rollout", most=10**5)
+    minibatch_size: int = setting(256, "the largest number of transitions in one gradient step")
+    clip: float = setting(
+        0.2,
+        "how far the ratio of new to old action probability may move from 1 before it is clipped",
+        most=_HUGE,
+    )
+    clip_schedule: Schedule = setting(
+        "constant", "how clip changes over the run; it takes the same values as lr_schedule"
+    )
+    target_kl: float | None = setting(
+        None,
+        "an update stops early once a minibatch's KL divergence from the old policy is over 1.5 times this",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,18 +327,29 @@ class PQNSettings(Settings):
     lr_schedule: Schedule = "linear"
     activation: Literal["tanh", "relu", "elu", "silu"] = "relu"
     layer_norm: bool = setting(
-        True, "layer normalisation, which keeps learning stable with no target network"
+        True,
+        "whether each hidden layer has layer normalisation, which keeps learning stable without a target network",
     )
     max_grad_norm: float = 10.0
-    rollout_steps: int = setting(32, "steps of each environment between updates", most=10**8)
-    lam: float = setting(0.95, "lambda of the Q(lambda) returns; 0 is one-step Q-learning", most=1)
-    epochs: int = setting(4, "passes over each rollout", most=10**5)
-    minibatch_size: int = setting(128, "most transitions in one gradient step")
-    dueling: bool = setting(False, "separate layers for a state's value and its actions' advantages")
-    epsilon_start: float = setting(1.0, "first probability of a random action", most=1)
-    epsilon_end: float = setting(0.05, "last probability of a random action", most=1)
-    epsilon_share: float = setting(0.2, "share of the run over which that probability falls", most=1)
-    epsilon_schedule: Schedule = setting("linear", "how it falls")
+    rollout_steps: int = setting(
+        32, "the number of steps that each environment takes between two updates", most=10**8
+    )
+    lam: float = setting(0.95, "the lambda of the Q(lambda) returns; 0 is one-step Q-learning", most=1)
+    epochs: int = setting(4, "the number of passes over each rollout", most=10**5)
+    minibatch_size: int = setting(128, "the largest number of transitions in one gradient step")
+    dueling: bool = setting(
+        False, "whether the network has separate layers for the state's value and for the actions' advantages"
+    )
+    epsilon_start: float = setting(1.0, "the probability of a random action at the start of the run", most=1)
+    epsilon_end: float = setting(
+        0.05, "the probability of a random action once it has stopped falling", most=1
+    )
+    epsilon_share: float = setting(
+        0.2, "the share of the run over which epsilon falls from epsilon_start to epsilon_end", most=1
+    )
+    epsilon_schedule: Schedule = setting(
+        "linear", "how epsilon falls; it takes the same values as lr_schedule"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -270,10 +361,24 @@ class BatchSettings(Settings):
     activation: Literal["tanh", "relu", "elu", "silu"] = "relu"
     max_grad_norm: float = 0.0
     normalize_obs: bool = False
-    batch_size: int = setting(256, "transitions in one update, or sequences if recurrent", most=10**8)
-    n_step: int = setting(1, "most steps of real rewards in a target", most=10**6)
-    tau: float = setting(0.005, "share of the way that a target network moves when it is updated", most=1)
-    frame_stack: int = setting(1, "frames on the first axis of an observation; each is then stored once")
+    batch_size: int = setting(
+        256,
+        "the number of transitions in one update, or of sequences if the network is recurrent",
+        most=10**8,
+    )
+    n_step: int = setting(
+        1, "the number of steps of real rewards in a TD target, before it bootstraps", most=10**6
+    )
+    tau: float = setting(
+        0.005,
+        "how far a target network moves towards the trained one when it is updated; 1 copies it",
+        most=1,
+    )
+    frame_stack: int = setting(
+        1,
+        "the number of frames that the environment stacks on the first axis of an observation, so that the replay "
+        "buffer can store each frame once",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -285,23 +390,40 @@ class BatchSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(BatchSettings):
-    """For an algorithm that learns from a buffer of its own past steps."""
+    """The base of the settings of an off-policy algorithm, whose `update` takes a `Batch` from a replay buffer."""
 
     learns_from = "replay"
 
-    buffer_size: int = setting(1_000_000, "the newest transitions that are kept")
-    warmup_steps: int = setting(1000, "steps of random actions before the first update", least=0)
-    update_every_steps: int = setting(1, "steps between rounds of updates", most=10**8)
-    updates_per_round: int = setting(1, "updates in each round", most=10**7)
-    prioritized: bool = setting(False, "draw transitions by the size of their last error")
-    priority_alpha: float = setting(0.6, "exponent of those priorities", most=10)
-    priority_beta: float = setting(0.4, "exponent of the importance weights, which rises to 1", most=1)
-    hindsight: bool = setting(
-        False, "also learn as if the goal had been one that the episode went on to achieve"
+    buffer_size: int = setting(1_000_000, "the number of transitions that the replay buffer keeps")
+    warmup_steps: int = setting(
+        1000, "the number of steps with random actions before the first update", least=0
     )
-    hindsight_share: float = setting(0.8, "share of each batch that gets such a goal", most=1)
-    dataset: Any | None = setting(None, "demonstrations: a Minari id, a saved ReplayBuffer, or a D4RL file")
-    dataset_share: float = setting(0.5, "share of each batch that is drawn from them", most=1)
+    update_every_steps: int = setting(1, "the number of steps between two rounds of updates", most=10**8)
+    updates_per_round: int = setting(1, "the number of updates in each round", most=10**7)
+    prioritized: bool = setting(
+        False, "whether to use prioritized replay, which samples transitions with large errors more often"
+    )
+    priority_alpha: float = setting(0.6, "the exponent of the priorities in prioritized replay", most=10)
+    priority_beta: float = setting(
+        0.4,
+        "the initial exponent of the importance weights in prioritized replay; it rises to 1 over the run",
+        most=1,
+    )
+    hindsight: bool = setting(
+        False,
+        "whether to use hindsight replay, which replaces a transition's goal with one that its episode went on to "
+        "achieve",
+    )
+    hindsight_share: float = setting(
+        0.8, "with hindsight, the share of each batch that gets a new goal", most=1
+    )
+    dataset: Any | None = setting(
+        None,
+        "demonstrations to learn from as well: a Minari id, a ReplayBuffer or its file, or a D4RL-style file",
+    )
+    dataset_share: float = setting(
+        0.5, "with a dataset, the share of each batch that is drawn from it", most=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -317,14 +439,31 @@ class DQNSettings(OffPolicySettings):
     buffer_size: int = 100_000
     update_every_steps: int = 16
     updates_per_round: int = 4
-    target_every_updates: int = setting(100, "updates between those of the target network")
-    double: bool = setting(True, "the learning network chooses the action that the target network values")
-    dueling: bool = setting(False, "separate layers for a state's value and its actions' advantages")
-    noisy: bool = setting(False, "explore by learned noise on the weights after the encoder")
-    epsilon_start: float = setting(1.0, "first probability of a random action", most=1)
-    epsilon_end: float = setting(0.05, "last probability of a random action", most=1)
-    epsilon_share: float = setting(0.2, "share of the run over which that probability falls", most=1)
-    epsilon_schedule: Schedule = setting("linear", "how it falls")
+    target_every_updates: int = setting(
+        100, "the number of updates after which the target network is updated"
+    )
+    double: bool = setting(
+        True,
+        "whether to use double Q-learning, in which the trained network chooses the action that the target network "
+        "values",
+    )
+    dueling: bool = setting(
+        False, "whether the network has separate layers for the state's value and for the actions' advantages"
+    )
+    noisy: bool = setting(
+        False,
+        "whether to explore with noisy layers, which add learned noise to the weights after the encoder",
+    )
+    epsilon_start: float = setting(1.0, "the probability of a random action at the start of the run", most=1)
+    epsilon_end: float = setting(
+        0.05, "the probability of a random action once it has stopped falling", most=1
+    )
+    epsilon_share: float = setting(
+        0.2, "the share of the run over which epsilon falls from epsilon_start to epsilon_end", most=1
+    )
+    epsilon_schedule: Schedule = setting(
+        "linear", "how epsilon falls; it takes the same values as lr_schedule"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -335,9 +474,15 @@ class RainbowSettings(DQNSettings):
     noisy: bool = True
     epsilon_end: float = 0.0
     epsilon_share: float = 0.0
-    atoms: int = setting(51, "returns that the distribution is over", least=2, most=10**5)
-    min_return: float = setting(-100.0, "the lowest of those discounted returns", least=-_HUGE, most=_HUGE)
-    max_return: float = setting(100.0, "the highest", least=-_HUGE, most=_HUGE)
+    atoms: int = setting(
+        51, "the number of evenly spaced returns that the predicted distribution is over", least=2, most=10**5
+    )
+    min_return: float = setting(
+        -100.0, "the lowest discounted return that the distribution can represent", least=-_HUGE, most=_HUGE
+    )
+    max_return: float = setting(
+        100.0, "the highest discounted return that the distribution can represent", least=-_HUGE, most=_HUGE
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -347,13 +492,25 @@ class RainbowSettings(DQNSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TD3Settings(CriticSettings, OffPolicySettings):
-    critics: int = setting(2, "critics, of which a target takes the lowest", most=10**4)
-    actor_every_updates: int = setting(2, "updates between those of the actor and the target networks")
-    noise: float = setting(0.1, "deviation of the exploration noise, for actions from -1 to 1", most=_HUGE)
-    noise_schedule: Schedule = setting("constant", "how that noise falls to 0 over the run")
+    critics: int = setting(
+        2, "the number of critics; a TD target uses the lowest of their values", most=10**4
+    )
+    actor_every_updates: int = setting(
+        2, "the actor and the target networks are updated once in this many updates of the critics"
+    )
+    noise: float = setting(
+        0.1,
+        "the standard deviation of the exploration noise, on a scale where the actions' bounds are -1 and 1",
+        most=_HUGE,
+    )
+    noise_schedule: Schedule = setting(
+        "constant", "how noise changes over the run; it takes the same values as lr_schedule"
+    )
     noise_correlation: float = setting(0.0, _CORRELATION, most=1)
-    target_noise: float = setting(0.2, "deviation of the noise on a target's action")
-    target_noise_clip: float = setting(0.5, "limit of that noise", most=_HUGE)
+    target_noise: float = setting(
+        0.2, "the standard deviation of the noise that is added to the action in a TD target"
+    )
+    target_noise_clip: float = setting(0.5, "target_noise is clipped to plus or minus this value", most=_HUGE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -367,18 +524,30 @@ class DDPGSettings(TD3Settings):
 class SoftSettings(CriticSettings, BatchSettings):
     """For an algorithm that also maximises its policy's entropy."""
 
-    critics: int = setting(2, "critics in the ensemble", most=10**4)
-    alpha: float = setting(1.0, "weight of the entropy; if it is learned, the first", least=1e-12, most=_HUGE)
-    learn_alpha: bool = setting(True, "steer alpha so that the entropy meets target_entropy")
+    critics: int = setting(2, "the number of critics", most=10**4)
+    alpha: float = setting(
+        1.0,
+        "the weight of the entropy (the temperature); with learn_alpha, its initial value",
+        least=1e-12,
+        most=_HUGE,
+    )
+    learn_alpha: bool = setting(
+        True, "whether to adjust alpha so that the policy's entropy meets target_entropy"
+    )
     target_entropy: float = setting(
-        -1.0, "for each dimension of an action from -1 to 1", least=-_HUGE, most=_HUGE
+        -1.0,
+        "the entropy that learn_alpha aims for, for each dimension of an action whose bounds are -1 and 1",
+        least=-_HUGE,
+        most=_HUGE,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class SACSettings(SoftSettings, OffPolicySettings):
-    target_critics: int = setting(2, "critics, drawn at random, of which a target takes the lowest")
-    actor_every_updates: int = setting(1, "updates between those of the actor")
+    target_critics: int = setting(
+        2, "a TD target uses the lowest value of this many critics, which are chosen at random"
+    )
+    actor_every_updates: int = setting(1, "the actor is updated once in this many updates of the critics")
     noise_correlation: float = setting(0.0, _CORRELATION, most=1)
 
 
@@ -391,11 +560,15 @@ class REDQSettings(SACSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TQCSettings(SoftSettings, OffPolicySettings):
-    quantiles: int = setting(25, "quantiles of the return that each critic gives", least=2, most=1000)
-    dropped_quantiles: int = setting(
-        2, "a target drops this many times `critics` of the highest of all critics' quantiles", least=0
+    quantiles: int = setting(
+        25, "the number of quantiles of the return that each critic predicts", least=2, most=1000
     )
-    actor_every_updates: int = setting(1, "updates between those of the actor")
+    dropped_quantiles: int = setting(
+        2,
+        "a TD target pools the quantiles of all critics, and drops this many of the highest for each critic",
+        least=0,
+    )
+    actor_every_updates: int = setting(1, "the actor is updated once in this many updates of the critics")
     noise_correlation: float = setting(0.0, _CORRELATION, most=1)
 
     def __post_init__(self) -> None:
@@ -417,22 +590,32 @@ class DiscreteSACSettings(SoftSettings, OffPolicySettings):
     updates_per_round: int = 4
     alpha: float = 0.2
     target_entropy: float = setting(
-        0.5, "as a share of the entropy of a uniform choice of allowed actions", most=1
+        0.5,
+        "the entropy that learn_alpha aims for, as a share of that of a uniform choice among the allowed actions",
+        most=1,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineSettings(BatchSettings):
-    """For an algorithm that learns from a fixed dataset. Its environment gives the spaces, and is not stepped."""
+    """The base of the settings of an offline algorithm, whose `update` takes a `Batch` from a fixed dataset.
+
+    The environment is used only for its spaces and for evaluation.
+    """
 
     learns_from = "dataset"
 
-    steps: int = setting(100_000, "updates to train for")
+    steps: int = setting(100_000, "the number of updates to train for")
     normalize_obs: bool = True
     reward_scale: float = setting(
-        1.0, "multiplies rewards; critics fit best where returns are about 10 or less", most=_HUGE
+        1.0,
+        "rewards are multiplied by this; the critics learn best when discounted returns are about 10 or less",
+        most=_HUGE,
     )
-    dataset: Any = setting(None, "a Minari id, a saved ReplayBuffer, or a D4RL-style .npz or HDF5 file")
+    dataset: Any = setting(
+        None,
+        "the data to learn from: a Minari id, a ReplayBuffer or its file, or a D4RL-style .npz or HDF5 file",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -441,22 +624,34 @@ class BCSettings(OfflineSettings):
     lr_schedule: Schedule = "linear"
     tanh_mean: bool = setting(True, _TANH_MEAN)
     critic_keys: tuple[str, ...] = setting(
-        (), "keys of a Dict observation that are left to a later run's critics"
+        (),
+        "the keys of a Dict observation that the policy does not see, so that a later run can give them to its "
+        "critics",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CQLSettings(SoftSettings, OfflineSettings):
-    penalty_weight: float = setting(5.0, "weight of the conservative penalty", most=_HUGE)
+    penalty_weight: float = setting(
+        5.0, "the weight of the conservative penalty in the critics' loss", most=_HUGE
+    )
     penalty_actions: int = setting(
-        10, "actions that the penalty draws from each of its three sources", most=10**4
+        10, "the number of actions that the penalty samples from each of its three distributions", most=10**4
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class IQLSettings(CriticSettings, OfflineSettings):
-    critics: int = setting(2, "critics, of which the value learns from the lowest", most=10**4)
-    expectile: float = setting(
-        0.7, "of the dataset's action values that a state's value is; 0.5 is the mean", most=1
+    critics: int = setting(
+        2, "the number of critics; the value network learns from the lowest of their values", most=10**4
     )
-    beta: float = setting(3.0, "how strongly better actions are favoured; 0 is behaviour cloning", most=_HUGE)
+    expectile: float = setting(
+        0.7,
+        "the expectile of the dataset's action values that the value network learns; 0.5 is their mean",
+        most=1,
+    )
+    beta: float = setting(
+        3.0,
+        "how strongly the policy favours actions with a high advantage; 0 is behaviour cloning",
+        most=_HUGE,
+    )

@@ -17,13 +17,13 @@ __all__ = ["main"]
 # The module of each command, and its summary. There `run_COMMAND(argv)` returns an exit status, or None for success.
 COMMANDS = {
     "train": ("train", "train an agent on an environment, and evaluate it"),
-    "resume": ("train", "go on with a run from its latest checkpoint"),
-    "eval": ("runs", "measure or film a run's agent"),
+    "resume": ("train", "continue a run from its latest checkpoint"),
+    "eval": ("runs", "evaluate a trained agent, or record a video of it"),
     "plot": ("runs", "draw the learning curves of runs"),
-    "compare": ("runs", "say which of several experiments scored higher, over their seeds"),
-    "export": ("runs", "write a run's agent as one file, or its policy as ONNX"),
-    "bench": ("diagnostics", "measure an environment against the machine's limit and Gymnasium"),
-    "check": ("diagnostics", "find the faults of an environment"),
+    "compare": ("runs", "test which of several experiments scored higher, across their seeds"),
+    "export": ("runs", "save a run's agent as one file, or its policy as ONNX"),
+    "bench": ("diagnostics", "measure how fast an environment can be stepped on this machine"),
+    "check": ("diagnostics", "test an environment for common mistakes"),
 }
 
 # What the library raises for bad input, with a message that is written for users.
@@ -37,8 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="commands:\n" + "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
-    parser.add_argument("command", nargs="?", help="see `briskrl COMMAND --help`")
+    parser.add_argument("--traceback", action="store_true", help="show the full traceback of an error")
+    parser.add_argument(
+        "command", nargs="?", help="one of those below; `briskrl COMMAND --help` describes it"
+    )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     if args.command is None:

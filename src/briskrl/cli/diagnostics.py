@@ -15,11 +15,20 @@ from briskrl.errors import count
 def run_bench(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="briskrl bench",
-        description="Measures an environment under random actions: the machine's limit, Gymnasium and briskrl.",
+        description="Measures how fast briskrl and Gymnasium step an environment with random actions. Both are "
+        "compared with the limit, which is the speed of the environment in a bare loop on every core.",
     )
     add_environment(parser)
-    parser.add_argument("--num-envs", metavar="N", type=int, default=8, help="copies to step (default: 8)")
-    parser.add_argument("--seconds", metavar="S", type=float, default=0.5, help="of each turn (default: 0.5)")
+    parser.add_argument(
+        "--num-envs",
+        metavar="N",
+        type=int,
+        default=8,
+        help="the number of copies of the environment (default: 8)",
+    )
+    parser.add_argument(
+        "--seconds", metavar="S", type=float, default=0.5, help="the length of each timing (default: 0.5)"
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     args = parser.parse_args(argv)
     if not 0 < args.seconds <= 3600:
@@ -61,12 +70,12 @@ def _summary(result: dict[str, Any]) -> str:
 def run_check(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="briskrl check",
-        description="Plays an environment at random, for at most 30 seconds, and reports its faults with their "
-        "remedies. The exit status is 1 if there is a fault; a warning is about speed or convenience.",
+        description="Steps an environment with random actions for at most 30 seconds, and reports each fault that it "
+        "finds with a remedy. The exit status is 1 if there is a fault. A warning concerns only speed or convenience.",
     )
     add_environment(parser)
     parser.add_argument(
-        "--steps", metavar="N", type=float, default=2000, help="steps to play (default: 2000)"
+        "--steps", metavar="N", type=float, default=2000, help="the number of steps to take (default: 2000)"
     )
     args = parser.parse_args(argv)
 

@@ -13,14 +13,14 @@ from briskrl.runs.arguments import check_depth
 
 SCHEDULES = ("lr_schedule", "clip_schedule", "epsilon_schedule", "noise_schedule")
 _CODE = {
-    "algo": "your own algorithm: path/to/file.py:Class",
-    "env": "the environment: an id, module:id, or path/to/file.py:factory",
-    "eval_env": "the environment to evaluate on, if not fresh copies",
-    "network": "your own network factory: path/to/file.py:name",
-    "wrappers": "functions to wrap each environment in: path/to/file.py:name",
-    "optimizer": "your own function that makes the optimiser: path/to/file.py:name",
-    "callback": "a function called with the run after each round: path/to/file.py:name. Repeat the flag for several",
-    **dict.fromkeys(SCHEDULES, "your own function of progress: path/to/file.py:name"),
+    "algo": "your own algorithm, as path/to/file.py:Class",
+    "env": "the environment: a Gymnasium id, module:id, or path/to/file.py:factory",
+    "eval_env": "the environment to evaluate on (default: new copies of the training environment)",
+    "network": "your own function that makes the network, as path/to/file.py:name",
+    "wrappers": "functions that wrap each environment, each as path/to/file.py:name",
+    "optimizer": "your own function that makes the optimiser, as path/to/file.py:name",
+    "callback": "a function to call with the run after each round, as path/to/file.py:name; can be repeated",
+    **dict.fromkeys(SCHEDULES, "your own schedule function, as path/to/file.py:name"),
 }
 
 
@@ -51,10 +51,15 @@ class Parser(argparse.ArgumentParser):
         )
         if best:
             self.add_argument(
-                "--best", action="store_true", help="take the best checkpoint, and not the latest"
+                "--best",
+                action="store_true",
+                help="use the checkpoint with the best evaluation, not the latest",
             )
             self.add_argument(
-                "--checkpoint", metavar="STEPS", type=int, help="take the checkpoint of that step"
+                "--checkpoint",
+                metavar="STEPS",
+                type=int,
+                help="use the checkpoint that was saved at this step",
             )
 
     def add_code(self, *names: str) -> None:
@@ -62,7 +67,9 @@ class Parser(argparse.ArgumentParser):
             form: Any = {"wrappers": {"nargs": "*"}, "callback": {"action": "append"}}.get(name, {})
             self.add_argument(flag_of(name), metavar="SPEC", help=_CODE[name], **form)
         self.add_argument(
-            "--allow-pickle", action="store_true", help="let checkpoints hold objects that JSON cannot"
+            "--allow-pickle",
+            action="store_true",
+            help="allow pickled objects in checkpoints; use it only with runs that you trust",
         )
 
 
@@ -76,8 +83,13 @@ def _spelled(arg: str) -> str:
 
 
 def add_environment(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("env", metavar="ENV", help="an id, module:id, or path/to/file.py:factory")
-    parser.add_argument("--env-kwargs", metavar="JSON", type=json_object, help="arguments of the environment")
+    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, module:id, or path/to/file.py:factory")
+    parser.add_argument(
+        "--env-kwargs",
+        metavar="JSON",
+        type=json_object,
+        help="keyword arguments for the environment, as a JSON object",
+    )
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -18,21 +18,39 @@ def run_eval(argv: Sequence[str]) -> None:
     parser = Parser("eval", "Plays whole episodes with a run's agent, and reports their mean return.")
     parser.add_run(best=True)
     add = parser.add_argument
-    add("--episodes", metavar="N", type=float, default=100, help="episodes to play (default: 100)")
-    add("--seed", metavar="S", type=int, default=0, help="of the environments (default: 0)")
-    add("--stochastic", action="store_true", default=False, help="draw actions as in training")
+    add(
+        "--episodes",
+        metavar="N",
+        type=float,
+        default=100,
+        help="the number of episodes to play (default: 100)",
+    )
+    add("--seed", metavar="S", type=int, default=0, help="the seed of the environments (default: 0)")
+    add(
+        "--stochastic",
+        action="store_true",
+        default=False,
+        help="sample actions as in training, instead of taking the best",
+    )
     add("--json", action="store_true", default=False, help="print the result as JSON")
     add(
         "--opponent",
         metavar="X",
-        help="in a game of two agents: random, self, or another run or saved agent (default after self-play: random)",
+        help="in a two-player game, the other player: random, self, a run's folder or an agent's file "
+        "(default after self-play: random)",
     )
-    add("--video", metavar="FILE", nargs="?", const="", help="film one episode (default: DIR/episode.mp4)")
+    add(
+        "--video",
+        metavar="FILE",
+        nargs="?",
+        const="",
+        help="record a video of one episode (default: DIR/episode.mp4)",
+    )
     add(
         "--env-kwargs",
         metavar="JSON",
         type=json_object,
-        help="arguments of the environment, which go over the run's",
+        help="keyword arguments for the environment, as a JSON object; they override the run's",
     )
     parser.add_code("algo", "env", "network", "wrappers")
     args = parser.read(argv)
@@ -130,8 +148,8 @@ def _environment(
 def run_export(argv: Sequence[str]) -> None:
     parser = Parser(
         "export",
-        "Writes a run's agent as one file, with its normaliser and action scaling inside: as .safetensors, for "
-        "briskrl to load, or its policy as .onnx, for other programs.",
+        "Writes a run's agent as one file, which includes its normalisation and action scaling. A .safetensors file "
+        "is for briskrl to load. An .onnx file holds only the policy, for other programs to run.",
     )
     parser.add_run(best=True)
     parser.add_argument("out", metavar="OUT", help="the file to write, which ends in .safetensors or .onnx")
@@ -154,8 +172,9 @@ def run_export(argv: Sequence[str]) -> None:
 def run_compare(argv: Sequence[str]) -> None:
     parser = Parser(
         "compare",
-        "Takes the last value of a metric from each seed. Reports each folder's interquartile mean, and for each two "
-        "folders the probability that a seed of the first is higher, with 95% bootstrap intervals.",
+        "Compares experiments by the last value of a metric in each of their seeds. It reports each experiment's "
+        "interquartile mean. For each pair of experiments, it reports the probability that a seed of the first scores "
+        "higher than a seed of the second. Both come with 95% bootstrap intervals.",
     )
     add = parser.add_argument
     add("folders", metavar="DIR", nargs="+", type=Path, help="a folder with the seeds of one experiment")
@@ -163,7 +182,7 @@ def run_compare(argv: Sequence[str]) -> None:
         "--metric",
         metavar="NAME",
         default="test_return",
-        help="a column of metrics.csv (default: test_return)",
+        help="the metric, which is a column of metrics.csv (default: test_return)",
     )
     add("--json", action="store_true", default=False, help="print the result as JSON")
     args = parser.read(argv)
@@ -212,19 +231,30 @@ def _print_table(rows: Sequence[Sequence[str]], alignments: str) -> None:
 def run_plot(argv: Sequence[str]) -> None:
     parser = Parser(
         "plot",
-        "Draws a metric of several runs. Those that differ only in their seed share a line, their "
-        "interquartile mean, and a band, its 95% bootstrap interval.",
+        "Plots a metric of several runs. Runs that differ only in their seed are drawn as one line, which is their "
+        "interquartile mean. The band around the line is its 95% bootstrap interval.",
     )
     add = parser.add_argument
-    add("folders", metavar="DIR", nargs="+", type=Path, help="runs, or folders with runs inside")
-    add("--metric", metavar="NAME", default="return", help="a column of metrics.csv (default: return)")
-    add("--x", choices=["steps", "seconds"], default="steps", help="the other axis (default: steps)")
+    add(
+        "folders",
+        metavar="DIR",
+        nargs="+",
+        type=Path,
+        help="the folders of runs, or folders that contain them",
+    )
+    add(
+        "--metric",
+        metavar="NAME",
+        default="return",
+        help="the metric, which is a column of metrics.csv (default: return)",
+    )
+    add("--x", choices=["steps", "seconds"], default="steps", help="the horizontal axis (default: steps)")
     add(
         "--out",
         metavar="FILE",
         type=Path,
         default=Path("plot.png"),
-        help=".png, .svg or .pdf (default: plot.png)",
+        help="the file to write: .png, .svg or .pdf (default: plot.png)",
     )
     args = parser.read(argv)
 

@@ -28,7 +28,7 @@ def run_train(argv: Sequence[str]) -> int | None:
     if not argv or argv[0].startswith("-"):
         parser.parse_args([arg for arg in argv if arg in ("-h", "--help")])
     settings_class = algos.settings_class(load_algo(argv[0]))
-    _add_settings(parser, settings_class, "A preset for the environment or its spaces may change a default.")
+    _add_settings(parser, settings_class, "The environment's preset may replace the defaults shown here.")
     given = parser.read(argv)
     flags = {name: given.pop(name) for name in _FLAGS_ONLY if name in given}
     if "seed" in given and "seeds" in flags:
@@ -56,22 +56,24 @@ def run_train(argv: Sequence[str]) -> int | None:
 
 def run_resume(argv: Sequence[str]) -> None:
     parser = Parser(
-        "resume", "Goes on from a run's latest checkpoint. Name your own code again, with the flags."
+        "resume",
+        "Continues a run from its latest checkpoint. A run does not store your code, so if it used your own "
+        "environment, network or algorithm, pass that again with the matching flag.",
     )
     parser.add_run()
-    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.add_argument("--quiet", action="store_true", help="do not show the progress")
     parser.add_argument("--dataset", metavar="X", help="the run's dataset, if it has moved")
     parser.add_argument(
         "--env-kwargs",
         metavar="JSON",
         type=json_object,
-        help="arguments of the environment, which go over the run's",
+        help="keyword arguments for the environment, as a JSON object; they override the run's",
     )
     parser.add_code(*CODE, "optimizer", *SCHEDULES)
     _add_settings(
         parser,
         Settings,
-        "These may change. --steps is the new total, which the schedules of lr and clip then follow.",
+        "These settings can change when a run resumes. --steps is the new total, and the schedules follow it.",
         CHANGEABLE,
     )
     options = parser.read(argv)
@@ -135,19 +137,30 @@ def _parser() -> Parser:
         usage="%(prog)s ALGO ENV [options]",
     )
     add = parser.add_argument
-    add("algo", metavar="ALGO", help=f"{', '.join(algos.ALGORITHMS)}, or path/to/file.py:Class")
+    add(
+        "algo", metavar="ALGO", help=f"the algorithm: {', '.join(algos.ALGORITHMS)}, or path/to/file.py:Class"
+    )
     add_environment(parser)
     add(
         "--run-dir",
         metavar="DIR",
         type=Path,
-        help="where the run is kept (default: a new folder under runs/)",
+        help="the folder for the run's metrics and checkpoints (default: a new folder under runs/)",
     )
-    add("--config", metavar="FILE", type=Path, help="settings as TOML, which flags go over")
-    add("--seeds", metavar="S", nargs="+", help="one run for each seed, spread over the cores, in DIR/seed-S")
-    add("--timeout-s", metavar="S", help="stop if an environment takes longer to answer")
+    add("--config", metavar="FILE", type=Path, help="a TOML file of settings; flags override it")
+    add(
+        "--seeds",
+        metavar="S",
+        nargs="+",
+        help="train one run for each seed, in parallel, and keep each in DIR/seed-S",
+    )
+    add(
+        "--timeout-s",
+        metavar="S",
+        help="the longest time, in seconds, that one call to an environment may take",
+    )
     add("--restarts", metavar="N", help="replace a crashed or hung worker up to N times")
-    add("--quiet", action="store_true", help="show no progress")
+    add("--quiet", action="store_true", help="do not show the progress")
     parser.add_code("eval_env", "network", "wrappers", "callback")
     return parser
 
