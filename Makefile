@@ -16,10 +16,15 @@ NEWEST_PYTHON := 3.15
 # These have no wheels for that Python yet.
 NOT_ON_NEWEST := ale_py,Box2D,cpprb,envpool,h5py,minari,onnxruntime,ray,supersuit,tensordict,tianshou,torchrl
 
-.PHONY: demo test test-myosuite test-windows test-oldest test-newest bench bench-quick compare
+.PHONY: demo docs test test-myosuite test-windows test-oldest test-newest bench bench-quick compare
 
 demo: .venv/base
 	$(BIN)/briskrl train ppo CartPole-v1 --steps 100_000
+
+# Writes docs/reference from the code, and builds the site into build/site. A warning or a broken link is an error.
+docs: .venv/docs
+	$(BIN)/python scripts/write_reference.py
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 test: .venv/dev
 	$(BIN)/ruff check .
@@ -59,6 +64,10 @@ compare: $(call unless-given,BENCH_PYTHON,.venv/base)
 
 .venv/bench: .venv/base
 	$(INSTALL) --editable ".[bench]"
+	touch $@
+
+.venv/docs: .venv/base
+	$(INSTALL) --editable ".[docs]"
 	touch $@
 
 .venv/dev: .venv/base
