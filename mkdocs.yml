@@ -34,7 +34,7 @@ plugins:
           options:
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
-            filters: ["!^_"]
+            filters: ["!^_", "!^can_pause$"]
             inherited_members: true
             line_length: 88
             members_order: source

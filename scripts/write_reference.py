@@ -45,10 +45,19 @@ API = {
     "compiling": ("Compiling", "jit (compiler.step.Step)"),
     "interop": ("Export and other libraries", "export from_sb3 as_sb3 as_tianshou as_torchrl"),
 }
+ABOUT = {
+    "algorithms": "Pass one of these classes to `briskrl.train`, or derive your own from it and override a method, as "
+    "[Changing an algorithm](../../changing.md) shows. `loss`, `critic_loss`, `actor_loss` and `value_loss` return a "
+    "scalar tensor and a dict of metrics. [Settings](../settings.md) lists each algorithm's settings.",
+    "networks": "These are the parts that the built-in algorithms are made of. Use them in "
+    "[an algorithm of your own](../../changing.md).",
+}
 # The members to show, of classes whose other members are for briskrl's own use.
 MEMBERS = {
     "Run": ["metrics", "seconds", "stop"],
     "Step": ["explain"],
+    "TorchCartPole": [],
+    "TorchPendulum": [],
     "VectorEnv": ["reset", "step", "send", "recv", "call", "get_attr", "set_attr"],
     "Adam": ["minimize", "set_lr"],
     "TeamAgent": ["act", "act_batch", "step"],
@@ -61,7 +70,7 @@ def table(header, rows):
 
 
 def page(title, *parts):
-    return "\n\n".join([NOTICE, f"# {title}", *filter(None, parts)]) + "\n"
+    return "\n\n".join([f"# {title}", NOTICE, *filter(None, parts)]) + "\n"
 
 
 def sentence(text):
@@ -99,9 +108,9 @@ def directive(label, thing):
     """What asks mkdocstrings for the signature and the docstrings of `thing`."""
     options = {"heading": label, "toc_label": thing.__name__}
     if thing.__name__ in MEMBERS:
-        options["members"] = MEMBERS[thing.__name__]
+        options["members"] = options["inherited_members"] = MEMBERS[thing.__name__]
     elif is_settings(thing):
-        options |= {"members": "false", "merge_init_into_class": "false"}
+        options |= {"members": "false", "inherited_members": "false", "merge_init_into_class": "false"}
     elif isinstance(thing, type) and algos.Algorithm in thing.__mro__[1:]:
         options["filters"] = ["!^_", *(f"!^{name}$" for name in vars(algos.Algorithm) if name[0] != "_")]
     return "\n".join([f"::: {home(thing)}", "    options:", *(f"      {k}: {x}" for k, x in options.items())])
@@ -110,17 +119,25 @@ def directive(label, thing):
 def index_line(stem, label, thing):
     if name := algorithm_of(thing):
         return [f"[`{label}`](settings.md#{name})", f"The settings of `{name}`."]
-    arguments = list(inspect.signature(thing).parameters) if stem in ("losses", "returns") else None
-    call = f"({', '.join(arguments)})" if arguments else ""
+    call = ""
+    if stem in ("losses", "returns"):
+        arguments = inspect.signature(thing).parameters.values()
+        call = inspect.Signature([argument.replace(annotation=argument.empty) for argument in arguments])
     return [f"[`{label}{call}`](api/{stem}.md#{home(thing)})", thing.__doc__.partition("\n")[0]]
+
+
+def rank(entry):
+    """Puts the built-in algorithms first, and the settings last."""
+    names, (_, thing) = [name for _, name, _ in algos.ALGORITHMS.values()], entry
+    return is_settings(thing), names.index(thing.__name__) if thing.__name__ in names else len(names)
 
 
 def api_pages():
     index = []
     for stem, (title, names) in API.items():
-        found = list(entries(names))
+        found = sorted(entries(names), key=rank)
         index += [f"## {title}", table(["Name", "Summary"], [index_line(stem, *entry) for entry in found])]
-        about = inspect.getdoc(getattr(briskrl, stem)) if stem in ("losses", "returns") else ""
+        about = inspect.getdoc(getattr(briskrl, stem)) if stem in ("losses", "returns") else ABOUT.get(stem)
         shown = [directive(label, thing) for label, thing in found if not algorithm_of(thing)]
         yield f"api/{stem}.md", page(title, about, *shown)
     about = (
@@ -184,7 +201,8 @@ def settings_page():
         f"are described with [`briskrl.train`](api/training.md#{home(briskrl.train)}).",
         "The first table has the settings whose defaults are the same for every algorithm. Each algorithm then has "
         "a table with the rest: " + ", ".join(f"[`{name}`](#{name})" for name in lines) + ".",
-        "A [preset](#presets) can replace a default. A value that you pass always wins.",
+        "A [preset](#presets) can replace a default. A value that you pass always wins. In Python, `steps` must "
+        "always be given.",
         "## Settings of every run",
         table(header, common),
         "These settings can change when a run is resumed: "
