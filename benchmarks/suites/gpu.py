@@ -6,7 +6,10 @@ from time import perf_counter
 import briskrl
 from benchmarks.rounds import open_run, rounds
 from benchmarks.steppers import PENDULUM, PONG
-from benchmarks.tables import Row, Table, bound, cuda, ours
+from benchmarks.tables import Row, Table, bound, cuda, ours, peer
+from benchmarks.trainers import isolated
+from benchmarks.trainers.entry import training
+from benchmarks.trainers.workloads import ATARI_DQN, ATARI_PPO, TITLES, WORKLOADS
 from briskrl.machine import usable_cores
 
 PENDULUMS = {"steps": 4_000_000, "rollout_steps": 25, "minibatch_size": 1024, "epochs": 1}
@@ -40,6 +43,20 @@ def overlap(each):
     return Row(f"{each} environments to a worker", contenders, quick=False)
 
 
+def against_peers(name, workload):
+    ours_with = partial(training, "with_briskrl", workload, device="cuda")
+    contenders = [ours("`cuda_graphs=True`", ours_with(cuda_graphs=True)), ours("no graphs", ours_with())]
+    is_atari = workload.env == PONG
+    for processes in [False, True][: 1 + (is_atari and workload.settings.num_envs > 1)]:
+        build = training("with_sb3", workload, 1, device="cuda", fused=True, processes=processes)
+        contenders.append(peer("Stable-Baselines3 tuned", build, "subprocesses" * processes))
+    if is_atari:
+        contenders.insert(1, ours("graphs and float32", ours_with(cuda_graphs=True, precision="float32")))
+    else:
+        contenders.append(peer("rejax", isolated.training("with_rejax", workload, usable_cores(), "cuda")))
+    return Row(name, contenders)
+
+
 def pendulums(device, quick):
     figures = {}
     for seed in range(3):
@@ -52,6 +69,18 @@ def pendulums(device, quick):
 
 
 TABLES = [
+    Table(
+        "cuda-training",
+        "Training on CUDA against the peers",
+        "The workloads are those of the CPU's tables, with every library's networks on the GPU.",
+        [
+            *(against_peers(TITLES[name], WORKLOADS[name]) for name in "PTS"),
+            against_peers("PPO, Pong", ATARI_PPO),
+            against_peers("DQN, Pong", ATARI_DQN),
+        ],
+        repeats=5,
+        patience_s=120,
+    ),
     Table(
         "graphs",
         "Training on CUDA",

@@ -17,8 +17,6 @@ CORES = usable_cores()
 BOTH = sorted({1, CORES})
 SB3, TUNED_SB3 = "Stable-Baselines3", "Stable-Baselines3 tuned"
 COMPILED = "`compile=True`"
-SMALL = {TITLES[name]: WORKLOADS[name] for name in ("P", "D", "S")}
-ATARI = {"PPO, Pong": ATARI_PPO, "DQN, Pong": ATARI_DQN}
 WHOLE_PROGRAM = (
     "rejax compiles the environment, acting and learning into one program, and runs no Python between steps. That "
     "needs an environment written in JAX. briskrl calls the environment from Python at every step."
@@ -134,12 +132,6 @@ def to_target(library):
     return build
 
 
-def on_cuda(name, workload):
-    graphs = training("with_briskrl", workload, device="cuda", cuda_graphs=True)
-    others = peers(workload, [1], device="cuda")[: 2 if workload.env == workloads.PONG else None]
-    return Row(name, [ours("`cuda_graphs=True`", graphs), briskrl(workload, device="cuda"), *others])
-
-
 TABLES = [
     Table(
         "small-networks",
@@ -248,13 +240,6 @@ seed, from 0. The steps that a seed needs vary several times over, so the spread
         ],
         unit="s",
         repeats=9,
-    ),
-    Table(
-        "cuda-training",
-        "Training on CUDA",
-        "The same workloads, with every library's networks on the GPU.",
-        [on_cuda(*item) for item in (SMALL | ATARI).items()],
-        repeats=5,
     ),
     Table(
         "flatness",

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.runner import ROOT
-from benchmarks.tables import NotRun, Turn, reason
+from benchmarks.tables import NotRun, Turn, cuda, reason
 from benchmarks.trainers.workloads import Workload
 
 PYTHON_VARIABLE = "BRISKRL_PEERS_PYTHON"
@@ -31,13 +31,15 @@ def interpreter():
     return Path(os.environ.get(PYTHON_VARIABLE) or ROOT / ".venv-peers/bin/python")
 
 
-def training(library, workload, threads=1):
+def training(library, workload, threads=1, device="cpu"):
     """A contender's `build`, for the module `library` of this package."""
 
     def build(stack):
+        if device == "cuda":
+            cuda()
         if not interpreter().exists():
             raise NotRun("the environment of RLtools, SBX and rejax is not installed")
-        process = stack.enter_context(closing(PeerProcess()))
+        process = stack.enter_context(closing(PeerProcess(device)))
         VERSIONS.update(process.ask([library, asdict(workload), threads]))
         return Turn(process.ask)
 
@@ -47,11 +49,12 @@ def training(library, workload, threads=1):
 class PeerProcess:
     """The first question names the work. Each later one is the seconds of a turn, and its answer is steps/s."""
 
-    def __init__(self):
+    def __init__(self, device="cpu"):
         python, pipe = interpreter(), subprocess.PIPE
         # RLtools loads MKL from the environment's own `lib`.
         libraries = filter(None, [str(python.parents[1] / "lib"), os.environ.get("LD_LIBRARY_PATH")])
-        env = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries), "JAX_PLATFORMS": "cpu"}
+        env = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries), "JAX_PLATFORMS": device}
+        env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share the GPU's memory.
         self.process = subprocess.Popen(
             [python, "-m", __name__], cwd=ROOT, env=env, stdin=pipe, stdout=pipe, text=True, bufsize=1
         )

@@ -35,6 +35,13 @@ def resolve(device: str | torch.device) -> torch.device:
     return chosen
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies in bfloat16 itself. Elsewhere torch emulates that, many times more slowly."""
+    if device.type == "cuda":
+        return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def to_torch(data: Tree, device: str | torch.device | None = None) -> Tree:
     """Numeric leaves as tensors on `device`, sharing memory where they can. Object arrays stay as they are."""
 

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 KNOWN = {
     "action_scaling": ("stretch-if-bounded", "stretch-or-start-at-bound"),
     "encoder": ("convolutions-from-8x8",),
-    "precision": ("float32",),
+    "precision": ("float32", "bfloat16-for-large-images"),  # what precision="auto" means
     "iql_policy": ("gaussian", "tanh-mean"),
 }
 # A run that does not name a choice is older than it.

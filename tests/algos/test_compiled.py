@@ -49,6 +49,7 @@ CASES = {
     "ppo recurrent": ("CartPole-v1", ON | {"epochs": 1, "recurrent": "gru", "sequence_length": 4}),
     "ppo lstm": ("CartPole-v1", ON | {"epochs": 1, "recurrent": "lstm", "sequence_length": 4}),
     "ppo pixels": (pixels, ON | {"epochs": 1, "steps": 96}),
+    "ppo bfloat16": (pixels, ON | {"epochs": 1, "steps": 96, "precision": "bfloat16"}),
     "ppo dict": (partial(Anything, NESTED, NESTED), ON | {"epochs": 1}),
     "ppo tuned": (
         partial(Anything, NESTED, NESTED),
@@ -90,7 +91,7 @@ def assert_same(run, plain, atol=1e-5):
     assert run.metrics == pytest.approx(plain.metrics, rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:.*Casting input x")
+@pytest.mark.filterwarnings("ignore:.*Casting input x", "ignore:.*no instructions for bfloat16")
 @pytest.mark.parametrize("case", CASES)
 def test_compiled_and_plain_training_agree_to_rounding(case):
     run, plain = (train(case, jit=on) for on in (True, False))

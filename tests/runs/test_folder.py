@@ -433,7 +433,7 @@ def test_the_optimisers_of_a_stored_run_go_on_as_they_did_in_its_own_version(
 
 def test_a_run_built_by_a_rule_that_this_version_lacks_is_refused(folder):
     record = json.loads((folder / "run.json").read_text())
-    record["rules"]["precision"] = "bfloat16"
+    record["rules"]["precision"] = "float8"
     (folder / "run.json").write_text(json.dumps(record))
-    with pytest.raises(ValueError, match=r"precision='bfloat16'.*Upgrade"):
+    with pytest.raises(ValueError, match=r"precision='float8'.*Upgrade"):
         briskrl.load(folder)

@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from briskrl import specs, tree
+from briskrl import devices, specs, tree
 from briskrl.algos.settings import FIXED, Settings, builtin_default, builtin_names, builtin_value, scheduled
 from briskrl.compiler import Step, is_recording
 from briskrl.errors import unknown
@@ -108,6 +108,12 @@ class Algorithm(nn.Module):
         """`noise` is what the losses draw from."""
         self.device, self.policy = device, ActorPolicy(actor, jit=builtin_value(self.settings, "jit"))
         self._reseed = noise.continue_on if noise and device.type == "cuda" else None
+        if builtin_value(self.settings, "precision") == "bfloat16" and not devices.has_bfloat16(device):
+            warnings.warn(
+                f'This {device.type} device has no instructions for bfloat16, so precision="bfloat16" is much '
+                'slower than "float32" here.',
+                stacklevel=2,
+            )
 
     def _gradient_step(self, *args: Any) -> Metrics:
         raise NotImplementedError
@@ -222,10 +228,11 @@ def make_trunk(
     obs_space: spaces.Space[Any], action_space: spaces.Space[Any], settings: Settings, network: Network | None
 ) -> Trunk:
     """The actor's trunk, which leaves out the `critic_keys`."""
-    memory: Any = {"recurrent": settings.recurrent, "recurrent_size": settings.recurrent_size}
+    options: Any = {"recurrent": settings.recurrent, "recurrent_size": settings.recurrent_size}
+    options["precision"] = builtin_value(settings, "precision")
     if keys := builtin_value(settings, "critic_keys"):
         _check_critic_keys(keys, obs_space)
-    trunk = Trunk(obs_space, action_space, network, normalize=settings.normalize_obs, ignored=keys, **memory)
+    trunk = Trunk(obs_space, action_space, network, normalize=settings.normalize_obs, ignored=keys, **options)
     for name in ("layer_norm", "critic_keys", "critic_hidden", "critic_lr") if trunk.shapes else ():
         if builtin_value(settings, name) != builtin_default(name):
             raise ValueError(f"{name} needs a network that returns features, not a dict of outputs.")

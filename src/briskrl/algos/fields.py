@@ -22,7 +22,7 @@ ADDED_LATER = (
     *("jit", "optimizer", "weight_decay", "layer_norm", "target_kl", "keep_checkpoints"),
     *("critic_keys", "critic_hidden", "critic_lr"),
     *("hindsight", "hindsight_share", "dataset_share", "noise_correlation"),
-    *("policies", "central_critic", "opponents", "quantiles"),
+    *("policies", "central_critic", "opponents", "quantiles", "precision"),
 )
 _MOST_ITEMS = 4096
 

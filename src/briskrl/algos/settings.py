@@ -21,7 +21,7 @@ _LEFT: dict[str, Callable[[float], float]] = {
 CHANGEABLE = (
     *("steps", "device", "threads", "workers", "jit", "compile", "dataset", "info_keys", "target_return"),
     *("eval_every_steps", "eval_episodes", "checkpoint_every_steps", "keep_checkpoints", "log_every_steps"),
-    *("actors", "sync", "backend", "address", "act_device", "cuda_graphs", "overlap"),
+    *("actors", "sync", "backend", "address", "act_device", "cuda_graphs", "overlap", "precision"),
 )
 # The settings that an algorithm cannot follow when its `settings` are replaced. They shape its parts, or its data.
 FIXED = (
@@ -182,6 +182,11 @@ class Settings:
     )
     compile: bool = setting(
         False, "use torch.compile on a loss that jit leaves to torch, which repays a long run"
+    )
+    precision: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto",
+        'the number format in which the encoder computes; "auto" is bfloat16 for the built-in encoder of large '
+        "images on hardware that supports it, and otherwise float32",
     )
     cuda_graphs: bool = setting(False, "on CUDA, replay inference and updates from recorded graphs")
     act_device: str | None = setting(

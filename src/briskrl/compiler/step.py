@@ -247,7 +247,9 @@ class Step(Transparent):
         )
 
     def _record(self, key: Any, arguments: Arguments, call: tuple[Any, Any], as_arrays: bool) -> Any:
-        trial = Trial(self.function, call, self._numbers, not self._strict)
+        # A GPU gets through large tensors so quickly that launching its kernels still takes most of the time.
+        limited = not self._strict and all(x.is_cpu for x in arguments.tensors)
+        trial = Trial(self.function, call, self._numbers, limited)
         trial.gives_way = self.gives_way
         trial.run()
         self._recordings += 1

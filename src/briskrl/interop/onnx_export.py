@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from briskrl import specs, tree
 from briskrl.errors import require
+from briskrl.nn import Trunk
 from briskrl.spaces import without_keys
 from briskrl.training.agent import Agent
 from briskrl.training.team import TeamAgent
@@ -76,9 +77,13 @@ def _export(agent: Agent, path: str | os.PathLike[str]) -> None:
     ]
     state = agent.policy.initial_state(_EXAMPLE_ROWS)
     examples += [] if state is None else [torch.as_tensor(state).cpu()]
+    actor = copy.deepcopy(actor).cpu()
+    for part in actor.modules():
+        if isinstance(part, Trunk):
+            part._use_float32()  # Few runtimes have convolutions in bfloat16.
     with _hushed():
         program = torch.onnx.export(
-            _Flat(copy.deepcopy(actor).cpu(), obs, action).eval(),
+            _Flat(actor, obs, action).eval(),
             (examples,),
             input_names=inputs + ["state"] * (state is not None),
             output_names=_names("action", action) + ["next_state"] * (state is not None),

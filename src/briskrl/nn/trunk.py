@@ -2,14 +2,15 @@
 
 import copy
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from briskrl import devices, specs, tree
+from briskrl import devices, rules, specs, tree
+from briskrl.errors import unknown
 from briskrl.nn.encoders import encoder
 from briskrl.nn.layers import EvalMode, RecurrentCore, mlp
 from briskrl.nn.normalizers import ObsNormalizer
@@ -17,8 +18,10 @@ from briskrl.spaces import without_keys
 from briskrl.tree import Tree
 
 Network: TypeAlias = Callable[[Any, Any], nn.Module]
+Precision: TypeAlias = Literal["auto", "float32", "bfloat16"]
 
 _PROBE_ROWS = 3
+_LARGE_ENCODER = 500_000  # weights. In a smaller one, converting costs about what bfloat16 saves.
 
 
 class Trunk(nn.Module):
@@ -27,6 +30,7 @@ class Trunk(nn.Module):
     `network(obs_space, action_space)` gives a module that takes a batch of observations. One that returns
     `[batch, features]` is an encoder, and `branch` adds layers to it. One that returns a dict is a whole
     network, and `branch` picks from it. The keys `ignored` of a Dict are left out of the space and the observations.
+    `precision` means what the setting of that name does. The features are float32 with any.
     """
 
     def __init__(
@@ -39,6 +43,7 @@ class Trunk(nn.Module):
         recurrent: str | None = None,
         recurrent_size: int = 64,
         ignored: Collection[Any] = (),
+        precision: Precision = "float32",
     ) -> None:
         super().__init__()
         self.ignored, obs_space = ignored, without_keys(obs_space, ignored)
@@ -51,6 +56,8 @@ class Trunk(nn.Module):
         self.normalizer = ObsNormalizer(obs_space, normalize)
         self.encoder = encoder(obs_space) if network is None else _build(network, obs_space, action_space)
         output = self._probe(obs_space)
+        self._precision = _precision_for(self.encoder, precision, is_default=network is None)
+        self._autocast = self._bfloat16_device()
         self.shapes = {name: x.shape for name, x in output.items()} if isinstance(output, dict) else None
         self.unread = set(self.shapes or ())  # the outputs that no `branch` has picked
         self.size = output.shape[1] if self.shapes is None else 0
@@ -62,8 +69,35 @@ class Trunk(nn.Module):
 
     def forward(self, obs: Tree, state: Any = None, first: Any = None) -> tuple[Any, Any]:
         """Returns `(features, state)`. `RecurrentCore` explains `state` and `first`."""
-        features = self.encoder(self.normalizer(obs))
+        obs = self.normalizer(obs)
+        if self._autocast is None:
+            features = self.encoder(obs)
+        else:
+            # With the cache, a CUDA graph would go on using the weights that it was recorded with.
+            with torch.autocast(self._autocast, torch.bfloat16, cache_enabled=False):
+                features = tree.map(_widened, self.encoder(obs))
         return (features, None) if self.core is None else self.core(features, state, first)
+
+    def _use_float32(self) -> None:
+        self._precision, self._autocast = "float32", None
+
+    def _bfloat16_device(self) -> str | None:
+        """The type of the encoder's device, if it is to compute in bfloat16 there."""
+        if self._precision == "float32":
+            return None
+        device = next(self.encoder.parameters()).device
+        return device.type if self._precision == "bfloat16" or devices.has_bfloat16(device) else None
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Torch calls this to move a module."""
+        super()._apply(*args, **kwargs)
+        self._autocast = self._bfloat16_device()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled copy may be on another device or machine, or be older than `precision`."""
+        super().__setstate__({"_precision": "float32"} | state)
+        self._autocast = self._bfloat16_device()
 
     def branch(
         self,
@@ -104,6 +138,25 @@ class Trunk(nn.Module):
                 'or a dict of outputs such as {"policy": ..., "value": ...}.'
             )
         return output
+
+
+def _precision_for(module: nn.Module, precision: Precision, is_default: bool) -> Precision:
+    weights = sum(weight.numel() for weight in module.parameters())
+    if precision not in get_args(Precision):
+        raise unknown("precision", precision, get_args(Precision))
+    if precision == "bfloat16" and not weights:
+        raise ValueError(
+            'precision="bfloat16" applies to the encoder of images or to a network that you pass, and this '
+            "observation's encoder has no weights. Leave it out."
+        )
+    # Only its author knows whether a user's network can do with three digits.
+    suits = is_default and has_convolution(module) and weights >= _LARGE_ENCODER
+    is_older = rules.in_force()["precision"] == "float32"
+    return "float32" if precision == "auto" and (is_older or not suits) else precision
+
+
+def _widened(x: Any) -> Any:
+    return x.float() if isinstance(x, Tensor) and x.dtype == torch.bfloat16 else x
 
 
 def with_critic_features(features: Any, critic_trunk: Trunk | None, obs: Tree) -> Any:
