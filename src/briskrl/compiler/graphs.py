@@ -3,14 +3,14 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from briskrl import tree
+from briskrl.compiler.calling import Copies
 from briskrl.tree import Tree
 
 
@@ -111,10 +111,4 @@ def _split(data: Tree, tensors: list[Tensor], flags: list[Any]) -> tuple[list[Te
 
 
 def copied(data: Tree) -> Tree:
-    return tree.map(_copy_leaf, data)
-
-
-def _copy_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.clone()
-    return replace(leaf, **copied(vars(leaf))) if is_dataclass(type(leaf)) else leaf
+    return Copies(data, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf).data

@@ -43,22 +43,49 @@ class Version:
         return f"plain torch, because {self.refusal}"
 
 
+class _Gradients:
+    """What a trial needed of its weights' `.grad`, and what it left there. Made before the trial is undone."""
+
+    def __init__(self, trial: Trial) -> None:
+        states, used = trial.watcher.tensors, set(map(memory_of, trial.recording.outside()))
+        # A gradient that is read must stay the same tensor. One that is only replaced may be any.
+        kept = [x for x in states if x.grad is not None and memory_of(x.grad) in used]
+        # An optimiser steps a frozen weight too, if that has a gradient.
+        touched = [x for x in states if trial.watcher.uses_grad and x.tensor.is_leaf and _may_have_grad(x)]
+        self.read = [TensorState.of(x.grad, "grad") for x in kept if x.grad is not None]
+        self.before = [
+            (x.tensor, x.grad if x.grad is None or any(x is y for y in kept) else True) for x in touched
+        ]
+        self.after = [(x.tensor, x.tensor.grad) for x in touched if x.tensor.grad is not x.grad]
+
+
+def _are_as_before(grads: list[tuple[Tensor, Any]]) -> bool:
+    return all(tensor.grad is not None if grad is True else tensor.grad is grad for tensor, grad in grads)
+
+
 class Graph(Version):
     """A CUDA graph."""
 
     def __init__(self, trial: Trial, call: tuple[Any, Any]) -> None:
-        super().__init__(trial, tensors=trial.watcher.tensors)
-        function = trial.function
+        grads = _Gradients(trial)
+        super().__init__(trial, tensors=[*trial.watcher.tensors, *grads.read])
+        self._grads, self._weights = grads.before, [weight for weight, _ in grads.after]
+        function, weights = trial.function, self._weights
 
         def of_tensors(*tensors: Tensor) -> Any:
             remaining = iter(tensors)
             args, kwargs = Copies(call, lambda x: next(remaining) if type(x) is Tensor else x).data
-            return function(*args, **kwargs)
+            return function(*args, **kwargs), tuple(weight.grad for weight in weights)
 
         self._graphed = Graphed(of_tensors, [x for x in trial.watcher.generators if x.device.type == "cuda"])
 
+    def holds(self) -> bool:
+        return self.guards.hold() and _are_as_before(self._grads)
+
     def run(self, arguments: Arguments, as_arrays: bool) -> Any:
-        result = self._graphed(*arguments.tensors, *map(torch.tensor, arguments.arrays))
+        result, grads = self._graphed(*arguments.tensors, *map(torch.tensor, arguments.arrays))
+        for weight, grad in zip(self._weights, grads, strict=True):
+            weight.grad = grad
         return to_arrays(result) if as_arrays else result
 
     def how(self) -> str:
@@ -69,21 +96,12 @@ class Native(Version):
     """Machine code, which calls torch for the operators that have no lowering. Making it undoes the trial."""
 
     def __init__(self, trial: Trial) -> None:
-        recording, states = trial.recording, trial.watcher.tensors
-        used = set(map(memory_of, recording.outside()))
-        # A gradient that is read must stay the same tensor. One that is only replaced may be any.
-        kept = [x for x in states if x.grad is not None and memory_of(x.grad) in used]
-        # An optimiser steps a frozen weight too, if that has a gradient.
-        touched = [x for x in states if trial.watcher.uses_grad and x.tensor.is_leaf and _may_have_grad(x)]
-        after = [(x.tensor, x.tensor.grad) for x in touched if x.tensor.grad is not x.grad]
+        recording, grads = trial.recording, _Gradients(trial)
         trial.undo()
-        grads = [TensorState.of(x.grad, "grad") for x in kept if x.grad is not None]
-        super().__init__(trial, tensors=[*states, *grads])
-        self._grads = [
-            (x.tensor, x.grad if x.grad is None or any(x is y for y in kept) else True) for x in touched
-        ]
+        super().__init__(trial, tensors=[*trial.watcher.tensors, *grads.read])
+        self._grads, after = grads.before, grads.after
         outputs = [*recording.returned, *(grad for _, grad in after if grad is not None)]
-        fixed = [*trial.fixed, *(x.tensor for x in grads)]
+        fixed = [*trial.fixed, *(x.tensor for x in grads.read)]
         self._program = Program(recording.operations, trial.inputs, outputs, fixed)
         places = dict(zip(map(id, outputs), map(_Result, self._program.results), strict=True))
         self._result = Copies(trial.result, lambda x: places.get(id(x), x)).data
@@ -98,9 +116,7 @@ class Native(Version):
     def holds(self) -> bool:
         if not self.guards.hold() or (self._numbers and not self._numbers.update()):
             return False
-        return not self._grads or all(
-            tensor.grad is not None if grad is True else tensor.grad is grad for tensor, grad in self._grads
-        )
+        return not self._grads or _are_as_before(self._grads)
 
     def run(self, arguments: Arguments, as_arrays: bool) -> Any:
         leaves = arguments.arrays or arguments.tensors
@@ -155,12 +171,28 @@ class Native(Version):
 def off_cpu(trial: Trial, call: tuple[Any, Any], graphs: bool) -> Version:
     if not graphs:
         return Version(trial, NO_GRAPHS)
-    if trial.recording.reads_values or trial.recording.literals or trial.arguments.generators:
-        line = trial.recording.reads_values or "it"
-        return Version(
-            trial, Refusal(line, "moves values between Python and the GPU", "Keep them in tensors")
-        )
-    return Graph(trial, call)
+    refusal = _unfit_for_graph(trial)
+    return Version(trial, refusal) if refusal else Graph(trial, call)
+
+
+def _unfit_for_graph(trial: Trial) -> Refusal | None:
+    """A graph repeats only what the GPU did, and does that to copies of the arguments."""
+    recording, given = trial.recording, set(map(memory_of, trial.inputs))
+    if any(guard.key == "capturable" and guard.expected is False for guard in trial.guards):
+        return Refusal("it", "steps an optimiser that a graph cannot hold", "Make that with capturable=True")
+    if recording.reads_values or recording.literals or trial.arguments.generators:
+        line = recording.reads_values or recording.literal_line or "it"
+        return Refusal(line, "moves values between Python and the GPU", "Keep them in tensors on the GPU")
+    on_host = [each for each in recording.operations if all(x.is_cpu for x in each.writes)]
+    if any(x.is_cpu for x in recording.outside()) or any(
+        torch.Tag.nondeterministic_seeded in each.operator.tags or not all(x.is_cpu for x in each.reads)
+        for each in on_host
+        if each.writes
+    ):
+        return Refusal("it", "uses tensors on the CPU and on the GPU", "Keep them all on the GPU")
+    if any(memory_of(x) in given for each in recording.operations for x in each.changed):
+        return Refusal("it", "writes into a tensor that it is given", "Work on a copy, and return that")
+    return None
 
 
 def on_cpu(trial: Trial, call: tuple[Any, Any], given: dict[int, Any], changed: Container[Any]) -> Version:
