@@ -78,9 +78,9 @@ def _export(agent: Agent, path: str | os.PathLike[str]) -> None:
     state = agent.policy.initial_state(_EXAMPLE_ROWS)
     examples += [] if state is None else [torch.as_tensor(state).cpu()]
     actor = copy.deepcopy(actor).cpu()
-    for part in actor.modules():
-        if isinstance(part, Trunk):
-            part._use_float32()  # Few runtimes have convolutions in bfloat16.
+    for layer in actor.modules():
+        if isinstance(layer, Trunk):
+            layer._use_float32()  # Few runtimes have convolutions in bfloat16.
     with _hushed():
         program = torch.onnx.export(
             _Flat(actor, obs, action).eval(),
