@@ -92,8 +92,15 @@ def expm1(x: Vector) -> Vector:
 
 
 def tanh(x: Vector) -> Vector:
-    e = _expm1_up_to_88(clamp(x + x, -20, 20))
-    return (e / (e + 2)).intrinsic("copysign", x)
+    """By the addition theorem for x = k * ln(2) / 2 + r. The first term's tanh is (2**k - 1) / (2**k + 1)."""
+    needs(x.dtype == torch.float32)
+    x, rounding = clamp(x, -10, 10), 1.5 * 2**23 + 127  # The sum's low bits are then the exponent of 2**k.
+    shifted = x.intrinsic("fmuladd", 2 / math.log(2), rounding)
+    r = (shifted - rounding).intrinsic("fmuladd", -math.log(2) / 2, x)
+    t = r * _polynomial(r * r, [1, -0.33331272, 0.13110609])  # tanh(r), fitted for |r| <= ln(2) / 4
+    power = (shifted.bits_as(torch.int32) << 23).bits_as(torch.float32)
+    above, below = -(1 - power), power + 1  # For k = 0 the first is -0, which keeps the sign of a zero.
+    return t.intrinsic("fmuladd", below, above) / t.intrinsic("fmuladd", above, below)
 
 
 def sigmoid(x: Vector) -> Vector:
