@@ -74,6 +74,7 @@ class OnPolicyLearner(nn.Module):
             self.model = ActorCritic(trunk, head, settings.hidden, settings.activation, masks, **options)
         self.returns = ReturnNormalizer(settings.gamma) if settings.normalize_returns else None
         self._rollout_value = Quiet(self._value, builtin_value(settings, "jit"), name="The critic")
+        self._rollout_log_prob = Quiet(self._log_prob, builtin_value(settings, "jit"), name="The policy")
         self.standardized = Quiet(_standardized, builtin_value(settings, "jit"))
         self._explained_variance = Quiet(_explained_variance, builtin_value(settings, "jit"))
 
@@ -114,8 +115,10 @@ class OnPolicyLearner(nn.Module):
 
     def acting_log_prob(self, rollout: Rollout) -> Tensor:
         """The log-probability of each action under the policy that took it."""
-        outputs, sample = flat_rows((rollout.extras["outputs"], rollout.extras["sample"]))
-        return self.model.actor.head.log_prob(outputs, sample).view_as(rollout.valid)
+        return self._rollout_log_prob(rollout.extras["outputs"], rollout.extras["sample"])
+
+    def _log_prob(self, outputs: Tensor, sample: Tree) -> Tensor:
+        return self.model.actor.head.log_prob(*flat_rows((outputs, sample))).view(outputs.shape[:2])
 
     def present_log_prob(self, rollout: Rollout) -> Tensor:
         memory = (rollout.extras["state"], rollout.first) if self.recurrent else ()
@@ -168,14 +171,16 @@ class OnPolicyLearner(nn.Module):
         batches of a rollout that has any are padded with repeated rows, whose "weight" is 0.
         """
         recorded = {"obs": rollout.obs, "action": rollout.action, "sample": rollout.extras["sample"]}
-        columns, valid = recorded | data, rollout.valid.flatten()
+        columns = recorded | data
         if not self.recurrent:
-            yield from shuffled_steps(columns, valid, size, self.random)
+            yield from shuffled_steps(columns, rollout.valid, size, self.random)
             return
+        valid = rollout.valid.flatten()
         sequences = _sequences(rollout.valid, sequence_length, rollout.padding)
         padded = not valid.all() or rollout.steps % sequences.shape[1] != 0
         obs, state, first = flat_rows((rollout.obs, rollout.extras["state"], rollout.first))
-        for chosen in _shuffled(sequences, max(size / sequences.shape[1], 1), self.random):
+        for places in _shuffled(len(sequences), max(size / sequences.shape[1], 1), self.random, valid.device):
+            chosen = sequences[places]
             # Every step goes through the network, to keep the sequences in step, but only real ones reach the loss.
             rows = chosen.T.flatten()
             batch = _padded(((rows >= 0) & valid[rows]).nonzero()[:, 0], len(rows) if padded else None)
@@ -187,14 +192,18 @@ def shuffled_steps(
     columns: dict[str, Tree], valid: Tensor, size: float, random: Randomness
 ) -> Iterator[Minibatch]:
     """`OnPolicyLearner.minibatches` for a network with no memory, from `[steps, num_envs, ...]` columns."""
-    padded_size = None if valid.all() else int(min(size, valid.numel()))
-    for rows in _shuffled(valid.flatten().nonzero()[:, 0], size, random):
-        yield {"columns": columns, **_padded(rows, padded_size)}
+    if valid.all():
+        batches = [{"rows": rows} for rows in _shuffled(valid.numel(), size, random, valid.device)]
+    else:
+        real, padded_size = valid.flatten().nonzero()[:, 0], int(min(size, valid.numel()))
+        batches = [_padded(real[x], padded_size) for x in _shuffled(len(real), size, random, valid.device)]
+    return ({"columns": columns, **batch} for batch in batches)
 
 
-def _shuffled(items: Tensor, size: float, random: Randomness) -> tuple[Tensor, ...]:
-    order = torch.randperm(len(items), generator=random.generator).to(items.device)
-    return items.index_select(0, order).tensor_split(max(math.ceil(len(items) / size), 1))
+def _shuffled(count: int, size: float, random: Randomness, device: torch.device) -> tuple[Tensor, ...]:
+    """`range(count)` in a random order, and in even parts of at most `size`."""
+    order = torch.randperm(count, generator=random.generator).to(device)
+    return order.tensor_split(max(math.ceil(count / size), 1))
 
 
 def gathered(batch: Minibatch) -> Minibatch:
