@@ -2,7 +2,9 @@
 
 import copy
 import threading
+from collections import namedtuple
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -101,6 +103,17 @@ def test_the_cart_pole_steps_as_gymnasiums_does_from_any_state(state, action):
     assert on_the_edge or [reward.item(), terminated.item()] == outcome
 
 
+@given(st.floats(-80, 80, width=32), st.floats(-8, 8, width=32), st.floats(-3, 3, width=32))
+def test_the_pendulum_steps_as_gymnasiums_does_from_any_state(angle, speed, torque):
+    env, real = TorchPendulum(1), gym.make("Pendulum-v1").unwrapped
+    env.reset(), real.reset()
+    env.state = {"angle": torch.tensor([angle]), "speed": torch.tensor([speed])}
+    real.state = np.array([angle, speed])
+    obs, reward, *_ = env.step(torch.tensor([[torque]]))
+    expected_obs, expected_reward, *_ = real.step(np.array([torque]))
+    np.testing.assert_allclose([*obs[0], reward[0]], [*expected_obs, expected_reward], atol=1e-4)
+
+
 def test_the_cart_pole_starts_as_gymnasiums_does():
     obs, _ = TorchCartPole(10_000).reset(seed=1)
     np.testing.assert_allclose(np.quantile(obs, [0, 0.25, 1], 0).T, [[-0.05, -0.025, 0.05]] * 4, atol=2e-3)
@@ -143,7 +156,7 @@ def test_ends_resets_and_final_observations_are_those_of_a_plain_loop():
 
 @pytest.mark.parametrize(
     ("steps", "jit", "settings"),
-    [(19, False, {"recurrent": "gru"}), (1, False, {"algo": "dqn"}), (6, True, {"recurrent": "lstm"})],
+    [(19, False, {"recurrent": "gru"}), (1, False, {"algo": "dqn"}), (19, True, {"recurrent": "lstm"})],
 )
 def test_a_users_compiled_rollouts_are_those_of_calling_step(steps, jit, settings):
     def collect(env, jit):
@@ -215,6 +228,9 @@ def outcome(change):
         (outcome(lambda s, r, t: (s, r * torch.nan, t)), EnvError, "NaN or infinite reward"),
         ({"observe": lambda _, s: {"at": s["at"]}}, EnvError, r'no obs\["n"\]'),
         ({"advance": lambda self, *_: self.state}, AttributeError, "only the state that they are given"),
+        (outcome(lambda s, r, t: (s, t, r)), EnvError, "swapped"),
+        ({"info": lambda _, s: s["at"]}, EnvError, "info must return a dict of tensors, not a Tensor"),
+        ({"start": lambda *_: namedtuple("State", "at")(torch.zeros(2))}, EnvError, "Return a dict"),
         ({"max_episode_steps": 0}, ValueError, "max_episode_steps"),
     ],
 )
@@ -273,6 +289,31 @@ def test_evaluation_plays_a_copy_and_leaves_training_as_it_was(with_rows):
     torch.testing.assert_close(train(24), train(0), rtol=0, atol=0)
     assert [len(x.returns) for x in seen[:2]] == [3, 3] and seen[0].success_rate is not None
     assert sizes == ({6} if with_rows else {6, 3})
+
+
+@pytest.mark.parametrize(
+    "held",
+    [SimpleNamespace(masses=torch.ones(6)), [np.ones((2, 6))], torch.nn.Embedding(6, 2), [0.5] * 6, 6],
+    ids=lambda held: type(held).__name__,
+)
+def test_a_copy_keeps_its_size_if_anything_in_it_is_made_for_that(held):
+    (env := Walk(6)).observation_space.sample()
+    assert env._copies(3).observation_space["at"].shape == (3, 1)
+    env.held = held
+    assert env._copies(3).num_envs == 6
+
+
+def test_evaluating_on_the_environment_that_is_being_trained_on_is_refused():
+    def evaluate(run):
+        briskrl.evaluate(run.agent, env, episodes=2)
+
+    with pytest.raises(RuntimeError, match="Something else has reset Walk"):
+        briskrl.train(
+            "ppo", env := Walk(2), steps=32, callback=evaluate, log_every_steps=8, jit=False, **QUICK
+        )
+    with Collector(env, None, steps=2) as collector:
+        env.reset(), collector.reset()
+        assert next(collector).first[0].all()
 
 
 def test_evaluation_is_off_for_an_environment_that_cannot_be_copied():

@@ -1,6 +1,7 @@
 """Collects from a vector environment written in torch, whose data never leaves its device."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
@@ -28,6 +29,7 @@ _CONTRACT = (
 # One compiled call takes at most this many steps, since the time to compile grows with them. With many environments
 # it takes fewer: the cost of a call no longer counts, and a recording holds every step's tensors.
 _MOST_STEPS, _MOST_ROWS = 16, 2**13
+_MOST_CPU_STEPS = 8  # There, a series of calls costs little more than one.
 
 
 class TensorLoop:
@@ -57,6 +59,7 @@ class TensorLoop:
         self._as_obs = _Conformer(self._source.obs_spec, self.num_envs, self.env_device, self._source.envs)
         self._as_action = _Conformer(self._source.action_spec, self.num_envs, self.env_device)
         self._obs = self._as_obs(obs, "obs")
+        self._own_reset = getattr(self._source.envs, "_last_reset", None)
         return info
 
     @property
@@ -70,9 +73,14 @@ class TensorLoop:
         self, length: int, runner: PolicyRunner | None, deterministic: bool, rng: np.random.Generator
     ) -> tuple[Rollout, float]:
         """The next rollout, and the seconds that the policy took for it."""
+        if (env := self.pure_env) and env._last_reset is not self._own_reset:
+            raise RuntimeError(
+                f"Something else has reset {self._source.envs} while this collector or run was using it, so its "
+                "episodes cannot go on. Evaluate on a second instance or on the class, or call the collector's reset."
+            )
         first = torch.tensor(self._streams.first, device=self.env_device)
         can_compile = runner and getattr(runner.policy, "_can_compile_on", None)
-        if runner and can_compile and (env := self.pure_env) and can_compile(self.env_device):
+        if runner and can_compile and env and can_compile(self.env_device):
             return self._collect_compiled(length, env, runner, first, None if deterministic else rng), 0.0
         policy_s, steps, finals = 0.0, [], {}
         drawn = None if runner else self._random_actions(length, rng)
@@ -103,19 +111,20 @@ class TensorLoop:
         if self._compiled[0] is not runner.policy:
             self._compiled = runner.policy, {}
         loops, parts = self._compiled[1], []
-        calls = math.ceil(length / min(_MOST_STEPS, math.ceil(_MOST_ROWS / self.num_envs)))
+        most = _MOST_CPU_STEPS if self.env_device.type == "cpu" else _MOST_STEPS
+        calls = math.ceil(length / min(most, math.ceil(_MOST_ROWS / self.num_envs)))
         with env._stepping() as episodes:
             memory = devices.to_torch(runner.state, self.env_device)
             carried = episodes, self._obs, memory, first
-            for call in range(calls):
-                if (count := (length + call) // calls) not in loops:
+            for count, times in Counter((length + call) // calls for call in range(calls)).items():
+                if count not in loops:
                     loop = partial(_take_steps, count, env, self._as_obs, self._as_action, self._info_keys)
                     loops[count] = runner.policy._compiled_with(loop)
-                carried, part = loops[count](carried, rng)
-                parts.append(part)
+                carried, more = loops[count](times, carried, rng)
+                parts += more
             after, self._obs, runner.state, _ = carried
             episodes.update(after)
-        data = tree.map(_concatenate, *parts)
+        data = tree.map(_concatenate, *parts) if len(parts) > 1 else parts[0]
         obs_rows = tree.map(lambda rows, last: torch.cat([rows, last[None]]), data.pop("obs"), self._obs)
         finals, data["info"] = data.pop("final_obs"), _with_masks(data["info"], data["first"])
         return self._rollout(obs_rows, data, lambda done, _: tree.map(itemgetter(done), finals))

@@ -142,6 +142,33 @@ class Step(Transparent):
         result = self._compiled(args, {}, True)
         return to_arrays(self.function(*_to_tensors(args))) if result is _PLAIN else result
 
+    def _repeat(self, times: int, carried: Any, *others: Any) -> tuple[Any, list[Any]]:
+        """Does `carried, rows = self(carried, *others)` that many times, where `others` are no tensors.
+
+        Returns the last `carried`, and a list of `rows`. One of those may hold several calls' along its first axis.
+        """
+        parts: list[Any] = []
+        for left in range(times, 0, -1):
+            if rest := self._repeat_natively(left, (carried, *others)):
+                return rest[0], [*parts, rest[1]]
+            carried, rows = self(carried, *others)
+            parts.append(rows)
+        return carried, parts
+
+    def _repeat_natively(self, times: int, args: tuple[Any, ...]) -> tuple[Any, Any] | None:
+        if is_dynamo_compiling() or self.mode is False or _RUN.get()[0] is False:
+            return None
+        if active.trial or self._given_up:
+            return None
+        with self._lock:
+            arguments = Arguments(args, {})
+            self._note_numbers(arguments.numbers)
+            for version in self._versions.get(_key(arguments, False), ()):
+                if type(version) is Native and version.takes(*arguments.tensors) and version.holds():
+                    self._calls += times
+                    return version.repeat(times, args, arguments)
+        return None
+
     def explain(self) -> str:
         """Returns a text that says what runs as native code, and what is left to torch.
 
@@ -181,7 +208,7 @@ class Step(Transparent):
             if as_arrays and arguments.tensors:
                 result = self._compiled(_to_tensors(args), kwargs, False)
                 return result if result is _PLAIN else to_arrays(result)
-            key = *arguments.key, as_arrays, *map(call, _TORCH_STATE)
+            key = _key(arguments, as_arrays)
             self._note_numbers(arguments.numbers)
             for version in (versions := self._versions.get(key, [])):
                 # The key has all that matters of arrays.
@@ -324,6 +351,10 @@ if hasattr(os, "register_at_fork"):
 
 _GAVE_WAY = Refusal("it", "calls steps that are compiled by themselves", "")
 _TOO_LARGE = Refusal("it", "works on tensors so large that Python's share of the time is small", "")
+
+
+def _key(arguments: Arguments, as_arrays: bool) -> tuple[Any, ...]:
+    return *arguments.key, as_arrays, *map(call, _TORCH_STATE)
 
 
 def _unfit(arguments: Arguments, graphs: bool) -> Refusal | None:

@@ -1,18 +1,20 @@
 """The ways in which a function can run, and the choice among them. Each holds for as long as its guards do."""
 
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from briskrl import tree
 from briskrl.compiler.calling import Arguments, Copies, Source, maker, members_of, parts_of
 from briskrl.compiler.graphs import Graphed
 from briskrl.compiler.guards import Guards, TensorState, layout_check
 from briskrl.compiler.numbers import Number
 from briskrl.compiler.program import Program, bind
 from briskrl.compiler.recording import Refusal, memory_of
+from briskrl.compiler.repeating import Repeater
 from briskrl.compiler.trial import Trial
 
 _ALWAYS_CHANGING = "progress"  # `train` sets this attribute of an algorithm before every round.
@@ -112,6 +114,7 @@ class Native(Version):
         self._written_inputs = [i for i, x in enumerate(trial.inputs) if memory_of(x) in written]
         self._runs: dict[bool, Callable[[Any], Any]] = {}
         self._entry: Callable[[Any], Any] | None = None
+        self._repeater: Repeater | Literal[False] | None = None
 
     def holds(self) -> bool:
         if not self.guards.hold() or (self._numbers and not self._numbers.update()):
@@ -139,6 +142,21 @@ class Native(Version):
             )
             self._entry = self._written_out(source, Arguments(args, {}).arrays, as_arrays)
         return self._entry
+
+    def repeat(self, times: int, args: tuple[Any, ...], arguments: Arguments) -> tuple[Any, Any] | None:
+        """What `Step._repeat` needs, or None if this version's results cannot simply be its next arguments."""
+        if self._repeater is None:
+            carried, rows = Copies(self._result, lambda x: x.place if type(x) is _Result else x).data
+            following = Arguments((carried, *args[1:]), {})
+            results = [x for x in tree.leaves(carried) if x is not None] + tree.leaves(rows)
+            self._repeater = (
+                not (self._written or self._written_inputs or self._new_grads)
+                and all(type(x) is Tensor and x.is_contiguous() for x in results)
+                and following.key == arguments.key
+                and self.takes(*following.tensors)
+                and Repeater(self._program, carried, rows)
+            )
+        return self._repeater(times, arguments.tensors, arguments.generators) if self._repeater else None
 
     def _written_out(self, source: Source, arrays: list[np.ndarray], as_arrays: bool) -> Callable[[Any], Any]:
         tensors, addresses = source.leaves, [f"{x}.data_ptr()" for x in source.leaves]

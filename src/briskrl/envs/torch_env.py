@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -31,6 +32,7 @@ class TorchEnv(VectorEnv[Any, Any, Any]):
     """
 
     max_episode_steps: int | None = None
+    _last_reset: object = None  # another object after each reset, by which a collector notices one
 
     def __init__(self, num_envs: int, device: str | torch.device = "cpu") -> None:
         self.metadata = {**self.metadata, "torch": True, "autoreset_mode": AutoresetMode.SAME_STEP}
@@ -84,7 +86,9 @@ class TorchEnv(VectorEnv[Any, Any, Any]):
             errors.count("max_episode_steps", self.max_episode_steps)
         if seed is not None:
             self.generator.manual_seed(seed)
-        state = self._rows(self.start(self.num_envs, self.generator), "start")
+        state, self._last_reset = self._rows(self.start(self.num_envs, self.generator), "start"), object()
+        if hasattr(state, "_fields"):
+            raise self._blame("start returned a named tuple, whose names would be lost. Return a dict")
         age = torch.zeros(self.num_envs, dtype=torch.int64, device=self.device)
         self._episodes = {"state": tree.map(_copy, state), "age": age}
         return tree.map(_copy, self._rows(self.observe(state), "observe")), self._info(state)
@@ -134,6 +138,10 @@ class TorchEnv(VectorEnv[Any, Any, Any]):
         for name, value in {"reward": reward, "terminated": terminated}.items():
             if not isinstance(value, Tensor) or value.ndim != 1:
                 raise self._blame(f"advance must return {name} as one tensor of shape ({self.num_envs},)")
+        if reward.dtype is torch.bool and terminated.is_floating_point():
+            raise self._blame(
+                "advance must return the reward before terminated, and seems to have swapped them"
+            )
         terminated, age, limit = terminated.bool(), episodes["age"] + 1, self.max_episode_steps
         truncated = torch.zeros_like(terminated) if limit is None else age >= limit
         done = terminated | truncated
@@ -147,7 +155,9 @@ class TorchEnv(VectorEnv[Any, Any, Any]):
         return {"state": state, "age": age.masked_fill(done, 0)}, outcome
 
     def _info(self, state: Tree) -> dict[str, Tree]:
-        return tree.map(_copy, self._rows(self.info(state), "info"))
+        if not isinstance(info := self.info(state), dict):
+            raise self._blame(f"info must return a dict of tensors, not a {type(info).__name__}")
+        return tree.map(_copy, self._rows(info, "info"))
 
     def _rows(self, data: Tree, method: str) -> Tree:
         for leaf in tree.leaves(data):
@@ -169,18 +179,25 @@ class TorchEnv(VectorEnv[Any, Any, Any]):
         return getattr(self.step, "__func__", None) is TorchEnv.step
 
     def _copies(self, num_envs: int) -> Self:
-        """An independent one of `num_envs` environments, or of as many as here if an attribute has a row for each."""
-        own = {id(self.generator): torch.Generator(self.device), id(self._episodes): None}
-        twin = copy.deepcopy(self, own)
-        if all(getattr(x, "shape", None) is None or x.shape[:1] != (self.num_envs,) for x in _held(twin)):
+        """An independent one of `num_envs` environments, or of as many as here if it holds anything of that size."""
+        made: dict[int, Any] = {id(self.generator): torch.Generator(self.device), id(self._episodes): None}
+        made |= {id(x): copy.deepcopy(x) for x in vars(self).values() if isinstance(x, spaces.Space)}
+        twin = copy.deepcopy(
+            self, made
+        )  # which adds to `made` each object that it copies, however deep that lies
+        del made[id(made)]  # its list of the originals
+        held = [*made.values(), *(x for name, x in vars(twin).items() if name != "num_envs")]
+        if not any(self.num_envs in _sizes(x) for x in held):
             twin.num_envs = num_envs
             for name in ("observation_space", "action_space"):
                 vars(twin).pop(name, None)
         return twin
 
 
-def _held(env: TorchEnv) -> list[Any]:
-    return [x for x in tree.leaves(vars(env)) if not isinstance(x, spaces.Space)]
+def _sizes(value: Any) -> tuple[int, ...]:
+    if isinstance(value, Tensor | np.ndarray):
+        return tuple(value.shape)
+    return (len(value),) if type(value) is list else (value,) if type(value) is int else ()
 
 
 def _copy(leaf: Tensor) -> Tensor:

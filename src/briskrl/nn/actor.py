@@ -107,13 +107,13 @@ class ActorPolicy:
         """Whether `_compiled_with` acts as `act` would, on tensors that are on `device`."""
         return self._weight.device == device and getattr(self.act, "__func__", None) is ActorPolicy.act
 
-    def _compiled_with(self, loop: Callable[..., Any]) -> Callable[[Tree, Any], Any]:
-        """`loop(act, data, rng)` as one compiled step of `(data, rng)`. It calls `act(obs, state, first, rng)`."""
+    def _compiled_with(self, loop: Callable[..., Any]) -> Callable[[int, Tree, Any], Any]:
+        """`Step._repeat` for `loop(act, carried, rng)`, which calls `act(obs, state, first, rng)`."""
         step = Step(partial(loop, self._act), self.step.mode, self.cuda_graphs, "The rollout")
         return partial(self._call_with_noise, step)
 
-    def _call_with_noise(self, step: Step, data: Tree, rng: Any) -> Any:
-        return step(data, self._noise_from(rng))
+    def _call_with_noise(self, step: Step, times: int, carried: Tree, rng: Any) -> Any:
+        return step._repeat(times, carried, self._noise_from(rng))
 
     def _act(self, obs: Tree, state: Any, first: Any, rng: Any) -> Any:
         with EvalMode(self.module), torch.no_grad():
