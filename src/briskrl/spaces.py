@@ -32,7 +32,7 @@ class OneHot(spaces.MultiBinary):
 
 
 def is_image(space: spaces.Space[Any]) -> bool:
-    """A uint8 Box of two to four axes, two of which are at least 8 long."""
+    """Whether a space is an image: a uint8 Box with two to four axes, two of which are at least 8 long."""
     if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or not 2 <= len(space.shape) <= 4:
         return False
     return min(space.shape[-3:-1] if channels_last(space) else space.shape[-2:]) >= 8

@@ -178,17 +178,21 @@ class Settings:
         most=1000,
     )
     jit: bool | Literal["auto"] = setting(
-        "auto", "run acting and updates as native code; with true, what cannot be compiled is an error"
+        "auto",
+        'whether to compile acting and updates to native code; "auto" falls back to plain torch with a warning, and '
+        "true raises an error instead",
     )
     compile: bool = setting(
-        False, "use torch.compile on a loss that jit leaves to torch, which repays a long run"
+        False, "whether to use torch.compile on a loss that jit leaves to torch; it suits only long runs"
     )
     precision: Literal["auto", "float32", "bfloat16"] = setting(
         "auto",
         'the number format in which the encoder computes; "auto" is bfloat16 for the built-in encoder of large '
         "images on hardware that supports it, and otherwise float32",
     )
-    cuda_graphs: bool = setting(False, "on CUDA, replay inference and updates from recorded graphs")
+    cuda_graphs: bool = setting(
+        False, "whether to run acting and updates as CUDA graphs, when the device is CUDA"
+    )
     act_device: str | None = setting(
         None, "the device on which the policy acts; by default that of device, or the CPU in actor processes"
     )

@@ -15,7 +15,11 @@ from briskrl.tree import Tree
 
 
 def encoder(space: spaces.Space[Any]) -> nn.Module:
-    """Convolutions for an image, one-hot for a category, the values of anything else, side by side."""
+    """Makes the default encoder of an observation space: a module from a batch of observations to features.
+
+    Images go through convolutions, categories become one-hot vectors, and other numbers are flattened. The features of
+    the parts of a `Dict` or `Tuple` are concatenated.
+    """
     layout = specs.of(space)
     if not any(leaf.nbytes for leaf in tree.leaves(layout)):
         raise ValueError(

@@ -25,12 +25,22 @@ _LARGE_ENCODER = 500_000  # weights. In a smaller one, converting costs about wh
 
 
 class Trunk(nn.Module):
-    """The normaliser, then the default encoder or a user's `network`, then memory if `recurrent`.
+    """The first part of every network: it normalises raw observations, and encodes them as features.
 
-    `network(obs_space, action_space)` gives a module that takes a batch of observations. One that returns
-    `[batch, features]` is an encoder, and `branch` adds layers to it. One that returns a dict is a whole
-    network, and `branch` picks from it. The keys `ignored` of a Dict are left out of the space and the observations.
-    `precision` means what the setting of that name does. The features are float32 with any.
+    Args:
+        obs_space: The observation space.
+        action_space: The action space, which is only passed on to `network`.
+        network: A function `network(obs_space, action_space)` that makes a module, in place of the default encoder. If
+            the module returns `[batch, features]`, it is an encoder, and `branch` adds layers to it. If it returns a
+            dict, it is a whole network, and `branch` picks an output from it.
+        normalize: Whether to standardise observations. Call `normalizer.update(obs)` to update the statistics.
+        recurrent: "lstm" or "gru" adds a `RecurrentCore` after the encoder.
+        recurrent_size: The width of that core.
+        ignored: Keys of a `Dict` observation that the encoder does not see.
+        precision: The number format of the encoder, as in the setting of that name. The features are always float32.
+
+    Attributes:
+        size: The number of features.
     """
 
     def __init__(
