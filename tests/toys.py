@@ -150,3 +150,39 @@ class Strict(gym.Wrapper):
         assert self.info["action_mask"][action], "a forbidden action"
         *outcome, self.info = self.env.step(action)
         return *outcome, self.info
+
+
+class MaskedParts(Anything):
+    """Two masked actions, and an error for a choice that the mask forbids."""
+
+    def __init__(self):
+        parts = {"action_mask": gym.spaces.MultiBinary(5), "cell": gym.spaces.Discrete(3, start=4)}
+        parts["x"] = gym.spaces.Box(-9, 9, (2,), np.float64)
+        super().__init__(gym.spaces.Dict(parts), gym.spaces.MultiDiscrete([2, 3]))
+
+    def reset(self, **options):
+        return self.observe(super().reset(**options)[0]), {}
+
+    def step(self, action):
+        assert self.mask[action[0]] and self.mask[2 + action[1]]
+        obs, *outcome = super().step(action)
+        return self.observe(obs), *outcome
+
+    def observe(self, obs):
+        obs["action_mask"][[0, 4]] = 1
+        self.mask = obs["action_mask"]
+        return obs
+
+
+class FailsLate(Counter):
+    """Does `fault` at the 20th step of an episode."""
+
+    def __init__(self, fault=None):
+        super().__init__(length=99)
+        self.fault = fault
+
+    def step(self, action):
+        if self.t == 19 and self.fault:
+            self.fault, fault = None, self.fault
+            fault()
+        return super().step(action)

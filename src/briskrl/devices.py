@@ -135,6 +135,13 @@ def on_device(call: Callable[..., Any], owner: Any, device: str | torch.device |
     return run
 
 
+def is_cpu(owner: Any, device: str | torch.device | None) -> bool:
+    """Whether `on_device` runs `owner` on the CPU."""
+    if device is not None:
+        return resolve(device).type == "cpu"
+    return not isinstance(owner, torch.nn.Module) or all(weight.is_cpu for weight in owner.parameters())
+
+
 def is_light(module: torch.nn.Module, rows: int) -> bool:
     """Whether a pass over `rows` is only products on the CPU, and too few to share out among threads."""
     weights = list(module.parameters())
@@ -157,12 +164,12 @@ def threads(count: int) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
-def on_arrays(module: torch.nn.Module, call: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
+def on_arrays(module: Any, call: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
     """`call`, which `on_device` made of `module`, giving NumPy back.
 
     For float32 on the CPU it takes a short way: the general one costs half as much as a small network does.
     """
-    parameter = next(module.parameters(), None)
+    parameter = next(module.parameters(), None) if isinstance(module, torch.nn.Module) else None
     float32, switch = np.dtype(np.float32), torch._C._set_grad_enabled  # `no_grad` builds three objects
 
     def run(obs: Tree) -> Tree:

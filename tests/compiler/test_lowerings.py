@@ -348,6 +348,7 @@ OVERLAPS = {
     "its first column": lambda x: x.sub_(x[:, :1]),
     "its transpose": lambda x: x[:9, :9].add_(x[:9, :9].T),
     "another column": lambda x: x[:, 0].add_(x[:, 1]),
+    "other columns": lambda x: x[:, 11:22].mul_(x[:, :11]),
     "another row": lambda x: x[0].add_(x[1]),
     "windows": lambda x: x.unfold(1, 8, 1).add_(1),
     "expanded": lambda x: x[0].expand(3, -1).fill_(2),
@@ -362,7 +363,7 @@ def test_overlapping_writes_give_what_torch_does(name):
     compare(OVERLAPS[name], [Spec((17, 34))])
 
 
-@pytest.mark.parametrize("name", ["itself", "another row"])
+@pytest.mark.parametrize("name", ["itself", "another row", "other columns"])
 def test_harmless_sharing_of_memory_stays_native(name):
     assert is_native(compare(OVERLAPS[name], [Spec((17, 34))]))
 

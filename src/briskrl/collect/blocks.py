@@ -62,6 +62,8 @@ class Access:
 
     def __init__(self, block: Block, columns: slice = slice(None), uploads: "Uploads | None" = None) -> None:
         self.block, self.uploads = block, uploads
+        # The latest compiled program that was offered for this block, and if it fits, its `NativePolicy`.
+        self.native: tuple[Any, Any] = None, None
         plan, actions = block.plan, [array[:, columns] for array in block.action]
         self.put_action = writer(plan.action_spec, actions, "action", block.reward[0, columns].shape)
         readers = [_row_reader(rows[:, columns]) for rows in block.obs]

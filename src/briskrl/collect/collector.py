@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from briskrl import machine, specs, tree
+from briskrl.collect import native
 from briskrl.collect.agents import Agents, observe_more
 from briskrl.collect.base import BaseCollector
 from briskrl.collect.blocks import Access, Blocks, uploads_for
@@ -281,18 +282,35 @@ class Collector(BaseCollector):
             runner.extras = []
         else:
             self._draw_actions(block)
-        recover = partial(self._recover, access)
+        recover, extras = partial(self._recover, access), dict[str, Any]()
         if pauses:
             self._fill_with_pauses(access, pauses, recover)
         elif runner and self._overlap:
             self._fill_in_halves(access, runner)
+        elif runner and (policy := self._native_policy(access, runner)):
+            policy.begin(runner.state, streams.first, self._rng)
+            source.fill(block, policy=policy)
+            extras, runner.state = policy.end()
         else:
             source.fill(block, [self._decider(access, runner, streams.first_at)] if runner else (), recover)
-        extras = stack(runner.extras) if runner and any(runner.extras) else {}
+        extras = stack(runner.extras) if runner and any(runner.extras) else extras
         rollout = streams.leave(block, blocks.take_obs(block), source.infos(block), extras)
         if source.reports_episodes and GAME_KEY in rollout.info:
             self._report_games(rollout)
         return rollout
+
+    def _native_policy(self, access: Access, runner: PolicyRunner) -> native.NativePolicy | None:
+        """The policy in a form that the shards can run. That gives the same bits, so any rollout may go either way."""
+        source, block = self._source, access.block
+        if not isinstance(source, Pool) or source.restarts_left or block.plan.steps < native.LEAST_STEPS:
+            return None
+        obs = self._streams.as_obs(self._streams.obs)
+        if not (program := runner.portable(obs, self._streams.first, self.deterministic, self._rng)):
+            return None
+        if access.native[0] is not program:
+            fits = native.fits(program, block, runner.state)
+            access.native = program, native.NativePolicy(program, block, source.in_caller) if fits else None
+        return access.native[1]
 
     def _draw_actions(self, block: Block) -> None:
         steps = block.plan.steps

@@ -56,16 +56,28 @@ class PolicyRunner:
         stateful = isinstance(policy, Policy)
         self.call: Callable[..., Any] = policy.act if stateful else policy
         self.function: Callable[[Tree], Tree] | None = None if stateful else policy
-        is_module = "torch" in sys.modules and isinstance(policy, sys.modules["torch"].nn.Module)
-        self.takes_tensors = is_module or (stateful and device is not None)
+        owner = policy.function if _is_compiled(policy) else policy
+        is_module = "torch" in sys.modules and isinstance(owner, sys.modules["torch"].nn.Module)
+        entries = [self.call, policy.forward] if is_module and self.call is owner else [self.call]
+        compiled = next(filter(_is_compiled, entries), None)
+        self.takes_tensors = is_module or bool(compiled) or (stateful and device is not None)
         self.threads: Callable[[], Any] | None = None
+        self._step: Any = None  # all of a call on arrays, for a user's compiled policy
         if self.takes_tensors:
             from briskrl import devices
 
-            self.call = devices.on_device(self.call, policy, device)
-            self.function = None if stateful else devices.on_arrays(policy, self.call)
+            self.call = devices.on_device(self.call, owner, device)
+            if compiled and devices.is_cpu(owner, device):
+                self._step = compiled._around(partial(_as_policy, self.call, stateful))
+            if stateful:
+                self.function = None
+            elif self._step:
+                self._unused = None, np.zeros(num_envs, bool), False, None
+                self.function = partial(_action_of, self._step, self._unused)
+            else:
+                self.function = devices.on_arrays(policy, self.call)
             # Torch's other threads would wait for the workers' cores, which makes a step seven times as long.
-            if beside_workers and is_module and devices.is_light(policy, num_envs):
+            if beside_workers and is_module and devices.is_light(owner, num_envs):
                 self.threads = partial(devices.threads, 1)
         self.extras: list[Tree] = []
         self.clear_state()
@@ -74,13 +86,24 @@ class PolicyRunner:
         self.state = None if self.function else self.policy.initial_state(self.num_envs)
 
     def act(self, obs: Tree, first: np.ndarray, deterministic: bool, rng: np.random.Generator) -> Tree:
-        action, extras, self.state = self.call(
-            obs, self.state, first=first, deterministic=deterministic, rng=rng
-        )
+        if self._step:
+            result = self._step.on_arrays(obs, as_numpy(self.state), first, deterministic, rng)
+        else:
+            result = self.call(obs, self.state, first=first, deterministic=deterministic, rng=rng)
+        action, extras, self.state = result
         if self.state is not None and not all(map(_is_own, tree.leaves(self.state))):
             self.state = copy.deepcopy(self.state)
         self.extras.append(snapshot(extras, self.num_envs) if extras else {})
         return action if type(action) is np.ndarray else as_numpy(action)
+
+    def portable(self, obs: Tree, first: np.ndarray, deterministic: bool, rng: np.random.Generator) -> Any:
+        """The `compiler.Portable` that such a call would run, if there is one."""
+        if self._step and self.function:
+            return self._step._portable(obs, *self._unused)
+        source: Any = self._step or (None if self.takes_tensors else self.policy)
+        if not hasattr(source, "_portable"):
+            return None
+        return source._portable(obs, self.state, first, deterministic, rng)
 
     def part(self, columns: slice) -> Self:
         """A runner of the same policy for some of the environments, with their share of the state."""
@@ -93,6 +116,23 @@ class PolicyRunner:
         """Takes over the state and the extras of `parts`, which together cover all environments in order."""
         self.state = tree.map(_concatenate, *(part.state for part in parts))
         self.extras = list(map(partial(tree.map, _concatenate), *(part.extras for part in parts)))
+
+
+def _is_compiled(function: Any) -> bool:
+    compiler = sys.modules.get("briskrl.compiler")
+    return isinstance(function, getattr(compiler, "Step", ()))
+
+
+def _as_policy(
+    call: Any, stateful: bool, obs: Tree, state: Tree, first: Any, deterministic: bool, rng: Any
+) -> Any:
+    if stateful:
+        return call(obs, state, first=first, deterministic=deterministic, rng=rng)
+    return call(obs), {}, None
+
+
+def _action_of(step: Any, unused: tuple[Any, ...], obs: Tree) -> Tree:
+    return step.on_arrays(obs, *unused)[0]
 
 
 def _concatenate(*leaves: Any) -> Any:

@@ -1,7 +1,7 @@
 """Random draws are calls of Python, which cut a program's kernels into several tables. This makes them fewer."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby, takewhile
 from typing import Any
@@ -39,6 +39,34 @@ def draws_first(operations: Sequence[Operation]) -> list[Operation]:
             draws += series
     moved = set(map(id, early))
     return [*draws, *copies, *(x for x in operations if id(x) not in moved)]
+
+
+def needs_no_tensor(operation: Operation) -> bool:
+    """Whether it is a draw that `draws_first` can move."""
+    return operation.operator in FILLS if operation.is_torch else not operation.reads
+
+
+def drawer(draws: Sequence[Operation], tables: Sequence[np.ndarray]) -> Callable[[np.random.Generator], None]:
+    """A function that makes `draws` once for each row of their `tables`, from torch's generators or the one given."""
+    if len(draws) == 1 and _kind(draws[0]) != id(draws[0]) and (merged := _merged(draws[0], len(tables[0]))):
+        work = [(merged, tables[0])]
+    else:
+        work = [
+            pair
+            for rows in zip(*(x[:, None] for x in tables), strict=True)
+            for pair in zip(draws, rows, strict=True)
+        ]
+    places = [(draw, torch.from_numpy(x) if draw.is_torch else x) for draw, x in work]
+
+    def draw_all(rng: np.random.Generator) -> None:
+        inputs: Any = defaultdict(lambda: rng)
+        for draw, place in places:
+            if draw.is_torch:
+                FILLS[draw.operator](place, generator=draw.kwargs.get("generator"))
+            else:
+                place[...] = draw.operator(inputs, *draw.args)
+
+    return draw_all
 
 
 def _kind(draw: Operation) -> Any:

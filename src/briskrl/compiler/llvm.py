@@ -56,6 +56,7 @@ class Processor:
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self._machine)
         self._addresses: dict[Recipe, int] = {}
         self._written: dict[Recipe, Code] = {}
+        self.sources: dict[Recipe, tuple[bytes, str]] = {}  # each kernel's object file, and its name there
 
     def write(self, recipe: Recipe) -> None:
         """Raises `NoLowering` if there can be no such kernel."""
@@ -73,12 +74,13 @@ class Processor:
                 names = {recipe: f"kernel{len(self._addresses) + i}" for i, recipe in enumerate(missing)}
                 for recipe in missing:
                     self.write(recipe)
-                self._load({name: self._written.pop(recipe) for recipe, name in names.items()})
+                file = self._load({name: self._written.pop(recipe) for recipe, name in names.items()})
                 for recipe, name in names.items():
+                    self.sources[recipe] = file, name
                     self._addresses[recipe] = self._engine.get_function_address(name)
         return self._addresses
 
-    def _load(self, kernels: dict[str, "Code"]) -> None:
+    def _load(self, kernels: dict[str, "Code"]) -> bytes:
         declarations = set().union(*(code.declarations for code in kernels.values()))
         module = binding.parse_assembly(
             "\n".join([*sorted(declarations), *(code.text(name) for name, code in kernels.items())])
@@ -88,8 +90,11 @@ class Processor:
         passes = binding.create_new_module_pass_manager()
         passes.add_sroa_pass()  # which moves variables into registers
         passes.run(module, binding.create_pass_builder(self._machine, binding.PipelineTuningOptions()))
-        self._engine.add_object_file(binding.ObjectFileRef.from_data(self._machine.emit_object(module)))
+        self._engine.add_object_file(
+            binding.ObjectFileRef.from_data(file := self._machine.emit_object(module))
+        )
         self._engine.finalize_object()
+        return file
 
 
 _CREATING = threading.Lock()

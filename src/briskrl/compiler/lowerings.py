@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -111,13 +112,19 @@ def _depends_on_order(operation: Operation) -> bool:
     """Whether it writes an element twice, or one that it reads for another. Loops take elements in any order."""
     operator = operation.operator
     pointwise = torch.Tag.pointwise in operator.tags or operator._opname.startswith("_foreach")
-    arguments = [_extent(x) for x in operation.reads] if operation.changed else []
+    arguments = [(x, _extent(x)) for x in operation.reads] if operation.changed else []
     for written in operation.changed:
         start, stop, _ = own = _extent(written)
-        met = [other for other in arguments if other[0] < stop and start < other[1]]
+        near = [(x, other) for x, other in arguments if other[0] < stop and start < other[1]]
+        # Different columns of one matrix, such as a GRU's gates, lie between each other and share nothing.
+        met = [other for x, other in near if other == own or _share_elements(x, written)]
         if _repeats_elements(written) or (len(met) > 1 and not (pointwise and set(met) == {own})):
             return True
     return False
+
+
+def _share_elements(a: Tensor, b: Tensor) -> bool:
+    return np.shares_memory(np.from_dlpack(a), np.from_dlpack(b))
 
 
 def _extent(x: Tensor) -> tuple[int, int, Any]:

@@ -138,7 +138,7 @@ class Program:
         """Writes every table and every kernel's arguments into one array of words."""
         recipes = [call.recipe for stage in stages for calls in stage.shares for call in calls]
         shared = [threads.write_fork, threads.write_thread, threads.write_share] * (self._threads > 1)
-        kernels = host().compile([*recipes, *((write,) for write in (_write_table, _write_move, *shared))])
+        kernels = host().compile([*recipes, *((write,) for write in (write_table, _write_move, *shared))])
         words: list[int] = []
         own: list[int] = []  # the words that hold a place in `words`, in bytes
         # For each address within an input: its word, the input, and the bytes from its start.
@@ -184,7 +184,7 @@ class Program:
             arguments = [numbering, run_table, table(calls), mail, self._threads, fork, thread]
             return pairs_of([Call((threads.write_fork,), arguments)])
 
-        run_table = self._run_table = kernels[_write_table,]
+        run_table = self._run_table = kernels[write_table,]
         self._mail = torch.zeros(self._threads, threads.MAILBOX_BYTES, dtype=torch.uint8)
         mail = self._mail.data_ptr()
         groups = [list(group) for _, group in groupby(stages, lambda stage: bool(stage.shares))]
@@ -255,7 +255,7 @@ def _call_python(function: Any, args: Any, place: np.ndarray | None, inputs: Any
         place[...] = function(inputs, *args)
 
 
-def _write_table(code: Code) -> None:
+def write_table(code: Code) -> None:
     (count,), start = code.words(1), code.emit("ptrtoint ptr %words to i64")
     with code.loop(count) as i:
         status = code.call_address(*code.read_words(code.offset(code.offset(start, 8), i, 16), 2))

@@ -124,7 +124,7 @@ class Recording(Log):
         self.reads_values: str | None = None  # the first line at which Python looked into a tensor
         self.literal_line = ""
         self.returned: list[Tensor] = []
-        self._bytes, self._unseen = 0, False
+        self.nbytes, self._unseen = 0, False
         self._before: dict[int, tuple[Tensor, Tensor]] = {}
         self._generators: dict[Any, Any] = {}
 
@@ -158,7 +158,7 @@ class Recording(Log):
 
     @property
     def too_large(self) -> bool:
-        return self._bytes > self.most_bytes
+        return self.nbytes > self.most_bytes
 
     def undo(self) -> None:
         for whole, before in reversed(self._before.values()):
@@ -216,7 +216,7 @@ class Recording(Log):
         for operation in self.operations[count:]:
             for tensor in tensors_in(operation.result):
                 self.created.add(memory_of(tensor))
-                self._bytes += tensor.nbytes
+                self.nbytes += tensor.nbytes
         if self.too_large:
             self.operations.clear()
 

@@ -21,6 +21,7 @@ from torch.compiler import is_dynamo_compiling
 from briskrl import tree
 from briskrl.compiler.calling import MISS, Arguments
 from briskrl.compiler.guards import Guard
+from briskrl.compiler.portable import Portable
 from briskrl.compiler.recording import Refusal, is_ordinary
 from briskrl.compiler.trial import Trial, active
 from briskrl.compiler.versions import NO_GRAPHS, Native, Version, off_cpu, on_cpu, to_arrays
@@ -188,6 +189,25 @@ class Step(Transparent):
             or "It has not been called, or only inside another step, with jit off or under a mode such as autocast."
         )
 
+    def _portable(self, *args: Any) -> Portable | None:
+        """What `on_arrays(*args)` would run, for other processes. None unless it is compiled and can go there."""
+        if self.mode is False or _RUN.get()[0] is False or self._given_up or active.trial:
+            return None
+        with self._lock:
+            arguments = Arguments(args, {})
+            if arguments.tensors or arguments.numbers or arguments.objects:
+                return None
+            versions = self._versions.get(_key(arguments, True), ())
+            version = next((version for version in versions if version.holds()), None)
+            if type(version) is not Native or not version.portable:
+                return None
+            self._calls += _CALLS_TO_REPAY  # about as many as a rollout has
+            return version.portable
+
+    def _around(self, function: Callable[..., Any]) -> "Step":
+        """For a `function` that calls this step. If the whole cannot be compiled, this step still is."""
+        return _Around(function, name=self._name)
+
     def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], as_arrays: bool) -> Any:
         if is_dynamo_compiling():
             return _PLAIN
@@ -301,6 +321,8 @@ class Step(Transparent):
             version = self._keep(key, on_cpu(trial, call, self._numbers, self._changing))
             if version.refusal:
                 return _PLAIN
+            if type(version) is Native and not as_arrays:
+                version.recorded = None  # It would keep the caller's own tensors alive.
             version.holds()  # which gives it the numbers
             return version.run(arguments, as_arrays)
         return to_arrays(trial.result) if as_arrays else trial.result
@@ -330,6 +352,10 @@ class Quiet(Step):
     """For a part of a network that other steps run too. They give the warning if it cannot be compiled."""
 
     warns = False
+
+
+class _Around(Quiet):
+    _strict = False
 
 
 class _Steps(dict[Step, Step]):

@@ -1,6 +1,7 @@
 """The ways in which a function can run, and the choice among them. Each holds for as long as its guards do."""
 
 from collections.abc import Callable, Container, Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ from briskrl.compiler.calling import Arguments, Copies, Source, maker, members_o
 from briskrl.compiler.graphs import Graphed
 from briskrl.compiler.guards import Guards, TensorState, layout_check
 from briskrl.compiler.numbers import Number
+from briskrl.compiler.portable import Portable, Recorded, portable
 from briskrl.compiler.program import Program, bind
 from briskrl.compiler.recording import Refusal, memory_of
 from briskrl.compiler.repeating import Repeater
@@ -20,6 +22,7 @@ from briskrl.compiler.trial import Trial
 _ALWAYS_CHANGING = "progress"  # `train` sets this attribute of an algorithm before every round.
 # Torch avoids these in a second trial, and a step must not round differently once one of its numbers has changed.
 _FUSED = "aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention"
+_MOST_KEPT_BYTES = 2**21  # of a recording's tensors, for `portable`
 NO_GRAPHS = Refusal("it", "runs on a GPU, where a step is only compiled with cuda_graphs=True", "")
 
 
@@ -115,6 +118,15 @@ class Native(Version):
         self._runs: dict[bool, Callable[[Any], Any]] = {}
         self._entry: Callable[[Any], Any] | None = None
         self._repeater: Repeater | Literal[False] | None = None
+        self.recorded = None
+        has_effects = self._written or self._written_inputs or self._grads or after
+        if not has_effects and recording.nbytes < _MOST_KEPT_BYTES:
+            self.recorded = Recorded(recording.operations, trial.inputs, outputs, fixed, trial.result)
+
+    @cached_property
+    def portable(self) -> Portable | None:
+        """The same program for other processes, if it has no effects and can run there."""
+        return self.recorded and portable(self.recorded)
 
     def holds(self) -> bool:
         if not self.guards.hold() or (self._numbers and not self._numbers.update()):

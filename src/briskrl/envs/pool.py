@@ -18,7 +18,7 @@ from briskrl.envs.shard import Pace
 from briskrl.envs.supervision import Arguments, Supervisor, WorkerLost
 from briskrl.envs.worker import Local, Worker
 
-_LOST = object()
+_LOST, _UNKNOWN = object(), object()
 PoolMember = Local | Worker
 Recover = Callable[[int, list[int]], None]  # prepares a row for the environments of a replaced worker
 
@@ -48,6 +48,7 @@ class Pool(Supervisor[PoolMember]):
         self.members += [Local(ids, self.num_envs, first_id) for ids in self.groups[:local]]
         self.tables = [table for ids in self.groups for table in [dict[int, Any]()] * len(ids)]
         self.blocks: dict[int, tuple[Block, Any, Decoder]] = {}
+        self.policies: dict[int, Any] = {}  # by block, the one that the shards hold
         self.resets = 0  # tells one user of the pool that another has moved it
         with self.closing_on_error():
             for ids in self.groups[local:]:
@@ -135,9 +136,11 @@ class Pool(Supervisor[PoolMember]):
 
     def _attach(self, members: Sequence[PoolMember], block: Block) -> None:
         memory = self.blocks[id(block)][1]
+        self.policies.pop(id(block), None)
         self._ask(members, "attach", lambda _: [id(block), block.plan], replayed=True, memory=memory)
 
     def release(self, block: Block) -> None:
+        self.policies.pop(id(block), None)
         if self.blocks.pop(id(block), None):
             self._ask(self.members, "detach", lambda _: [id(block)], replayed=True)
 
@@ -148,16 +151,24 @@ class Pool(Supervisor[PoolMember]):
         self.resets += 1
         self._ask(members, "reset", lambda _: [id(block), row, seeds, options], block=block)
 
-    def fill(self, block: Block, deciders: Sequence[Pace] = (), recover: Recover | None = None) -> None:
+    def fill(
+        self, block: Block, deciders: Sequence[Pace] = (), recover: Recover | None = None, policy: Any = None
+    ) -> None:
         """Steps through every row of a block. A decider is called with each row's number, and writes its actions.
 
-        With no decider, the block has its actions already. With two, each serves one of the `halves`.
+        With two deciders, each serves one of the `halves`. With none, the block has its actions already, or else
+        each shard runs `policy`, which has a `plan` and its `memory`. That needs a pool with no restarts left.
         """
         members, steps, pace = self.members, block.plan.steps, None
         if load := self.load:
             if perf_counter() > load.due:
                 self._follow(load)
             load.rows += steps
+        if self.policies.get(id(block)) is not policy:
+            self.policies[id(block)] = _UNKNOWN
+            arguments = [id(block), policy and policy.plan]
+            self._ask(members, "set_policy", lambda _: arguments, memory=policy and policy.memory)
+            self.policies[id(block)] = policy
         try:
             if self.restarts_left or (deciders and not self.caller_leads):
                 self._fill_by_rows(block, deciders or [lambda t: None], recover)
@@ -328,5 +339,6 @@ class Pool(Supervisor[PoolMember]):
 
     def close(self) -> None:
         self.blocks.clear()
+        self.policies.clear()
         self.load = None
         super().close()

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
 from briskrl import specs, tree
-from briskrl.envs import moving
+from briskrl.envs import moving, native
 from briskrl.envs.block import Block, Plan, action_reader, by_cell, flat_memory, is_discrete, writer
 from briskrl.envs.info_codec import Encoder, InfoArrays, TableUpdate
 from briskrl.errors import EnvError
@@ -102,6 +102,11 @@ class Shard:
     def detach(self, key: int) -> None:
         del self.views[key]
 
+    def set_policy(self, key: int, plan: native.PolicyPlan | None, shared: Any = None) -> None:
+        """From now on this policy chooses the actions of the block, or for None the caller does."""
+        view = self.views[key]
+        view.decide = plan and native.decider(plan, view.block, shared, self.ids)
+
     def reset(self, key: int, row: int, seeds: dict[int, int | None], options: Any) -> TableUpdate | None:
         """Resets those of our environments that have an entry in `seeds`, into `obs[row]`."""
         view, n = self.views[key], self.num_envs
@@ -143,6 +148,8 @@ class Shard:
             steppers = [step if i in only else None for i, step in zip(self.ids, steppers, strict=True)]
         if start == 0:
             view.clear()
+        if view.decide:
+            (pace := view.decide)(start)
         cell, others = start * n + self.ids.start - 1, n - len(steppers)
         while True:
             try:
@@ -290,6 +297,7 @@ class _BlockView:
             block.obs[0].shape[-1] if block.obs else 0,
             None if self.plan.info_keys == () else self.info_arrays,
         )
+        self.decide: Pace | None = None
         self.ended: list[int] = []
         self.sparse = [array[..., ids.start : ids.stop] for array in (block.flags, block.layouts, block.ends)]
 

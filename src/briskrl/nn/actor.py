@@ -103,6 +103,12 @@ class ActorPolicy:
             self._noise = DeviceNoise(self._weight.device)
         return self._noise.following(rng)
 
+    def _portable(self, obs: Tree, state: Tree, first: Any, deterministic: bool, rng: Any) -> Any:
+        """The program that `act` would run on these arrays, if other processes can run it too."""
+        if not self._can_compile_on(torch.device("cpu")):
+            return None
+        return self.step._portable(obs, state, first, None if deterministic else rng)
+
     def _can_compile_on(self, device: torch.device) -> bool:
         """Whether `_compiled_with` acts as `act` would, on tensors that are on `device`."""
         return self._weight.device == device and getattr(self.act, "__func__", None) is ActorPolicy.act

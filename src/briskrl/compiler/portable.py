@@ -1,0 +1,140 @@
+"""A program for other processes, which have no torch: its machine code, with offsets in place of addresses."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from briskrl.compiler import draws, rows
+from briskrl.compiler.calling import Copies
+from briskrl.compiler.llvm import Code, NoLowering, host, needs
+from briskrl.compiler.plan import Stage
+from briskrl.compiler.program import Program, write_table
+from briskrl.compiler.recording import Operation, aten, memory_of
+from briskrl.envs import native
+
+
+class Recorded(NamedTuple):
+    """What a `Program` was made from, and the function's nested `result`."""
+
+    operations: Sequence[Operation]
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    fixed: Sequence[Tensor]
+    result: Any
+
+
+class Slot(NamedTuple):
+    """An array in a program's private memory. An input that no kernel reads has no `place`."""
+
+    place: int | None
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Portable(Program):
+    """Raises `NoLowering` unless the function is all native code but for its draws, and treats rows separately.
+
+    Attributes:
+        code: The program. It reads the tensors that outlive a call from shared memory, and writes only to its own.
+        weights: For each of those tensors, its place in shared memory and its present bytes.
+        inputs, draws, outputs: A `Slot` for each.
+        result: The function's nested result, with an index into `outputs` for each tensor.
+    """
+
+    def __init__(self, recorded: Recorded) -> None:
+        ordered = draws.draws_first(recorded.operations)
+        self._draws = list(itertools.takewhile(draws.needs_no_tensor, ordered))
+        operations, drawn = ordered[len(self._draws) :], [x.result for x in self._draws]
+        outputs, indices = list(recorded.outputs), {id(x): i for i, x in enumerate(recorded.outputs)}
+        result = Copies(recorded.result, lambda x: None if x is None else indices.get(id(x), -1))
+        needs(result.classes <= {dict, tuple} and all(x.is_torch for x in operations))
+        needs(rows.are_separate(operations, recorded.inputs, outputs))
+        self._fixed = set(map(memory_of, recorded.fixed))
+        for i, x in enumerate(outputs):
+            if not x.is_contiguous() or memory_of(x) in self._fixed:
+                outputs[i] = x.new_empty(x.shape)
+                operations.append(Operation(aten.clone.default, (x,), {}, outputs[i]))
+        self._given = [*recorded.inputs, *drawn]
+        needs(all(x.is_contiguous() for x in self._given))
+        self._starts: dict[int, tuple[int, int]] = {}
+        self._sizes = {native.PRIVATE: 0, native.SHARED: 0}
+        self.weights: list[tuple[int, np.ndarray]] = []
+        super().__init__(operations, [], outputs, [*recorded.fixed, *self._given])
+        self.result = result.data
+        self.outputs = [self._slot(x, True) for x in self.results]
+        self.inputs, self.draws = ([self._slot(x, False) for x in each] for each in (recorded.inputs, drawn))
+        self.shared_bytes = self._sizes[native.SHARED]
+        self.code = self._code(self._sizes[native.PRIVATE])
+
+    def drawer(self, tables: Sequence[np.ndarray]) -> Callable[[np.random.Generator], None]:
+        """A function that fills `tables`, a row of each of the `draws` for every call, as those calls would draw."""
+        return draws.drawer(self._draws, tables)
+
+    def _link(self, stages: list[Stage]) -> None:
+        needs(all(len(stage.shares) == 1 for stage in stages))
+        written = [*self._given, *(x for stage in stages for x in map(self._locate, stage.writes))]
+        self._private = set(map(memory_of, (*written, *self.results)))
+        calls = [call for stage in stages for call in stage.shares[0]]
+        recipes = list(dict.fromkeys([(_write_call,), (write_table,), *(call.recipe for call in calls)]))
+        addresses = host().compile(recipes)
+        kernels = native.Kernels([addresses[x] for x in recipes], [host().sources[x] for x in recipes])
+        words: list[tuple[int, int]] = []
+        table = [(native.NOTHING, len(calls))]
+        for call in calls:
+            table += [(native.KERNELS + recipes.index(call.recipe), 0), (native.WORDS, 8 * len(words))]
+            for word in call.words:
+                tensor, offset = word if type(word) is tuple else (word, 0)
+                base, start = (
+                    (native.NOTHING, word) if type(word) is int else self._find(self._locate(tensor))
+                )
+                words.append((base, start + offset))
+        bases, offsets = np.array([*words, *table], np.int64).T.copy()
+        self._code = partial(native.NativeCode, kernels, offsets, bases, 8 * len(words))
+
+    def _find(self, x: Tensor) -> tuple[int, int]:
+        """The memory in which a tensor lies, and its offset there."""
+        if (block := memory_of(x)) not in self._starts:
+            base = native.PRIVATE if block in self._private else native.SHARED
+            self._starts[block], storage = (base, self._sizes[base]), x.untyped_storage()
+            if base == native.SHARED:
+                whole = x.new_empty(0, dtype=torch.uint8).set_(storage)
+                self.weights.append((self._sizes[base], np.from_dlpack(whole)))
+            self._sizes[base] += storage.nbytes() + -storage.nbytes() % 64
+        base, start = self._starts[block]
+        return base, start + int(x.storage_offset()) * x.itemsize
+
+    def _slot(self, x: Tensor, is_output: bool) -> Slot:
+        needs(x.dtype != torch.bfloat16)
+        place = self._find(x)[1] if is_output or memory_of(x) in self._starts else None
+        return Slot(place, tuple(x.shape), x.new_empty(0).numpy().dtype)
+
+
+def portable(recorded: Recorded) -> Portable | None:
+    try:
+        return Portable(recorded)
+    except NoLowering:
+        return None
+
+
+def _write_call(code: Code) -> None:
+    """Copies row `t` of each input in, runs a table of kernels, and copies each output out to its row `t`."""
+    code.parameters += ", i64 %t"
+
+    def copy_all(start: str) -> str:
+        (count,), entries = code.read_words(start, 1), code.offset(start, 8)
+        with code.loop(count) as i:
+            to, to_step, of, of_step, size = code.read_words(code.offset(entries, i, 40), 5)
+            ends = [("ptr", code.pointer(code.offset(x, "%t", y))) for x, y in ((to, to_step), (of, of_step))]
+            code.call("llvm.memcpy.p0.p0.i64", "void", *ends, ("i64", size), ("i1", "false"))
+        return code.offset(entries, count, 40)
+
+    run_table, table = code.words(2)
+    outputs = copy_all(code.offset(code.emit("ptrtoint ptr %words to i64"), 16))
+    status = code.call_address(run_table, table)
+    code.fail_if(f"icmp ne i64 {status}, 0", status)
+    copy_all(outputs)

@@ -1,0 +1,117 @@
+"""A compiled policy in a shard, which then needs nothing from the caller for a whole rollout. No torch is needed.
+
+Every shard runs the caller's own machine code on a whole batch, so its results have the same bits. It renews and
+keeps only the rows of its own environments. `compiler/portable.py` writes the code, and `collect/native.py` the plan.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from briskrl.envs.block import Block
+
+# What a word of a program counts from. Kernel i has the number `KERNELS + i`, and the first is the one to call.
+NOTHING, WORDS, PRIVATE, SHARED, KERNELS = range(5)
+_CALL = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+
+class Kernels(NamedTuple):
+    """Their addresses, and the object file and name of each, from which another process loads them."""
+
+    addresses: list[int]
+    sources: list[tuple[bytes, str]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_kernels, (self.sources,)
+
+
+def _load_kernels(sources: list[tuple[bytes, str]]) -> Kernels:
+    return Kernels([_engine(file).get_function_address(name) for file, name in sources], sources)
+
+
+@cache
+def _engine(object_file: bytes) -> Any:
+    import llvmlite.binding as binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target.create_target_machine(jit=True))
+    engine.add_object_file(binding.ObjectFileRef.from_data(object_file))
+    engine.finalize_object()
+    return engine
+
+
+class NativeCode(NamedTuple):
+    """A program that can lie anywhere: each of its `words` is an offset from what its entry in `bases` names."""
+
+    kernels: Kernels
+    words: np.ndarray
+    bases: np.ndarray
+    table: int  # the offset in `words` of the kernels to run
+    private_bytes: int
+
+
+class Rows(NamedTuple):
+    """An array with a row for each step, and the `place` of that row in a program's private memory."""
+
+    place: int
+    in_block: bool  # If not, it lies in the shared memory that also holds the weights.
+    start: int
+    row_bytes: int
+    by_env: bool = True  # Whether a row has an equal part for each environment.
+
+
+class PolicyPlan(NamedTuple):
+    code: NativeCode
+    inputs: list[Rows]
+    outputs: list[Rows]
+    first: Rows | None  # the input that says where episodes start, if the program reads it
+
+
+def address(buffer: Any) -> int:
+    return np.frombuffer(buffer, np.uint8).ctypes.data
+
+
+def decider(plan: PolicyPlan, block: Block, shared: Any, ids: range) -> Callable[[int], None]:
+    """`decide(t)`, which writes the policy's results for row `t` of the environments `ids`."""
+    code, steps, n = plan.code, block.plan.steps, block.plan.num_envs
+    private, words = np.zeros(code.private_bytes + 64, np.uint8), code.words.copy()
+    private = private[-address(private) % 64 :]
+    words += np.array([0, *map(address, (words, private, shared)), *code.kernels.addresses])[code.bases]
+
+    def copies(arrays: list[Rows], envs: range, inwards: bool) -> list[int]:
+        """Their number, and for each a target, a source and a size. Each address comes with its step for a row."""
+        entries = [len(arrays)]
+        for rows in arrays:
+            share = rows.row_bytes // n
+            skip, size = (envs.start * share, len(envs) * share) if rows.by_env else (0, rows.row_bytes)
+            own = address(private) + rows.place + skip, 0
+            table = address(block.buffer if rows.in_block else shared) + rows.start + skip, rows.row_bytes
+            entries += [*own, *table, size] if inwards else [*table, *own, size]
+        return entries
+
+    def arguments(envs: range) -> np.ndarray:
+        run = code.kernels.addresses[1], address(words) + code.table
+        return np.array([*run, *copies(plan.inputs, envs, True), *copies(plan.outputs, ids, False)], np.int64)
+
+    # The other environments keep their first inputs. Zeros might be an index that is out of range.
+    held = arguments(range(n)), arguments(ids), words, private, shared
+    call, at_first, later = _CALL(code.kernels.addresses[0]), address(held[0]), address(held[1])
+    flags = None
+    if plan.first:
+        first = np.ndarray((steps, n), bool, shared, plan.first.start)[1:]
+        flags = list(zip(*(x[:, ids.start : ids.stop] for x in (*block.flags[:2], first)), strict=False))
+
+    def decide(t: int, _held: Any = held) -> None:
+        if flags and t:
+            np.logical_or(*flags[t - 1])
+        if call(later if t else at_first, t):
+            raise IndexError(
+                "The policy used an index that is out of range. Set BRISKRL_JIT=0 to see the line that did."
+            )
+
+    return decide
