@@ -99,8 +99,9 @@ def write_page(results, missed, machines, docs):
 This page shows the scores that each algorithm reaches, and how long that takes. Use it to see what to expect from
 a run, and how many steps a similar task may need.
 
-Each row trains with three seeds. The **score** of a seed is the mean return of its final policy over 100 new episodes,
-in which the policy acts deterministically. A row passes when the median of its seeds reaches the **target**. A row
+Each row except Pong has three seeds. The **score** of a seed is the mean return of its final policy over 100 new
+episodes, in which the policy acts deterministically.
+A row passes when the median of its seeds reaches the **target**. A row
 without a target is only there for comparison. The times are the median time of training one seed.
 
 The settings are those that `briskrl train ALGORITHM ENVIRONMENT` chooses by itself. Where a row changes any, they are
