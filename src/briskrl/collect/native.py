@@ -76,7 +76,7 @@ class NativePolicy:
             ]
 
         draws, (self._first,), self._states, self._tables = ([*map(table, group)] for group in groups)
-        self._weights = [(np.ndarray(len(x), np.uint8, buffer, start), x) for start, x in program.weights]
+        self._weights = [(np.ndarray(x.shape, x.dtype, buffer, start), x) for start, x in program.weights]
         self._draw = program.drawer([x[:steps] for x in draws])
         # The program takes the observation, the state and `first`.
         first, count = rows(program.inputs[-1:], [self._first]), len(block.obs)

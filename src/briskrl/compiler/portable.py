@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class Portable(Program):
 
     Attributes:
         code: The program. It reads the tensors that outlive a call from shared memory, and writes only to its own.
-        weights: For each of those tensors, its place in shared memory and its present bytes.
+        weights: For each of those tensors, its place in shared memory and a view of the values to put there.
         inputs, draws, outputs: A `Slot` for each.
         result: The function's nested result, with an index into `outputs` for each tensor.
     """
@@ -55,6 +56,8 @@ class Portable(Program):
         needs(result.classes <= {dict, tuple} and all(x.is_torch for x in operations))
         needs(rows.are_separate(operations, recorded.inputs, outputs))
         self._fixed = set(map(memory_of, recorded.fixed))
+        self._transposed: dict[int, tuple[Tensor, Tensor]] = {}
+        operations = list(map(self._with_dense_weights, operations))
         for i, x in enumerate(outputs):
             if not x.is_contiguous() or memory_of(x) in self._fixed:
                 outputs[i] = x.new_empty(x.shape)
@@ -64,7 +67,8 @@ class Portable(Program):
         self._starts: dict[int, tuple[int, int]] = {}
         self._sizes = {native.PRIVATE: 0, native.SHARED: 0}
         self.weights: list[tuple[int, np.ndarray]] = []
-        super().__init__(operations, [], outputs, [*recorded.fixed, *self._given])
+        dense = [x for x, _ in self._transposed.values()]
+        super().__init__(operations, [], outputs, [*recorded.fixed, *dense, *self._given])
         self.result = result.data
         self.outputs = [self._slot(x, True) for x in self.results]
         self.inputs, self.draws = ([self._slot(x, False) for x in each] for each in (recorded.inputs, drawn))
@@ -74,6 +78,17 @@ class Portable(Program):
     def drawer(self, tables: Sequence[np.ndarray]) -> Callable[[np.random.Generator], None]:
         """A function that fills `tables`, a row of each of the `draws` for every call, as those calls would draw."""
         return draws.drawer(self._draws, tables)
+
+    def _with_dense_weights(self, operation: Operation) -> Operation:
+        """A linear layer's weights are transposed as they are shared, so that no call has to. No sum changes."""
+        if operation.operator not in (aten.addmm.default, aten.mm.default):
+            return operation
+        *others, weight = operation.args
+        if memory_of(weight) not in self._fixed or weight.is_contiguous():
+            return operation
+        dense = weight.new_empty(weight.shape)
+        self._transposed[memory_of(dense)] = dense, weight
+        return replace(operation, args=(*others, dense))
 
     def _link(self, stages: list[Stage]) -> None:
         needs(all(len(stage.shares) == 1 for stage in stages))
@@ -103,7 +118,8 @@ class Portable(Program):
             self._starts[block], storage = (base, self._sizes[base]), x.untyped_storage()
             if base == native.SHARED:
                 whole = x.new_empty(0, dtype=torch.uint8).set_(storage)
-                self.weights.append((self._sizes[base], np.from_dlpack(whole)))
+                _, source = self._transposed.get(block, (None, whole))
+                self.weights.append((self._sizes[base], np.from_dlpack(source)))
             self._sizes[base] += storage.nbytes() + -storage.nbytes() % 64
         base, start = self._starts[block]
         return base, start + int(x.storage_offset()) * x.itemsize
@@ -122,19 +138,24 @@ def portable(recorded: Recorded) -> Portable | None:
 
 
 def _write_call(code: Code) -> None:
-    """Copies row `t` of each input in, runs a table of kernels, and copies each output out to its row `t`."""
-    code.parameters += ", i64 %t"
+    """Copies row `t` of each input in, runs a table of kernels, and copies each output out to its row `t`.
+
+    Python calls it with `t`, as a method of a `bytes` object that holds its words. It returns the kernels' status.
+    """
+    code.parameters += ", i64 %argument"
+    words = code.offset(code.emit("ptrtoint ptr %words to i64"), bytes.__basicsize__ - 1)
+    from_python, to_python, run_table, table = code.read_words(words, 4)
+    t = code.call_address(from_python, "%argument")
 
     def copy_all(start: str) -> str:
         (count,), entries = code.read_words(start, 1), code.offset(start, 8)
         with code.loop(count) as i:
             to, to_step, of, of_step, size = code.read_words(code.offset(entries, i, 40), 5)
-            ends = [("ptr", code.pointer(code.offset(x, "%t", y))) for x, y in ((to, to_step), (of, of_step))]
+            ends = [("ptr", code.pointer(code.offset(x, t, y))) for x, y in ((to, to_step), (of, of_step))]
             code.call("llvm.memcpy.p0.p0.i64", "void", *ends, ("i64", size), ("i1", "false"))
         return code.offset(entries, count, 40)
 
-    run_table, table = code.words(2)
-    outputs = copy_all(code.offset(code.emit("ptrtoint ptr %words to i64"), 16))
+    outputs = copy_all(code.offset(words, 32))
     status = code.call_address(run_table, table)
-    code.fail_if(f"icmp ne i64 {status}, 0", status)
     copy_all(outputs)
+    code.fail_if("icmp eq i64 0, 0", code.call_address(to_python, status))

@@ -15,7 +15,9 @@ from briskrl.envs.block import Block
 
 # What a word of a program counts from. Kernel i has the number `KERNELS + i`, and the first is the one to call.
 NOTHING, WORDS, PRIVATE, SHARED, KERNELS = range(5)
-_CALL = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+_NAME, _ONE_ARGUMENT = ctypes.create_string_buffer(b"policy"), 0x8
+_NEW_FUNCTION = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+_DEFINITIONS: dict[int, np.ndarray] = {}
 
 
 class Kernels(NamedTuple):
@@ -76,6 +78,18 @@ def address(buffer: Any) -> int:
     return np.frombuffer(buffer, np.uint8).ctypes.data
 
 
+def _built_in(kernel: int, words: list[int]) -> Callable[[int], int]:
+    """`kernel` as one of Python's own functions. After a simulator's step, `ctypes` takes as long as a network."""
+    new, *conversions = (
+        ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+        for name in ("PyCFunction_NewEx", "PyLong_AsVoidPtr", "PyLong_FromLongLong")
+    )
+    # A `PyMethodDef` must outlive its functions.
+    definition = np.array([ctypes.addressof(_NAME), kernel, _ONE_ARGUMENT, 0], np.int64)
+    own = np.array([*conversions, *words], np.int64).tobytes()
+    return _NEW_FUNCTION(new)(address(_DEFINITIONS.setdefault(kernel, definition)), own, None)
+
+
 def decider(plan: PolicyPlan, block: Block, shared: Any, ids: range) -> Callable[[int], None]:
     """`decide(t)`, which writes the policy's results for row `t` of the environments `ids`."""
     code, steps, n = plan.code, block.plan.steps, block.plan.num_envs
@@ -94,22 +108,21 @@ def decider(plan: PolicyPlan, block: Block, shared: Any, ids: range) -> Callable
             entries += [*own, *table, size] if inwards else [*table, *own, size]
         return entries
 
-    def arguments(envs: range) -> np.ndarray:
-        run = code.kernels.addresses[1], address(words) + code.table
-        return np.array([*run, *copies(plan.inputs, envs, True), *copies(plan.outputs, ids, False)], np.int64)
+    def reading(envs: range) -> Callable[[int], int]:
+        call, run_table, *_ = code.kernels.addresses
+        moves = copies(plan.inputs, envs, True) + copies(plan.outputs, ids, False)
+        return _built_in(call, [run_table, address(words) + code.table, *moves])
 
     # The other environments keep their first inputs. Zeros might be an index that is out of range.
-    held = arguments(range(n)), arguments(ids), words, private, shared
-    call, at_first, later = _CALL(code.kernels.addresses[0]), address(held[0]), address(held[1])
-    flags = None
+    at_first, later, flags = reading(range(n)), reading(ids), None
     if plan.first:
         first = np.ndarray((steps, n), bool, shared, plan.first.start)[1:]
         flags = list(zip(*(x[:, ids.start : ids.stop] for x in (*block.flags[:2], first)), strict=False))
 
-    def decide(t: int, _held: Any = held) -> None:
+    def decide(t: int, _kept_alive: Any = (words, private, shared, block)) -> None:
         if flags and t:
             np.logical_or(*flags[t - 1])
-        if call(later if t else at_first, t):
+        if later(t) if t else at_first(t):
             raise IndexError(
                 "The policy used an index that is out of range. Set BRISKRL_JIT=0 to see the line that did."
             )
