@@ -96,7 +96,7 @@ def grid(table, results):
 def brief(table, results):
     """Our first column beside the first limit and the fastest peer. A table that has no peers is shown whole."""
     raced = standings(table, results)
-    if not any(standing.best_peer for _, standing in raced):
+    if table.whole or not any(standing.best_peer for _, standing in raced):
         return grid(table, results) if results else "Not measured yet."
     lines = {}
     for row, standing in raced:

@@ -92,6 +92,7 @@ class Table:
     patience_s: float = 90  # for one build, one turn or one `measure`
     reasons: dict = field(default_factory=dict)  # {(row, peer): why the peer wins}; both take * and ?
     default: bool = True  # otherwise it runs only when named
+    whole: bool = False  # the manual shows every column, and not only our first and the fastest peer
     loopback: bool = False  # starts Ray, and so runs under tests/loopback.py
 
 

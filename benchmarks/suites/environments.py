@@ -132,7 +132,9 @@ def mlp(device):
 
 
 def ppo_policy(device, env=CARTPOLE):
-    options = {"hidden": (64, 64), "activation": "tanh", "normalize_obs": True}
+    # With a preset's smaller deviation the cheetah lies on the floor, which takes longer to simulate.
+    options = {"hidden": (64, 64), "activation": "tanh", "layer_norm": False, "normalize_obs": True}
+    options |= {"log_std": 0.0} if env != CARTPOLE else {}
     options |= {"num_envs": 8, "rollout_steps": 32, "workers": 0, "eval_every_steps": 0}
     return briskrl.train("ppo", env, steps=1, seed=0, device=device, progress=False, **options).policy
 
@@ -204,12 +206,14 @@ TABLES = [
         "acting",
         "With PPO's policy",
         "PPO's policy normalises each observation, passes it through two layers of 64 tanh units, draws an action "
-        "and records what the update needs. The random function is the first table's policy. With `policy=None`, "
-        "the actions of a whole rollout are drawn beforehand. The limit and EnvPool only step, and run no policy.",
+        "and records what the update needs. It has `log_std=0`, with which HalfCheetah takes as long to simulate as "
+        "with the limit's uniform actions. The random function is called at every step. With `policy=None`, the "
+        "actions of a whole rollout are drawn beforehand. The limit and EnvPool only step, and run no policy.",
         [acting(Case(env)) for env in (CARTPOLE, PENDULUM, CHEETAH)],
         seconds=0.1,
-        repeats=15,
+        repeats=21,
         reasons={("*", "EnvPool"): CPP},
+        whole=True,
     ),
     Table(
         "sizes",

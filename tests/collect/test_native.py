@@ -157,6 +157,14 @@ def test_a_users_policy_keeps_its_state_its_draws_and_its_place_in_the_batch(in_
     assert len(in_shards) == 2
 
 
+def test_a_users_policy_is_recorded_once_for_all_collectors_and_says_how_it_runs(in_shards):
+    policy = parity()
+    for _ in range(2):
+        with Collector(Counter, policy, steps=8) as collector:
+            next(collector)
+    assert len(in_shards) == 1 and "native code" in policy.explain()
+
+
 def counting(obs, calls=torch.zeros(())):  # noqa: B008
     return (calls.add_(1) % 2).long().expand(5)
 
@@ -184,7 +192,10 @@ def test_a_hook_an_override_or_turning_jit_off_takes_effect_at_once(in_shards):
     policy, seen = built_in(SHORT), []
     policy.step.mode = "auto"
     with Collector(SHORT, policy, workers=0, **OPTIONS) as collector:
-        next(collector), next(collector)
+        next(collector)
+        seconds = dict(collector.seconds)
+        next(collector)
+        assert all(collector.seconds[part] > seconds[part] for part in ("env", "policy"))
         with run_settings(False, False):
             next(collector)
         hook = policy.module.body.register_forward_hook(lambda *_: seen.append(1))

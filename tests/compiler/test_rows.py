@@ -1,12 +1,16 @@
 """Which functions treat the rows of a batch separately. Every tensor is square, so that no shape gives it away."""
 
+import random
+
 import pytest
 import torch
+from compiler.comparing import draw
+from compiler.operator_cases import CASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from briskrl.compiler.recording import Log
+from briskrl.compiler.recording import Log, tensors_in
 from briskrl.compiler.rows import are_separate
 
 WEIGHTS = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
@@ -86,3 +90,23 @@ def test_where_rows_are_proved_separate_the_others_change_nothing(names, row):
         x, other = torch.randn(2, 4, 4, generator=torch.Generator().manual_seed(row))
         other[row] = x[row]
         assert torch.equal(function(x)[row], function(other)[row])
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (3, 3, 3)])
+def test_no_operator_with_a_lowering_is_wrongly_proved_to_keep_rows_separate(shape):
+    proved = 0
+    for case in (case for case in CASES if "empty" not in case.name):
+        specs = [
+            x._replace(layout="dense")
+            for x in case.specs(shape, case.dtypes[0], random.Random(0), "positive")
+        ]
+        inputs, others = draw(specs, 0), draw(specs, 1)
+        for x, other in zip(inputs, others, strict=True):
+            other[1] = x[1]
+        with Log() as log:
+            outputs = tensors_in(case.call(case.operator, *inputs))
+        if are_separate(log.operations, inputs, outputs):
+            proved += 1
+            for x, y in zip(outputs, tensors_in(case.call(case.operator, *others)), strict=True):
+                torch.testing.assert_close(x[1], y[1], equal_nan=True, msg=case.name)
+    assert proved > len(CASES) / 2

@@ -53,7 +53,8 @@ class Collector(BaseCollector):
         env: Anything that `make_vec` takes, or a subclass of `TorchEnv`. It may also be an environment or a vector
             environment that exists already, which you then have to close yourself.
         policy: A function from a batch of NumPy observations to a batch of actions, a `torch.nn.Module`, or a
-            `briskrl.Policy`. None takes uniform random actions, among those that any `action_mask` allows.
+            `briskrl.Policy`. A compiled function gets tensors. None takes uniform random actions, among those that any
+            `action_mask` allows.
         steps: The number of steps that each environment takes in one rollout.
         num_envs: The number of copies of the environment.
         workers: The number of worker processes, as in `make_vec`.
@@ -290,7 +291,7 @@ class Collector(BaseCollector):
         elif runner and (policy := self._native_policy(access, runner)):
             policy.begin(runner.state, streams.first, self._rng)
             source.fill(block, policy=policy)
-            extras, runner.state = policy.end()
+            extras, runner.state, self._policy_s = policy.end()
         else:
             source.fill(block, [self._decider(access, runner, streams.first_at)] if runner else (), recover)
         extras = stack(runner.extras) if runner and any(runner.extras) else extras

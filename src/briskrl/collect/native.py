@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from briskrl import specs, tree
+from briskrl import tree
 from briskrl.envs.block import Block
 from briskrl.envs.native import PolicyPlan, Rows, address
 from briskrl.envs.process import Memory
@@ -17,32 +17,28 @@ _MOST_PRODUCTS = 2_000_000
 
 
 def fits(program: Any, block: Block, state: Tree) -> bool:
-    """Whether the shards can run a `compiler.Portable` that returns `(action, extras, state)` and was given `state`.
+    """Whether the shards can run a `Portable` that returns `(action, extras, state)` and was given `state`.
 
     If its results have a fault, the ordinary way of acting is the one that reports it.
     """
-
-    def layout(array: Any) -> Any:
-        return (array.shape, array.dtype) if type(array) is np.ndarray else array and "no array"
-
-    def returned(i: Any) -> Any:
-        return program.outputs[i][1:] if type(i) is int and i >= 0 else i and "no tensor"
-
-    if type(program.result) is not tuple or len(program.result) != 3:
+    is_plain = all(x is None or type(x) is np.ndarray for x in tree.leaves(state))
+    if not is_plain or type(program.result) is not tuple or len(program.result) != 3:
         return False
-    (action, extras, next_state), plan = program.result, block.plan
-    try:
-        actions = [returned(leaf.pick(action, "action")) for leaf in tree.leaves(plan.action_spec)]
-    except specs.SpaceMismatch:
-        return False
-    states = ([*tree.flatten(tree.map(*pair)).items()] for pair in ((layout, state), (returned, next_state)))
-    return (
-        plan.num_envs * program.shared_bytes / 4 < _MOST_PRODUCTS
-        and actions == [layout(rows[0]) for rows in block.action]
-        and type(extras) is dict
-        and all(type(returned(i)) is tuple for i in tree.leaves(extras))
-        and next(states) == next(states)
+    action, extras, next_state = tree.map(
+        lambda i: program.outputs[i] if type(i) is int else i, program.result
     )
+    expected = tree.unflatten(block.plan.action_spec, [rows[0] for rows in block.action])
+    return (
+        block.plan.num_envs * program.shared_bytes / 4 < _MOST_PRODUCTS
+        and type(extras) is dict
+        and None not in tree.leaves(extras)
+        and _layout(action) == _layout(expected)
+        and list(_layout(next_state).items()) == list(_layout(state).items())
+    )
+
+
+def _layout(data: Tree) -> dict[Any, Any]:
+    return {path: None if x is None else (x.shape, x.dtype) for path, x in tree.flatten(data).items()}
 
 
 class NativePolicy:
@@ -57,10 +53,12 @@ class NativePolicy:
             [program.outputs[i] for i in tree.leaves(x) if i is not None] for x in (self._extras, self._state)
         )
         groups = program.draws, program.inputs[-1:], state, extras
-        size = program.shared_bytes + sum(_nbytes(x, steps + 1) for group in groups for x in group)
+        # First come the weights, and a number for each environment: the seconds that its shard spent on the policy.
+        end = program.shared_bytes + 64 * math.ceil(block.plan.num_envs / 8)
+        size = end + sum(_nbytes(x, steps + 1) for group in groups for x in group)
         self.memory: Any = np.zeros(size, np.uint8).data if in_caller else Memory(size)
         buffer: Any = getattr(self.memory, "buffer", self.memory)
-        end = program.shared_bytes
+        self._seconds = np.ndarray(block.plan.num_envs, np.float64, buffer, program.shared_bytes)
 
         def table(slot: Any) -> np.ndarray:
             nonlocal end
@@ -85,7 +83,9 @@ class NativePolicy:
         actions = [program.outputs[x.pick(action, "action")] for x in tree.leaves(block.plan.action_spec)]
         outputs = rows(actions, block.action, True) + rows(extras, self._tables)
         outputs += rows(state, [x[1:] for x in self._states])
-        self.plan = PolicyPlan(program.code, inputs, outputs, first[0] if first else None)
+        self.plan = PolicyPlan(
+            program.code, inputs, outputs, first[0] if first else None, program.shared_bytes
+        )
 
     def begin(self, state: Tree, first: np.ndarray, rng: np.random.Generator) -> None:
         for shared, weights in self._weights:
@@ -95,11 +95,12 @@ class NativePolicy:
         self._first[0] = first
         self._draw(rng)
 
-    def end(self) -> tuple[dict[str, Tree], Tree]:
-        """The extras of the rollout, and the state after it."""
+    def end(self) -> tuple[dict[str, Tree], Tree, float]:
+        """The extras of the rollout, the state after it, and the most seconds that a shard spent on the policy."""
         states = iter(self._states)
         state = tree.map(lambda i: None if i is None else next(states)[-1].copy(), self._state)
-        return tree.unflatten(self._extras, [table[:-1].copy() for table in self._tables]), state
+        extras = tree.unflatten(self._extras, [table[:-1].copy() for table in self._tables])
+        return extras, state, max(self._seconds.tolist())
 
 
 def _nbytes(slot: Any, rows: int) -> int:

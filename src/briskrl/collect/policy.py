@@ -21,8 +21,8 @@ class Policy(Protocol):
     """The interface of a policy that has a state, draws random numbers, or records more than its action.
 
     Any object with these two methods is a `Policy`. `obs` and `first` are NumPy arrays. They are tensors if the policy
-    is a `torch.nn.Module`, or if the collector has a `device`. Every array that goes in or comes out has the
-    environments as its first axis, and that includes the state.
+    is a `torch.nn.Module`, if `act` is compiled, or if the collector has a `device`. Every array that goes in or comes
+    out has the environments as its first axis, and that includes the state.
     """
 
     def initial_state(self, n: int) -> Tree:
@@ -66,9 +66,14 @@ class PolicyRunner:
         if self.takes_tensors:
             from briskrl import devices
 
-            self.call = devices.on_device(self.call, owner, device)
+            call = devices.on_device(self.call, owner, device)
+            if (
+                is_module or device is not None
+            ):  # Any other takes a torch environment's tensors where they are.
+                self.call = call
             if compiled and devices.is_cpu(owner, device):
-                self._step = compiled._around(partial(_as_policy, self.call, stateful))
+                weight = next(owner.parameters(), None) if is_module else None  # whose dtype `call` casts to
+                self._step = compiled._around(partial(_as_policy, call, stateful), policy, weight)
             if stateful:
                 self.function = None
             elif self._step:

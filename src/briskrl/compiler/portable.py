@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,11 +12,13 @@ from torch import Tensor
 
 from briskrl.compiler import draws, rows
 from briskrl.compiler.calling import Copies
-from briskrl.compiler.llvm import Code, NoLowering, host, needs
+from briskrl.compiler.llvm import Code, host, needs
 from briskrl.compiler.plan import Stage
 from briskrl.compiler.program import Program, write_table
 from briskrl.compiler.recording import Operation, aten, memory_of
 from briskrl.envs import native
+
+_MOST_BYTES = 2**23  # of all the tensors that it reads
 
 
 class Recorded(NamedTuple):
@@ -29,7 +31,8 @@ class Recorded(NamedTuple):
     result: Any
 
 
-class Slot(NamedTuple):
+@dataclass
+class Slot:
     """An array in a program's private memory. An input that no kernel reads has no `place`."""
 
     place: int | None
@@ -52,10 +55,13 @@ class Portable(Program):
         self._draws = list(itertools.takewhile(draws.needs_no_tensor, ordered))
         operations, drawn = ordered[len(self._draws) :], [x.result for x in self._draws]
         outputs, indices = list(recorded.outputs), {id(x): i for i, x in enumerate(recorded.outputs)}
-        result = Copies(recorded.result, lambda x: None if x is None else indices.get(id(x), -1))
+        result = Copies(
+            recorded.result, lambda x: indices[id(x)] if isinstance(x, Tensor) else needs(x is None)
+        )
         needs(result.classes <= {dict, tuple} and all(x.is_torch for x in operations))
-        needs(rows.are_separate(operations, recorded.inputs, outputs))
         self._fixed = set(map(memory_of, recorded.fixed))
+        sizes = {memory_of(x): x.untyped_storage().nbytes() for each in operations for x in each.reads}
+        needs(sum(sizes.values()) < _MOST_BYTES and rows.are_separate(operations, recorded.inputs, outputs))
         self._transposed: dict[int, tuple[Tensor, Tensor]] = {}
         operations = list(map(self._with_dense_weights, operations))
         for i, x in enumerate(outputs):
@@ -133,7 +139,7 @@ class Portable(Program):
 def portable(recorded: Recorded) -> Portable | None:
     try:
         return Portable(recorded)
-    except NoLowering:
+    except Exception:  # Whatever the reason, the function still runs in this process.
         return None
 
 

@@ -41,7 +41,7 @@ def are_separate(
     numbers = torch.arange(1, count + 1, dtype=torch.int32, device="cpu")
     try:
         return all(_stay_below(order, operations, inputs, outputs) for order in (numbers, numbers.flip(0)))
-    except (RuntimeError, KeyError):  # Shapes that no rule fits, or memory that is seen as two dtypes.
+    except (RuntimeError, LookupError):  # Shapes that no rule fits, or memory that is seen as two dtypes.
         return False
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial, update_wrapper
-from operator import call
+from operator import call, is_
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -112,6 +112,7 @@ class Step(Transparent):
         self._calls = self._recordings = self._unsettled = 0
         self._given_up: Refusal | None = None
         self._latest: Refusal | None = None  # the reason for a plain call that has no version
+        self._outer: tuple[Step, Any] | None = None
         self._warned = not self.warns
         self._lock = threading.RLock()
         _STEPS.add(self)
@@ -179,6 +180,8 @@ class Step(Transparent):
             return "Plain torch, because jit is turned off."
         if self._given_up:
             return f"Plain torch, because {self._given_up}"
+        if self._outer and not (self._oldest_first or self._latest):
+            return self._outer[0].explain()
         ways: dict[str, dict[str, None]] = {}
         for _, version in self._oldest_first:
             ways.setdefault(version.how(), {})[version.shapes] = None
@@ -204,9 +207,14 @@ class Step(Transparent):
             self._calls += _CALLS_TO_REPAY  # about as many as a rollout has
             return version.portable
 
-    def _around(self, function: Callable[..., Any]) -> "Step":
-        """For a `function` that calls this step. If the whole cannot be compiled, this step still is."""
-        return _Around(function, name=self._name)
+    def _around(self, function: Callable[..., Any], *makers: Any) -> "Step":
+        """A step for a `function` that calls this one, and follows from `makers` alone, so that it can be used again.
+
+        If the whole cannot be compiled, this step still is.
+        """
+        if self._outer is None or not all(map(is_, makers, self._outer[1])):
+            self._outer = _Around(function, name=self._name), makers
+        return self._outer[0]
 
     def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], as_arrays: bool) -> Any:
         if is_dynamo_compiling():

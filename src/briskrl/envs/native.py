@@ -7,6 +7,7 @@ keeps only the rows of its own environments. `compiler/portable.py` writes the c
 import ctypes
 from collections.abc import Callable
 from functools import cache
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,6 +73,9 @@ class PolicyPlan(NamedTuple):
     inputs: list[Rows]
     outputs: list[Rows]
     first: Rows | None  # the input that says where episodes start, if the program reads it
+    seconds: (
+        int  # the start in shared memory of a float for each environment, for the time that the policy took
+    )
 
 
 def address(buffer: Any) -> int:
@@ -115,16 +119,22 @@ def decider(plan: PolicyPlan, block: Block, shared: Any, ids: range) -> Callable
 
     # The other environments keep their first inputs. Zeros might be an index that is out of range.
     at_first, later, flags = reading(range(n)), reading(ids), None
+    seconds, spent = np.ndarray(n, np.float64, shared, plan.seconds)[ids.start : ids.stop], 0.0
     if plan.first:
         first = np.ndarray((steps, n), bool, shared, plan.first.start)[1:]
         flags = list(zip(*(x[:, ids.start : ids.stop] for x in (*block.flags[:2], first)), strict=False))
 
     def decide(t: int, _kept_alive: Any = (words, private, shared, block)) -> None:
+        nonlocal spent
+        started = perf_counter()
         if flags and t:
             np.logical_or(*flags[t - 1])
         if later(t) if t else at_first(t):
             raise IndexError(
                 "The policy used an index that is out of range. Set BRISKRL_JIT=0 to see the line that did."
             )
+        spent = perf_counter() - started + (spent if t else 0.0)
+        if t == steps - 1:
+            seconds[:] = spent
 
     return decide
