@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+import sys
 from pathlib import Path
 
 from briskrl.diagnostics.speed import interleave, rate
@@ -22,7 +23,9 @@ def hardware():
     cpu = next(
         (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
     )
-    return f"{usable_cores()} cores of {cpu}, {platform.system()}, Python {platform.python_version()}"
+    torch = sys.modules.get("torch")
+    gpu = f"an {torch.cuda.get_device_name()} with " if torch and torch.cuda.is_initialized() else ""
+    return f"{gpu}{usable_cores()} cores of {cpu}, {platform.system()}, Python {platform.python_version()}"
 
 
 def versions(*packages):
