@@ -335,3 +335,11 @@ def test_ctrl_c_saves_the_running_seeds_and_leaves_no_process(tmp_path):
     assert len(family) >= 2
     assert running(family) == []
     assert len(checkpoints(tmp_path / "many/seed-0")) == 2
+
+
+def test_eval_takes_its_own_number_of_workers(clean, monkeypatch):
+    given, evaluate = [], briskrl.evaluate
+    monkeypatch.setattr(briskrl, "evaluate", lambda *a, **k: given.append(k["workers"]) or evaluate(*a, **k))
+    for flags in [], ["--workers", "1"]:
+        assert main(["eval", str(clean), "--episodes", "1", *flags]) == 0
+    assert given == [0, 1]

@@ -533,3 +533,16 @@ def test_a_cloned_controller_stays_good_under_ppo():
         buffer.add(next(collector))
     clone = briskrl.train("bc", POLE, steps=1000, dataset=buffer, **PRESETS)
     assert min(scores_while_tuning("ppo", POLE, clone, 4000, steps=20_000)) > 400
+
+
+def test_statistics_can_be_frozen_while_the_encoder_learns():
+    settings = short("ppo", SWING) | {"network": lambda *_: nn.Sequential(nn.Linear(3, 4))}
+    first = briskrl.train("ppo", SWING, **settings)
+    old, new = (
+        agent.policy.module.trunk
+        for agent in (first, briskrl.train("ppo", SWING, init=first, freeze=("statistics",), **settings))
+    )
+    assert torch.equal(old.normalizer(torch.ones(1, 3)), new.normalizer(torch.ones(1, 3)))
+    assert not torch.equal(old.encoder[0].weight, new.encoder[0].weight)
+    with pytest.raises(ValueError, match="no observation statistics to keep"):
+        briskrl.train("ppo", SWING, freeze=("statistics",), **settings)

@@ -152,7 +152,7 @@ class Settings:
     )
     freeze: tuple[str, ...] = setting(
         (),
-        "the parts that do not learn: encoder, actor, critic, or prefixes of the network's parameter names",
+        "the parts that do not learn: encoder, actor, critic, statistics, or prefixes of your parameters' names",
     )
     critic_warmup_steps: int | Literal["auto"] = setting(
         "auto",

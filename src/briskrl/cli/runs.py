@@ -32,6 +32,12 @@ def run_eval(argv: Sequence[str]) -> None:
         default=False,
         help="sample actions as in training, instead of taking the best",
     )
+    add(
+        "--workers",
+        metavar="N",
+        type=int,
+        help="the number of processes that step the environments; 0 keeps them in this one (default: the run's)",
+    )
     add("--json", action="store_true", default=False, help="print the result as JSON")
     add(
         "--opponent",
@@ -75,6 +81,7 @@ def run_eval(argv: Sequence[str]) -> None:
             )
             print(f"Video: {path}")
         options["opponent"] = _opponent(agent, args)
+        options["workers"] = args.get("workers", options.get("workers", "auto"))
         result = briskrl.evaluate(agent, env, args["episodes"], seed, deterministic=deterministic, **options)
     if not args["json"]:
         print(f"After {agent.steps:,} steps: {result}")

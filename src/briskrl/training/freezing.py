@@ -98,8 +98,8 @@ class Freezer:
 
     def _named(self, name: str, parts: dict[str, Any], actor: Actor, algo: Any) -> list[Any]:
         network = actor.trunk.encoder
+        has_statistics = self._keeps_statistics and list(actor.trunk.normalizer.buffers())
         if name in parts:
-            has_statistics = self._keeps_statistics and list(actor.trunk.normalizer.buffers())
             if _weights(parts[name]) or (name == "encoder" and has_statistics):
                 return parts[name]
             raise ValueError(
@@ -113,7 +113,14 @@ class Freezer:
             return [found[name.rstrip(".")]]
         if chosen := [part for key, part in found.items() if name and key.startswith(name)]:
             return chosen
-        raise unknown("part to freeze:", name, [*parts, *found])
+        if name != "statistics":  # It comes last, since a user's network may have a part of that name.
+            raise unknown("part to freeze:", name, [*parts, "statistics", *found])
+        if not has_statistics:
+            raise ValueError(
+                'freeze has "statistics", but there are no observation statistics to keep. They come from an init '
+                "that was trained with normalize_obs=True. Leave the name out."
+            )
+        return [actor.trunk.normalizer]
 
     def _stop(self, parts: Iterable[Any]) -> list[tuple[Any, str]]:
         """Turns off all that makes `parts` change, and returns each flag that was on, with its owner."""
