@@ -212,6 +212,24 @@ def test_a_hook_an_override_or_turning_jit_off_takes_effect_at_once(in_shards):
         assert next(collector).action.all() and len(in_shards) == before + 1
 
 
+def test_a_wrapper_that_passes_attributes_on_to_a_compiled_policy_is_still_called(in_shards):
+    class Wrapper:
+        def __getattr__(self, name):
+            return getattr(policy, name)
+
+        def initial_state(self, n):
+            return None
+
+        def act(self, *args, **kwargs):
+            action, extras, state = policy.act(*args, **kwargs)
+            return np.ones_like(action), extras, state
+
+    policy = built_in(SHORT)
+    with Collector(SHORT, Wrapper(), workers=0, **OPTIONS) as collector:
+        assert next(collector).action.all() and next(collector).action.all()
+    assert not in_shards
+
+
 def test_a_collector_resumes_with_the_same_bits(in_shards):
     makers = [partial(Counter, n) for n in (3, 5, 7)]
     make = partial(Collector, makers, steps=8, seed=0, workers=0)

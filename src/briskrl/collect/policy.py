@@ -67,9 +67,8 @@ class PolicyRunner:
             from briskrl import devices
 
             call = devices.on_device(self.call, owner, device)
-            if (
-                is_module or device is not None
-            ):  # Any other takes a torch environment's tensors where they are.
+            # Any other takes a torch environment's tensors where they are.
+            if is_module or device is not None:
                 self.call = call
             if compiled and devices.is_cpu(owner, device):
                 weight = next(owner.parameters(), None) if is_module else None  # whose dtype `call` casts to
@@ -105,8 +104,9 @@ class PolicyRunner:
         """The `compiler.Portable` that such a call would run, if there is one."""
         if self._step and self.function:
             return self._step._portable(obs, *self._unused)
-        source: Any = self._step or (None if self.takes_tensors else self.policy)
-        if not hasattr(source, "_portable"):
+        source: Any = self._step or getattr(self.call, "__self__", None)
+        # Its class is asked, since a wrapper with an `act` of its own may pass other attributes on.
+        if not hasattr(type(source), "_portable") or not (self._step or self.call == source.act):
             return None
         return source._portable(obs, self.state, first, deterministic, rng)
 
