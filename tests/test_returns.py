@@ -190,7 +190,7 @@ def test_bad_inputs_are_refused_by_name():
         returns.td_lambda(zeros, zeros, zeros, zeros, lam=zeros + np.nan)
     with pytest.raises(ValueError, match="max_c must be at least 0, not -1"):
         returns.vtrace(zeros, zeros, zeros, zeros, zeros, log_ratio=zeros, max_c=-1)
-    with pytest.raises(ValueError, match="leading axis"):
+    with pytest.raises(ValueError, match="first axis is the steps"):
         returns.td0(1, 1, NO)
 
 

@@ -245,7 +245,10 @@ def _align(**inputs: Array) -> tuple[Any, list[Array]]:
         elif not 0 <= data <= 1:
             raise ValueError(f"{name} must be from 0 to 1, not {data}.")
     if () in shapes:
-        raise ValueError("Only gamma and lam may be single numbers. Give the rest a leading axis of steps.")
+        raise ValueError(
+            "Only gamma and lam may be single numbers. Pass the other arguments as arrays whose first axis is the "
+            "steps."
+        )
     return like, list(inputs.values()) if len(shapes) == 1 else _broadcast(inputs)
 
 

@@ -35,7 +35,10 @@ class ObserveInfo:
         added = dict(self.keys)
         if multi_agent.is_pettingzoo(env):
             if added != {"action_mask": None}:
-                raise ValueError('In a PettingZoo environment, ObserveInfo can move only ["action_mask"].')
+                raise ValueError(
+                    'In a PettingZoo environment, ObserveInfo can move only ["action_mask"]. Put other values into '
+                    "the observation in the environment itself."
+                )
             return multi_agent.MasksObserved(env, env.possible_agents)  # type: ignore[attr-defined, return-value]
         if added.get("action_mask", ...) is None and isinstance(env.action_space, spaces.Discrete):
             added["action_mask"] = spaces.MultiBinary(int(env.action_space.n))

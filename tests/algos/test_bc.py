@@ -63,5 +63,5 @@ def test_the_loss_is_the_negative_log_likelihood(dataset):
 
 
 def test_memory_is_refused():
-    with pytest.raises(ValueError, match="bc has no recurrent form"):
+    with pytest.raises(ValueError, match="bc does not support recurrent"):
         BC(spaces.Discrete(3), ACTIONS, BCSettings(recurrent="gru"))

@@ -138,6 +138,32 @@ def test_a_loss_that_is_not_a_scalar_and_metrics_is_refused():
         algo.update(data)
 
 
+def test_a_metric_that_is_not_one_number_is_named(tmp_path):
+    class Wide(algos.A2C):
+        def loss(self, batch):
+            return super().loss(batch)[0], {"errors": batch["advantage"]}
+
+    options = {"num_envs": 2, "rollout_steps": 4, "workers": 0, "jit": False, "progress": False}
+    with pytest.raises(ValueError, match=r"metric 'errors' has shape \[8\]"):
+        briskrl.train(Wide, "CartPole-v1", steps=8, run_dir=tmp_path, **options)
+
+
+@pytest.mark.parametrize("name", ["ppo", "a2c", "pqn"])
+@pytest.mark.parametrize("shape", [(), (16,), (1, 16), (16, 4), (17, 1)])
+def test_prepared_data_without_a_row_for_each_step_is_refused(name, shape):
+    """The last three have enough rows to index, which would pair them with the wrong steps."""
+
+    class Mine(algos.algorithm_class(name)):
+        def prepare(self, rollout):
+            return super().prepare(rollout) | {"mine": {"x": torch.zeros(shape)}}
+
+    algo, rollout = build(Mine)
+    with pytest.raises(
+        ValueError, match=r'prepare\(rollout\)\["mine"\]\["x"\] has shape .* is \[16, 1\] here'
+    ):
+        algo.update(rollout)
+
+
 def test_prioritized_replay_refuses_a_loss_that_drops_the_priority():
     class Forgetful(algos.DQN):
         def loss(self, batch):

@@ -186,7 +186,7 @@ def test_the_onnx_file_has_no_input_for_them(tmp_path):
     [
         ({"critic_keys": "frictoin"}, "Did you mean 'friction'"),
         ({"critic_keys": list(SPACE)}, "needs at least one key"),
-        ({"space": BOX}, "keys of a Dict observation.*ObserveInfo"),
+        ({"space": BOX}, "needs a Dict observation.*ObserveInfo"),
         (
             {
                 "space": spaces.Dict(joints=BOX, action_mask=spaces.MultiBinary(3)),

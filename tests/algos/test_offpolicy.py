@@ -309,11 +309,12 @@ def test_text_reaches_a_users_encoder(algo):
 @pytest.mark.parametrize(
     ("algo", "actions", "advice"),
     [
-        ("dqn", spaces.Box(-1, 1), "DQN needs .* Discrete.* use ddpg, td3, sac, redq, tqc, cql, iql, ppo"),
+        ("dqn", spaces.Box(-1, 1), "DQN needs .* Discrete.* use ddpg, td3, sac, redq, tqc, ppo"),
+        ("cql", spaces.Discrete(2), "CQL needs .* use bc"),
         ("discrete_sac", spaces.MultiDiscrete([2, 2]), "use ppo, a2c or reinforce"),
         ("sac", spaces.Discrete(2), "SAC needs .* Box.* use dqn, rainbow, pqn, discrete_sac, ppo"),
         ("td3", spaces.Box(0, np.inf), "finite bounds.* use ppo"),
-        ("iql", spaces.Box(np.finfo("f").min, np.finfo("f").max), "finite bounds.* use ppo"),
+        ("iql", spaces.Box(np.finfo("f").min, np.finfo("f").max), "finite bounds.* use bc"),
     ],
 )
 def test_an_action_space_that_it_cannot_handle_names_the_algorithms_that_can(algo, actions, advice):
@@ -324,7 +325,7 @@ def test_an_action_space_that_it_cannot_handle_names_the_algorithms_that_can(alg
 @pytest.mark.parametrize(
     ("algo", "settings", "message"),
     [
-        ("discrete_sac", {"recurrent": "gru"}, "no recurrent form. Use dqn"),
+        ("discrete_sac", {"recurrent": "gru"}, "Leave recurrent out, or use dqn"),
         ("discrete_sac", {"network": QIsObs}, "not a dict"),
         ("dqn", {"network": QIsObs, "noisy": True}, "noisy=False"),
         ("dqn", {"network": QIsObs, "dueling": True}, '"advantage"'),

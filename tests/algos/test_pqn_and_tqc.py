@@ -176,7 +176,7 @@ def test_the_losses_of_tqc_and_their_gradients_are_those_of_a_plain_loop(dropped
 @pytest.mark.parametrize(
     ("algo", "settings", "message"),
     [
-        ("pqn", {"recurrent": "gru"}, "no recurrent form"),
+        ("pqn", {"recurrent": "gru"}, "does not support recurrent"),
         ("pqn", {"buffer_size": 9}, "buffer_size"),
         ("tqc", {"quantiles": 2}, "must be below quantiles"),
         ("tqc", {"target_critics": 1}, "target_critics"),

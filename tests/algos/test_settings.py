@@ -1,5 +1,6 @@
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import pytest
 
@@ -78,3 +79,34 @@ def test_schedules():
     assert [scheduled("constant", p, 4) for p in (0, 0.5, 1)] == [4, 4, 4]
     assert [scheduled("linear", p, 4, 2) for p in (0, 0.25, 1, 3)] == [4, 3.5, 2, 2]
     assert [scheduled("cosine", p, 4) for p in (0, 1 / 3, 1)] == pytest.approx([4, 3, 0])
+
+
+def test_a_class_of_settings_that_forgets_the_decorator_or_a_type_gets_advice():
+    class Undecorated(PPOSettings):
+        weight: float = 0.1
+
+    @dataclass(frozen=True, kw_only=True)
+    class Untyped(PPOSettings):
+        lr = 0.5
+
+    with pytest.raises(ValueError, match=r"Unknown setting 'weight'.*@dataclass"):
+        Undecorated.of(weight=0.2)
+    for settings, name in [(Undecorated, "weight"), (Untyped, "lr")]:
+        with pytest.warns(UserWarning, match=rf"{settings.__name__}\.{name} does not define a setting"):
+            algos.settings_class(type("Mine", (), {"Settings": settings}))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("slots", [False, True])
+def test_constants_and_methods_of_a_class_of_settings_get_no_warning(slots):
+    @dataclass(frozen=True, kw_only=True, slots=slots)
+    class Mine(PPOSettings):
+        lr: float = 0.5
+        limit: ClassVar[int] = 3
+        title = "mine"
+
+    class Derived(Mine):
+        def double(self):
+            return 2 * self.lr
+
+    assert algos.settings_class(type("Algo", (), {"Settings": Derived}))().double() == 1

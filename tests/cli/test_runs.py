@@ -241,7 +241,8 @@ def test_eval_and_export_say_what_to_pass(clean, tmp_path, capsys):
     for command in ("eval", "resume"):
         assert main([command, "run"]) == 1
         assert (
-            "package:Elsewhere-v0 or file.py:Elsewhere-v0.\nGive the environment with --env"
+            "package:Elsewhere-v0 or file.py:Elsewhere-v0.\n"
+            "A run stores only its environment's id. Give the environment with --env"
             in capsys.readouterr().err
         )
     (tmp_path / "theirs.py").write_text(
@@ -294,7 +295,7 @@ def test_users_own_code_trains_is_killed_resumes_and_exports(tmp_path, capsys, k
     killed = [sys.executable, "-m", "briskrl", *start, "--run-dir", "run", "--callback", "killer.py:callback"]
     assert subprocess.run(killed).returncode == KILLED_CODE
     assert main(["resume", "run", *flags("callback")]) == 1
-    assert "never imports them" in capsys.readouterr().err
+    assert "stores only the names of your own code" in capsys.readouterr().err
 
     assert main(["resume", "run", *flags(*own)]) == 0
     assert "from step 160" in capsys.readouterr().err

@@ -265,7 +265,7 @@ def test_a_resumed_run_is_the_unbroken_one(algo, env, settings, tmp_path):
 def test_a_class_whose_state_has_changed_does_not_take_the_stored_one(tmp_path, monkeypatch):
     briskrl.train("ppo", Walk(2), steps=8, run_dir=tmp_path, jit=False, **QUICK)
     monkeypatch.setattr(Walk, "start", lambda *args, old=Walk.start: old(*args) | {"new": torch.zeros(2)})
-    with pytest.warns(UserWarning, match="no state of this TorchEnv's shapes"):
+    with pytest.warns(UserWarning, match="saved state is missing, has other shapes"):
         briskrl.resume(tmp_path, 16, env=Walk(2), progress=False)
 
 

@@ -81,7 +81,7 @@ def test_a_failed_export_leaves_nothing_and_spoils_nothing():
     with pytest.raises(ValueError, match="The buffer has obs with shape"):
         to_minari(buffer_of(column(np.ones((2, 2)))), "toy/odd-v0", NUMBER, CHOICE)
     create()
-    with pytest.raises(FileExistsError, match="new version"):
+    with pytest.raises(FileExistsError, match="another id"):
         to_minari(odd, "toy/hand-v0", NUMBER, CHOICE)
     assert list(minari.list_local_datasets()) == ["toy/hand-v0"]
 

@@ -141,7 +141,7 @@ def test_sequences_from_a_wrapped_buffer_are_consecutive_steps_of_one_episode():
 
 def test_short_episodes_are_padded_only_on_request():
     buffer = buffer_of(column([0, 1, 2], end="terminated"))
-    with pytest.raises(ValueError, match=r"no episode with 3 steps.*pad=True"):
+    with pytest.raises(ValueError, match=r"no stored episode with 3 steps.*pad=True"):
         buffer.sample(64, sequence=3)
     batch = buffer.sample(1, sequence=3, pad=True)
     assert [x[:, 0].tolist() for x in (batch.obs, batch.index, batch.weight)] == [

@@ -73,7 +73,7 @@ def test_one_priority_serves_a_whole_sequence():
         ([0, 1], [1e308, 1e308], "A priority is 1e"),
         ([0, 1], [[5], [5]], r"priority has shape \(2, 1\)"),
         ([0.0, 1.0], [5, 5], "index is float64"),
-        ([0, 2], [5, 5], "never gave out the index 2"),
+        ([0, 2], [5, 5], "has had the index 2"),
     ],
 )
 def test_a_bad_update_changes_nothing(index, priority, message):

@@ -114,7 +114,7 @@ def test_a_plot_ends_in_the_numbers_of_compare(capsys):
 
 def test_a_nan_is_not_trimmed_away(capsys):
     seeds("a", [1, 2, 3, "nan"])
-    assert "which has no rank" in compare(capsys, "a")[1]
+    assert "which cannot be ranked" in compare(capsys, "a")[1]
     assert np.isnan(plot([Path("a")], "test_return", "steps").axes[0].lines[0].get_ydata()[-1])
 
 
@@ -125,7 +125,7 @@ def test_a_nan_is_not_trimmed_away(capsys):
         ("64,1", {"lr": 0.5}, "but differ in lr"),
         ("64,1", {"algo": "a2c"}, "not seeds of one experiment"),
         ("32,1", {}, "is from step 32 of 64"),
-        ("64,", {}, "Left out, with no test_return"),
+        ("64,", {}, "left out, since they have no test_return"),
         ('64,"1,5"', {}, "has '1,5' as test_return"),
         ("64,1,500.0", {}, "more cells than the header"),
     ],

@@ -23,10 +23,10 @@ def test_ppo_learns_with_actors_and_resumes_with_or_without_them(tmp_path):
     agent = briskrl.train("ppo", Match, steps=2048, actors=2, sync=False, run_dir=tmp_path, **PPO, **QUIET)
     assert (agent.steps, agent.updates) == (2048, 16)
     assert briskrl.evaluate(agent, Match, 30, workers=0).mean == 1
-    with pytest.warns(UserWarning, match="episodes are not saved, so they start again"):
+    with pytest.warns(UserWarning, match="start again.*in actor processes"):
         agent = briskrl.resume(tmp_path, 2304, env=Match, callback=note, actors=1, sync=True, **QUIET)
     assert agent.updates == 18 and np.diff(versions).tolist() == [2]
-    with pytest.warns(UserWarning, match="episodes are not saved"):
+    with pytest.warns(UserWarning, match="in actor processes"):
         agent = briskrl.resume(
             tmp_path, 2432, env=Match, callback=lambda run: None, actors=0, workers=0, **QUIET
         )
@@ -93,8 +93,8 @@ def test_a_copy_on_the_acting_device_follows_the_learner():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"sync": False}, "sync=False is for actors"),
-        ({"backend": "ray"}, "backend='ray' is for actors"),
+        ({"sync": False}, "sync=False applies only to actor processes"),
+        ({"backend": "ray"}, "backend='ray' applies only to actor processes"),
         ({"actors": 2, "overlap": True}, "actors cannot be used with overlap"),
         ({"actors": 9}, "9 actors need at least as many environments"),
     ],

@@ -44,7 +44,7 @@ def test_epsilon_waits_for_the_schedule_of_a_higher_total(tmp_path, capsys):
     )
     with pytest.raises(Crash):  # after which the record no longer has the first total
         briskrl.resume(tmp_path, 128, callback=crash_at(0))
-    assert "lr follows the steps over the new total: it goes from 0 to 0.005." in capsys.readouterr().err
+    assert "now spans the new total of steps, so lr goes from 0 to 0.005." in capsys.readouterr().err
     resume(tmp_path, callback=watch(seen, "epsilon"))
     assert seen == [1, 0.75, 0.5, 0.25, 0.25, 0.25, 0.25, 0.125]
 
@@ -117,7 +117,7 @@ def test_another_environment_gets_none_of_the_old_ones_state(tmp_path, eval_env)
         callback=shorten,
         run_dir=tmp_path,
     )
-    with pytest.warns(UserWarning, match=r"start afresh.*set_attr gave \['length'\]"), pytest.raises(Crash):
+    with pytest.warns(UserWarning, match=r"start afresh.*\['length'\].*set_attr"), pytest.raises(Crash):
         resume(tmp_path, 64, Saved, env_kwargs={"length": 3}, eval_env=eval_env, callback=crash_at(0))
     resume(tmp_path, env=Saved, eval_env=eval_env)  # The record no longer has the first length.
     assert rows(tmp_path)[-1]["return"] == 3

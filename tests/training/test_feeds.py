@@ -291,7 +291,7 @@ def test_the_command_line_trains_offline(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("dataset", "message"),
     [
-        (None, "needs dataset="),
+        (None, "Pass dataset="),
         ({}, "It got dict"),
         ("nowhere.npz", "not a file, nor a Minari id"),
         (briskrl.ReplayBuffer(3), "empty"),

@@ -115,7 +115,7 @@ def test_the_first_actions_are_the_old_agents_and_the_report_says_what_is_fresh(
     for new in news.split():
         run = start(new, env, init=agent, seed=1)
         np.testing.assert_allclose(actions(run.agent), expected, atol=1e-6)
-        taken, fresh = run._init_report.split("Fresh: ")
+        taken, fresh = run._init_report.split("Starting from scratch: ")
         assert ("the critic" in taken) == (new in critic_from.split())
         assert ("the critic" in fresh) == (new not in [*critic_from.split(), "bc"])
         if "the critic" in fresh:
@@ -170,7 +170,7 @@ def test_a_clone_leaves_keys_to_the_critic_of_the_run_that_follows():
     assert run.settings.critic_keys == ("k",)
     np.testing.assert_allclose(run.agent.act(obs), clone.act(obs), atol=1e-6)
     seeing = trained("bc", env)
-    with pytest.raises(ValueError, match="Train it with those in critic_keys"):
+    with pytest.raises(ValueError, match="with those keys in critic_keys"):
         start("ppo", env, init=seeing, critic_keys="k")
     with pytest.raises(ValueError, match="keys are in another order"):
         start("ppo", reordered, init=seeing)
@@ -185,11 +185,11 @@ def test_an_actor_goes_on_with_keys_that_only_its_new_critic_sees():
     run = start("sac", wider, init=old, critic_keys=("k",))
     obs = {"x": np.float32([0.3, -0.5])}
     np.testing.assert_allclose(run.agent.act(obs), old.act(obs), atol=1e-6)
-    assert "Fresh: the critic" in run._init_report
+    assert "Starting from scratch: the critic" in run._init_report
     with pytest.raises(ValueError, match=r"observes Dict\('x'.* observes Dict\('k'.*critic_keys"):
         start("sac", wider, init=old)
     again = train("sac", wider, init=old, critic_keys=("k",))
-    assert "the critic" in start("sac", wider, init=again)._init_report.split("Fresh")[0]
+    assert "the critic" in start("sac", wider, init=again)._init_report.split("Starting from scratch")[0]
 
 
 class Encoder(nn.Module):
@@ -246,7 +246,7 @@ def wider_torque(env):
             "recurrent='gru', and the run has recurrent=None. To",
         ),
         (SWING, "ppo", {}, "sac", {}, "agent's actions are clipped, and the run's pass through tanh"),
-        (SWING, "sac", {}, "sac", {"wrappers": [wider_torque]}, r"acts in Box\(-2.* in Box\(-3"),
+        (SWING, "sac", {}, "sac", {"wrappers": [wider_torque]}, r"space is Box\(-2.* is Box\(-3"),
         (POLE, "bc", {}, "rainbow", {}, "agent has no noisy, and the run has noisy=True"),
         (POLE, "bc", {}, "dqn", {"dueling": False}, "DQN without dueling.*critic_warmup_steps=0"),
         (POLE, "bc", {}, "ppo", {"freeze": "critic"}, "critic that can learn"),
@@ -291,10 +291,18 @@ def test_a_folder_and_a_file_give_the_agent_and_its_network_must_be_the_same(tmp
     expected = start("sac", SWING, init=agent, network=Encoder).algo.state_dict()
     for path in (tmp_path / "run", str(tmp_path / "agent.safetensors")):
         assert same(start("sac", SWING, init=path, network=Encoder).algo.state_dict(), expected)
-        with pytest.raises(ValueError, match=r"network .*:Encoder, and this run has the default"):
+        with pytest.raises(ValueError, match=r"network .*:Encoder, and this run has the default.*--network"):
             start("sac", SWING, init=path)
     with pytest.raises(ValueError, match="this run has another"):
         start("sac", SWING, init=tmp_path / "run", network=partial(Encoder, activation=torch.relu))
+
+
+def test_a_wrong_folder_for_init_or_for_the_new_run_gets_advice(tmp_path):
+    train("a2c", POLE, run_dir=tmp_path, eval_every_steps=16, eval_episodes=1)
+    with pytest.raises(FileNotFoundError, match=r"inside the run .*best=True.*export .* --best"):
+        train("a2c", POLE, init=tmp_path / "best")
+    with pytest.raises(FileExistsError, match=r"Fine-tuning .* needs a new folder"):
+        train("a2c", POLE, init=tmp_path, run_dir=tmp_path)
 
 
 def test_a_run_of_the_first_format_goes_on_under_its_own_rules(tmp_path):
@@ -312,7 +320,7 @@ def test_a_model_of_stable_baselines3_is_a_start(name):
     run = start(name.lower(), SWING, init=briskrl.from_sb3(model))
     obs = np.float32([0.6, 0.8, 1])
     np.testing.assert_allclose(run.agent.act(obs), model.predict(obs, deterministic=True)[0], atol=1e-5)
-    assert "the critic" in run._init_report.split("Fresh")[0]
+    assert "the critic" in run._init_report.split("Starting from scratch")[0]
 
 
 def test_the_warm_up_acts_with_the_given_policy():
@@ -365,7 +373,7 @@ def test_a_fresh_critic_learns_before_the_actor_moves(algo, env, options):
 
 
 def test_a_run_that_ends_within_the_warm_up_says_so():
-    with pytest.warns(UserWarning, match="32 steps end before the critic"):
+    with pytest.warns(UserWarning, match="frozen until step .* only 32 steps.*With init"):
         train("ppo", POLE, init=trained("bc", POLE))
 
 
@@ -432,7 +440,7 @@ def test_a_resume_is_exact_and_does_not_read_init(algo, stop, jit, tmp_path):
     with pytest.raises(ValueError, match="init cannot change"):
         briskrl.resume(tmp_path / "run", callback=print, init=whole)
     shutil.rmtree(tmp_path / "run/checkpoints")
-    with pytest.raises(FileNotFoundError, match="does not read init again"):
+    with pytest.raises(FileNotFoundError, match="took from init are lost"):
         briskrl.resume(tmp_path / "run", callback=print)
 
 
@@ -448,9 +456,12 @@ def test_what_a_subclass_adds_is_taken_or_reported():
     old._algo.inputs.running_mean.fill_(3)
     run = start(Predicting, POLE, init=old, seed=1)
     assert (run.algo.inputs.running_mean.tolist(), run.algo.bonus) == ([3] * 4, 1)
-    assert "`predictor`, `inputs`. Fresh: `bonus`" in run._init_report
+    assert "`predictor`, `inputs`. Starting from scratch: `bonus`" in run._init_report
     assert same(weights(run.algo.predictor), weights(old._algo.predictor))
-    assert "Fresh: `bonus`, `predictor`" in start(Predicting, POLE, init=trained("ppo", POLE))._init_report
+    assert (
+        "Starting from scratch: `bonus`, `predictor`"
+        in start(Predicting, POLE, init=trained("ppo", POLE))._init_report
+    )
 
 
 def test_an_actor_stands_still_beside_a_subclasss_layer_that_its_loss_does_not_use():
@@ -484,7 +495,7 @@ def test_the_command_line(tmp_path, capsys):
     assert not main(["train", "a2c", POLE, *flags.split(), "--freeze", "actor", *paths])
     assert (
         f"Taken from {tmp_path / 'clone'} (BC after 4 steps): the actor, the statistics of observations. "
-        "Fresh: the critic, the optimisers. lr is 0.0001. The critic learns alone for 16 steps."
+        "Starting from scratch: the critic, the optimisers. lr is 0.0001. The actor is frozen for 16 steps"
     ) in capsys.readouterr().err
     assert same(weights(briskrl.load(tmp_path / "run").policy.module), weights(old.policy.module))
     config = tomllib.loads((tmp_path / "run/config.toml").read_text())

@@ -80,7 +80,7 @@ def test_a_resume_needs_the_schedule_again_and_load_does_not(tmp_path):
     with pytest.raises(Crash):
         train(run_dir=broken, callback=crash_at(64), **settings)
     with pytest.raises(
-        ValueError, match=r"lr_schedule was .*rising\. Pass lr_schedule= again.* --lr-schedule"
+        ValueError, match=r"^Pass lr_schedule= again.* --lr-schedule.* lr_schedule was .*rising"
     ):
         briskrl.resume(broken)
     briskrl.resume(broken, lr_schedule=rising, progress=False)

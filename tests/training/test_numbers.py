@@ -68,9 +68,9 @@ def test_the_best_action_is_found_far_from_zero(algo, space, best, unit):
 
 def test_finite_bounds_that_count_as_none_are_not_passed_over_in_silence():
     env = partial(Aim, spaces.Box(-1e10, 1e10, (1,)), 0, 1)
-    with pytest.warns(UserWarning, match=r"count as none.*RescaleAction"):
+    with pytest.warns(UserWarning, match=r"count as infinite.*RescaleAction"):
         assert abs(briskrl.train("ppo", env, steps=32, jit=False, **PPO).act(0)) < 1
-    with pytest.raises(ValueError, match=r"finite bounds.*count as none"):
+    with pytest.raises(ValueError, match=r"finite bounds.*count as infinite"):
         briskrl.train("sac", env, **OFF)
 
 
@@ -127,7 +127,7 @@ def test_an_element_that_stands_for_nothing_by_the_largest_number_is_named(algo,
 @pytest.mark.parametrize(
     ("numbers", "options", "message"),
     [
-        ((0, 1, np.float32, 1e10), {}, r"reaches 1e\+10, beside values a million times smaller"),
+        ((0, 1, np.float32, 1e10), {}, r"reaches 1e\+10, but also has values a million times smaller"),
         ((1e15, 3, np.float64), {}, "changes only past its 13th digit"),
         ((1.7e9, 30, np.float64), {"normalize_obs": False}, "Pass normalize_obs=True"),
     ],

@@ -90,7 +90,7 @@ def test_a_class_of_ones_own_is_not_taken_for_the_one_in_torch(tmp_path):
         pass
 
     train(tmp_path, optimizer=AdamW)
-    with pytest.raises(ValueError, match=r"optimizer was .*AdamW\. Pass optimizer= again.* --optimizer"):
+    with pytest.raises(ValueError, match=r"^Pass optimizer= again.* --optimizer.* optimizer was .*AdamW"):
         resume(tmp_path)
     with pytest.raises(ValueError, match="trained with AdamW, not NAdam"):
         resume(tmp_path, optimizer=two_groups)
@@ -146,6 +146,6 @@ def test_the_command_line_takes_a_function_and_a_config_file_does_not(tmp_path, 
     assert main([*command, "--optimizer", spec]) == 0
     assert any(name.endswith("square_avg") for name in tensors(folder))
     assert main(["resume", str(folder), "--steps", "64"]) == 1
-    assert f"optimizer was {spec}. Pass" in capsys.readouterr().err
+    assert f"optimizer was {spec}." in capsys.readouterr().err
     assert main(["resume", str(folder), "--steps", "64", "--optimizer", spec]) == 0
     assert briskrl.load(folder).steps == 64

@@ -161,7 +161,7 @@ def test_episodes_that_cannot_go_on_are_cut_and_the_user_is_told(tmp_path, env):
     settings = QUICK | {"num_envs": 1, "update_every_steps": 1, "n_step": 3, "gamma": 1}
     briskrl.train("dqn", env(), steps=12, run_dir=tmp_path, **settings)
     runs = []
-    with pytest.warns(UserWarning, match="start again and the unfinished ones count as cut"):
+    with pytest.warns(UserWarning, match="start again and the unfinished ones count as truncated"):
         briskrl.resume(tmp_path, 15, env(), callback=runs.append, progress=False)
     whole, _, cut, fresh = runs[-1].feed.buffer.episodes()
     assert whole.next_obs[:, 0].tolist() == [1, 2, 3, 4, 5]

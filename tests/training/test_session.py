@@ -75,7 +75,7 @@ def test_evaluation_that_cannot_happen_says_so():
         assert train(partial(Counter, -1)).steps == 32
     with pytest.raises(ValueError, match="target_return needs evaluation"):
         train(Counter, eval_every_steps=0, target_return=1)
-    with pytest.raises(ValueError, match="the very environment"):
+    with pytest.raises(ValueError, match="same object as the training environment"):
         train(env := Counter(), eval_env=env)
     with pytest.raises(ValueError, match="observation_space"):
         train(Counter, eval_env="CartPole-v1")

@@ -293,7 +293,7 @@ def test_an_opponent_with_a_policy_for_each_seat_plays_each_with_its_own():
     # Against the highest squares, 0, 1 and 2 win on the fifth move. If both take the lowest, it is the seventh.
     result = briskrl.evaluate(lowest, tictactoe.env, 2, workers=0, opponent=opponent)
     assert dict(zip(result.seats, result.lengths, strict=True)) == {"player_1": 5, "player_2": 7}
-    with pytest.raises(ValueError, match="has a policy for each of"):
+    with pytest.raises(ValueError, match="has separate policies for"):
         briskrl.evaluate({"player": lowest}, tictactoe.env, 2, workers=0, opponent=opponent)
 
 
@@ -331,10 +331,10 @@ def test_a_nan_is_reported_with_its_agent():
         ("ppo", Crowd, {"opponents": 5}, "opponents is for a turn-based"),
         ("ppo", Crowd, {"policies": "{nonsense"}, 'policies must be "shared"'),
         ("ppo", tictactoe.env, {"central_critic": True}, r"no state\(\)"),
-        ("dqn", discrete(Crowd), {"central_critic": True}, "needs an algorithm with a critic"),
+        ("dqn", discrete(Crowd), {"central_critic": True}, "needs an algorithm with a separate critic"),
         ("dqn", Crowd, {}, "DQN needs an action space"),
-        ("dqn", discrete(Crowd), {"hindsight": True}, "are for one agent"),
-        ("iql", Crowd, {"dataset": "data.npz"}, "learns for one agent"),
+        ("dqn", discrete(Crowd), {"hindsight": True}, "do not support PettingZoo"),
+        ("iql", Crowd, {"dataset": "data.npz"}, "does not support PettingZoo"),
     ],
 )
 def test_a_setting_that_cannot_apply_is_refused_before_anything_is_written(
@@ -348,15 +348,17 @@ def test_a_setting_that_cannot_apply_is_refused_before_anything_is_written(
 def test_an_agent_is_refused_where_it_cannot_play():
     team, alone = (train("ppo", env, steps=32, **ON_POLICY) for env in (Crowd, "CartPole-v1"))
     for agent, env, options, words in [
-        (team, "CartPole-v1", {}, "needs a PettingZoo environment"),
+        (team, "CartPole-v1", {}, "trained in a PettingZoo environment"),
         (team, partial(Crowd, masks="obs"), {}, "trained with the observation_space"),
         (team, Crowd, {"opponent": "random"}, "of two agents"),
-        (alone, Crowd, {}, "was trained alone"),
+        ({"nobody": None}, Crowd, {}, r"each group of agents.*\['nobody'\].*opponent="),
+        (None, partial(Crowd, churn=0, length=10**6), {"max_episode_steps": 1}, "truncate all its agents"),
+        (alone, Crowd, {}, "trained in a single-agent environment"),
     ]:
         with pytest.raises((ValueError, EnvError), match=words):
             briskrl.evaluate(agent, env, 1, workers=0, **options)
     for agent, env in [(team, "CartPole-v1"), (alone, Crowd)]:
-        with pytest.raises(ValueError, match="init is for one agent"):
+        with pytest.raises(ValueError, match="init does not support"):
             train("ppo", env, steps=32, init=agent, **ON_POLICY)
 
 

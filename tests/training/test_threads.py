@@ -57,7 +57,7 @@ def test_a_thread_that_waits_for_another_in_its_turn_does_not_hang(monkeypatch):
     monkeypatch.setattr(randomness, "_PATIENCE_S", 0.05)
     monkeypatch.setattr(randomness, "_turns", randomness._Turns())
     with (
-        pytest.warns(UserWarning, match="Give each run a process"),
+        pytest.warns(UserWarning, match="each run in a process of its own"),
         briskrl.nn.seeded(0),
         ThreadPoolExecutor(1) as pool,
     ):

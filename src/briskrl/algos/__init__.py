@@ -1,6 +1,7 @@
 """The algorithms and their settings. An algorithm loads on first use, so settings need no torch."""
 
 import importlib
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -24,6 +25,7 @@ from briskrl.algos.settings import (
     Settings,
     TD3Settings,
     TQCSettings,
+    undeclared,
 )
 from briskrl.errors import unknown
 
@@ -138,9 +140,12 @@ def settings_class(algo: str | type) -> type[Settings]:
     settings = getattr(algo, "Settings", None)
     if not (isinstance(settings, type) and issubclass(settings, Settings)):
         raise ValueError(
-            f"{algo.__name__} needs a class attribute `Settings`, which says what it learns from. Add, for "
-            "example, `Settings = briskrl.algos.OnPolicySettings`, or a frozen dataclass derived from that."
+            f"{algo.__name__} needs a class attribute `Settings`, which says whether it learns from rollouts, a "
+            "replay buffer or a dataset. Add, for example, `Settings = briskrl.algos.OnPolicySettings`, or a frozen "
+            "dataclass derived from that."
         )
+    for advice in undeclared(settings).values():
+        warnings.warn(advice, stacklevel=1)  # From one place, so that it is shown once.
     return settings
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from briskrl import losses
 from briskrl.algos.algorithm import Metrics
-from briskrl.algos.onpolicy import Minibatch, OnPolicy, gathered
+from briskrl.algos.onpolicy import Minibatch, OnPolicy, check_prepared, gathered
 from briskrl.algos.settings import A2CSettings, ReinforceSettings
 from briskrl.collect.rollout import Rollout
 from briskrl.returns import gae, vtrace
@@ -23,6 +23,7 @@ class PolicyGradient(OnPolicy):
         learner, rollout = self.learner, rollout.to(self.device)
         with learner.updating_obs_statistics(rollout):
             data = self.prepare(rollout)
+            check_prepared(data, rollout)
             (rows,) = learner.minibatches(rollout, data, math.inf, self.settings.sequence_length)
             metrics = self._run_gradient_step(rows)  # `_gradient_step`, compiled
         return learner.value_metrics(data, rollout.valid) | metrics

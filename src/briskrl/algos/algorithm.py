@@ -235,7 +235,10 @@ def make_trunk(
     trunk = Trunk(obs_space, action_space, network, normalize=settings.normalize_obs, ignored=keys, **options)
     for name in ("layer_norm", "critic_keys", "critic_hidden", "critic_lr") if trunk.shapes else ():
         if builtin_value(settings, name) != builtin_default(name):
-            raise ValueError(f"{name} needs a network that returns features, not a dict of outputs.")
+            raise ValueError(
+                f"{name} needs a network that returns features, not a dict of outputs. Return features of shape "
+                f"[batch, n], or leave {name} out."
+            )
     if builtin_value(settings, "layer_norm") and not (
         settings.hidden or builtin_value(settings, "critic_hidden")
     ):
@@ -246,8 +249,8 @@ def make_trunk(
 def _check_critic_keys(keys: tuple[str, ...], obs_space: spaces.Space[Any]) -> None:
     if not isinstance(obs_space, spaces.Dict):
         raise ValueError(
-            f"critic_keys are keys of a Dict observation, and this one is {obs_space}. To move entries of `info` "
-            "into the observation, pass wrappers=[briskrl.wrappers.ObserveInfo([...])]."
+            f"critic_keys needs a Dict observation space, and this environment has {obs_space}. To move entries of "
+            "`info` into the observation, pass wrappers=[briskrl.wrappers.ObserveInfo([...])]."
         )
     for key in keys:
         if key not in obs_space.spaces:
@@ -260,7 +263,9 @@ def _check_critic_keys(keys: tuple[str, ...], obs_space: spaces.Space[Any]) -> N
             )
     if "action_mask" in keys or set(keys) == set(obs_space):
         what = "action_mask" if "action_mask" in keys else "at least one key"
-        raise ValueError(f"The policy needs {what} of the observation. Take it out of critic_keys.")
+        raise ValueError(
+            f"The policy needs {what} of the observation, but critic_keys hides it. Take it out of critic_keys."
+        )
 
 
 def make_critic_trunk(trunk: Trunk, obs_space: Any, action_space: Any, settings: Settings) -> Trunk | None:

@@ -30,7 +30,8 @@ class BC(Algorithm):
         super().__init__(settings)
         if settings.recurrent:
             raise ValueError(
-                "bc has no recurrent form. Put the history into the observation, with a wrapper."
+                "bc does not support recurrent networks. Leave recurrent out, and put the history into the "
+                "observation with a wrapper."
             )
         with Randomness(settings.seed).as_global():
             head = ActionHead(action_space, tanh_mean=settings.tanh_mean)

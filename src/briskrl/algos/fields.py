@@ -150,7 +150,7 @@ def _number(name: str, value: Any, kind: type, about: typing.Mapping[str, Any]) 
             if most < math.inf
             else f" of at least {least}" * (least > -math.inf)
         )
-        hint = f" A function of progress goes in {name}_schedule." * (
+        hint = f" To change it during the run, pass your function as {name}_schedule." * (
             callable(value) and name in ("lr", "clip")
         )
         raise ValueError(f"{name} must be a finite number{limits}, not {value!r}.{hint}")

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from briskrl.algos.algorithm import Algorithm, Metrics, make_critic_trunk, make_trunk
-from briskrl.algos.settings import SoftSettings, builtin_value
+from briskrl.algos.settings import OfflineSettings, SoftSettings, builtin_value
 from briskrl.nn import Actor, Adam, Ensemble, Randomness, Target, choose_device, has_mask, mlp
 from briskrl.nn.boxes import ToBox, is_bounded
 from briskrl.nn.heads import check_action_space
@@ -21,12 +21,12 @@ from briskrl.spaces import OneHot
 
 _TAKERS = {
     "Discrete or OneHot": "dqn, rainbow, pqn, discrete_sac, ",
-    "a Box with finite bounds": "ddpg, td3, sac, redq, tqc, cql, iql, ",
+    "a Box with finite bounds": "ddpg, td3, sac, redq, tqc, ",
 }
 DISCRETE, CONTINUOUS = _TAKERS
 
 
-def check_actions(algo: object, space: spaces.Space[Any], kind: str) -> Any:
+def check_actions(algo: Algorithm, space: spaces.Space[Any], kind: str) -> Any:
     """`space`, if it is of the `kind` DISCRETE or CONTINUOUS. If not, the error names algorithms that take it."""
     check_action_space(space)
     found = DISCRETE if isinstance(space, spaces.Discrete | OneHot) else ""
@@ -34,10 +34,12 @@ def check_actions(algo: object, space: spaces.Space[Any], kind: str) -> Any:
         found = CONTINUOUS
     if found != kind:
         distant = kind == CONTINUOUS and isinstance(space, spaces.Box) and space.is_bounded()
+        offline = issubclass(getattr(algo, "Settings", object), OfflineSettings)
+        takers = "bc" if offline else f"{_TAKERS.get(found, '')}ppo, a2c or reinforce"
         raise ValueError(
             f"{type(algo).__name__} needs an action space that is {kind}, not {space}. "
-            + "Bounds that are 1e9 or more apart count as none: narrow or rescale them. " * distant
-            + f"For these actions, use {_TAKERS.get(found, '')}ppo, a2c or reinforce."
+            + "Bounds that are 1e9 or more apart count as infinite: narrow or rescale them. " * distant
+            + f"For these actions, use {takers}."
         )
     return space
 
@@ -112,7 +114,10 @@ class ActorCriticLearner(nn.Module):
     ) -> None:
         super().__init__()
         if settings.recurrent:
-            raise ValueError("This algorithm has no recurrent form. Use dqn, rainbow, ppo, a2c or reinforce.")
+            raise ValueError(
+                "This algorithm does not support recurrent networks. Leave recurrent out, or use dqn, rainbow, ppo, "
+                "a2c or reinforce."
+            )
         self.random = Randomness(settings.seed)
         self.box = ToBox(action_space) if isinstance(action_space, spaces.Box) else None
         self.action_size = 0 if self.box is None else len(self.box.centre)

@@ -188,6 +188,18 @@ class OnPolicyLearner(nn.Module):
             yield batch | {"columns": columns, "rows": rows[batch["rows"]], "inputs": inputs}
 
 
+def check_prepared(data: dict[str, Tree], rollout: Rollout) -> None:
+    """Refuses a result of `prepare` whose rows would go into a minibatch beside those of other steps."""
+    grid = rollout.valid.shape
+    for path, leaf in tree.flatten(data).items():
+        if (shape := getattr(leaf, "shape", ()))[:2] != grid:
+            raise ValueError(
+                f"{tree.name('prepare(rollout)', path)} has shape {list(shape)}, but it must begin with "
+                f"[steps, num_envs], which is {list(grid)} here. Reshape it to have one entry for each step of each "
+                "environment, or keep it in an attribute if it is the same for all."
+            )
+
+
 def shuffled_steps(
     columns: dict[str, Tree], valid: Tensor, size: float, random: Randomness
 ) -> Iterator[Minibatch]:

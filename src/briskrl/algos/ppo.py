@@ -8,7 +8,7 @@ from torch import Tensor
 
 from briskrl import losses
 from briskrl.algos.algorithm import Metrics
-from briskrl.algos.onpolicy import Minibatch, OnPolicy, gathered
+from briskrl.algos.onpolicy import Minibatch, OnPolicy, check_prepared, gathered
 from briskrl.algos.settings import PPOSettings, builtin_value, scheduled
 from briskrl.collect.rollout import Rollout
 from briskrl.nn.trunk import Network
@@ -48,6 +48,7 @@ class PPO(OnPolicy):
         # With `normalize_obs`, its statistics take in the rollout first, or last if the network is recurrent.
         with learner.updating_obs_statistics(rollout):
             data = self.prepare(rollout)
+            check_prepared(data, rollout)
             value_metrics = learner.value_metrics(data, rollout.valid)
             for _ in range(settings.epochs):
                 # Each valid step once, in a new random order.

@@ -9,7 +9,7 @@ from torch import Tensor
 from briskrl import losses
 from briskrl.algos.algorithm import Algorithm, Metrics, make_trunk
 from briskrl.algos.offpolicy import DISCRETE, ActionIndex, check_actions
-from briskrl.algos.onpolicy import Minibatch, flat_rows, gathered, in_passes, shuffled_steps
+from briskrl.algos.onpolicy import Minibatch, check_prepared, flat_rows, gathered, in_passes, shuffled_steps
 from briskrl.algos.settings import PQNSettings, builtin_value, scheduled
 from briskrl.collect.rollout import Rollout
 from briskrl.compiler import Quiet
@@ -41,7 +41,10 @@ class PQN(Algorithm):
     ) -> None:
         super().__init__(settings)
         if settings.recurrent:
-            raise ValueError("This algorithm has no recurrent form. Use dqn, rainbow, ppo, a2c or reinforce.")
+            raise ValueError(
+                "This algorithm does not support recurrent networks. Leave recurrent out, or use dqn, rainbow, ppo, "
+                "a2c or reinforce."
+            )
         self._action_index = ActionIndex(check_actions(self, action_space, DISCRETE))
         self.random = Randomness(settings.seed)
         with self.random.as_global():
@@ -67,6 +70,7 @@ class PQN(Algorithm):
         rollout = rollout.to(self.device)
         self.model.trunk.normalizer.update(rollout.obs, rollout.valid)  # if `normalize_obs` is on
         columns = {"obs": rollout.obs, "action": rollout.action} | self.prepare(rollout)
+        check_prepared(columns, rollout)
         for _ in range(settings.epochs):
             # Each valid step once, in a new random order.
             for rows in shuffled_steps(columns, rollout.valid, settings.minibatch_size, self.random):

@@ -1,11 +1,13 @@
 """Settings: the one source of keyword arguments, flags, config keys and their documentation."""
 
+import inspect
 import math
 import os
 import typing
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
+from types import MemberDescriptorType
 from typing import Any, ClassVar, Literal, Self
 
 from briskrl.algos.fields import ADDED_LATER, Policies, Schedule, convert, describe, meanings, setting
@@ -60,6 +62,26 @@ def own_fields(cls: type[Any]) -> set[str]:
     """The fields that a user's class of settings declares, whether they are new or have a new default."""
     ours = [field for base in cls.__mro__ if base.__module__ == __name__ for field in fields(base)]
     return {field.name for field in fields(cls) if field not in ours}
+
+
+@cache
+def undeclared(cls: type[Any]) -> dict[str, str]:
+    """The names that a user's class of settings assigns without making them fields, each with what to do about it."""
+    found = {}
+    for base in (x for x in cls.__mro__ if x.__module__ != __name__ and issubclass(x, Settings)):
+        typed, decorated = inspect.get_annotations(base), "__dataclass_fields__" in vars(base)
+        for name, value in vars(base).items():
+            is_new = name in typed and "ClassVar" not in str(typed[name]) and not hasattr(Settings, name)
+            is_default = name in {field.name for field in fields(cls)} and not isinstance(
+                value, MemberDescriptorType
+            )
+            if (is_new or is_default) and not (decorated and name in typed):
+                found[name] = (
+                    f"{base.__name__}.{name} does not define a setting or its default. Put "
+                    "@dataclass(frozen=True, kw_only=True) above the class, and give each setting a type, as in "
+                    "`lr: float = 0.001`."
+                )
+    return found
 
 
 def builtin_value(settings: "Settings", name: str) -> Any:
@@ -248,6 +270,8 @@ class Settings:
         """Like the constructor, but the error for an unknown name suggests the nearest known one."""
         names = [field.name for field in fields(cls)]
         for name in values:
+            if name not in names and name in undeclared(cls):
+                raise ValueError(f"Unknown setting {name!r}. {undeclared(cls)[name]}")
             if name not in names:
                 raise unknown("setting", name, names, meanings(name))
         return cls(**values)

@@ -106,7 +106,7 @@ def naming_the_flag() -> Iterator[None]:
         yield
     except ValueError as error:
         if str(error).startswith("Unknown environment"):
-            error.add_note("Give the environment with --env.")
+            error.add_note("A run stores only its environment's id. Give the environment with --env.")
         raise
 
 

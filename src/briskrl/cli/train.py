@@ -37,7 +37,10 @@ def run_train(argv: Sequence[str]) -> int | None:
     try:
         in_file = read_config(file.expanduser()) if file else {}
         for name in naming_code(in_file, settings_class):
-            raise ValueError(f"A config file cannot name code. Give this {name} on the command line.")
+            raise ValueError(
+                f"A config file cannot name code, since reading it would then run that code. Give this {name} on the "
+                "command line."
+            )
         env_kwargs = given.pop("env_kwargs", None)
         options = _checked(settings_class, in_file | given)
         if env_kwargs is not None:

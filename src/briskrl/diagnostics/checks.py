@@ -31,9 +31,9 @@ REMEDIES = {
     "NaN": "Find the division or overflow behind it, or end the episode first. Training stops on it.",
     "seeding": "Call super().reset(seed=seed), draw only from self.np_random, and set all state in reset.",
     "info": "Leave it out of the info, or pass info_keys without it, or use workers=0.",
-    "slow reset": "Build the world in __init__, or step in groups with send and recv, so that it stalls fewer.",
+    "slow reset": "Move slow set-up into __init__. Or use send and recv, so that fewer environments wait.",
     "heavy info": "Pass info_keys to keep only what you use. Training keeps only what it logs.",
-    "no end": "If episodes have no end of their own, add gymnasium.wrappers.TimeLimit: evaluation needs one.",
+    "no end": "Evaluation needs episodes that end. If these never do, truncate them after a time limit.",
 }
 _WARNINGS = {"slow reset", "heavy info", "no end"}
 

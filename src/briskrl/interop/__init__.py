@@ -59,5 +59,8 @@ def from_sb3(model: Any, vec_normalize: Any = None) -> "Agent":
 
 def _take_over(envs: VectorEnv, mode: AutoresetMode) -> VectorEnv:
     if not isinstance(envs, VectorEnv):
-        raise TypeError(f"This takes what briskrl.make_vec returns, with no vector wrapper, not {envs!r}.")
+        raise TypeError(
+            "This adapter takes a vector environment from briskrl.make_vec, with no vector wrapper around it, not "
+            f"{envs!r}."
+        )
     return VectorEnv(envs.hand_over(), mode, copy=True)

@@ -34,7 +34,10 @@ def to_minari(
         check_hdf5_keys(observation_space, action_space)
     folder = minari.storage.get_dataset_path(dataset_id)
     if folder.exists():
-        raise FileExistsError(f"The Minari dataset {dataset_id!r} exists. Give this one a new version.")
+        raise FileExistsError(
+            f"The Minari dataset {dataset_id!r} exists already. Give the new dataset another id, such as a higher "
+            "-vN."
+        )
     spaces = {"observation_space": observation_space, "action_space": action_space}
     episodes = (
         minari.data_collector.EpisodeBuffer(**_episode(rollout, **spaces)) for rollout in buffer.episodes()

@@ -50,7 +50,8 @@ def files_of(agent: Any, path: str | os.PathLike[str]) -> dict[Any, Any]:
     names = [re.sub(r"[^\w+.-]", "_", group) for group in groups]
     if len({name.lower() for name in names}) < len(names):
         raise ValueError(
-            f"Two of the groups {groups} would share a file. Export each: export(agent[group], path)."
+            f"Two of the groups {groups} would get the same file name. Export each group by itself: "
+            "export(agent[group], path)."
         )
     paths = [file.with_stem(f"{file.stem}-{name}") for name in names] if names[1:] else [file]
     return {own: agent[group] for own, group in zip(paths, groups, strict=True)}

@@ -20,7 +20,8 @@ class Sb3Pool(VecEnv):
     def reset(self) -> Any:
         if any(options != self._options[0] for options in self._options):
             raise ValueError(
-                "briskrl resets all environments with the same options. Use set_attr for their own."
+                "briskrl resets all environments with the same options. Give each its own values with set_attr "
+                "instead."
             )
         obs, info = self.envs.reset(seed=self._seeds, options=self._options[0] or None)
         self.reset_infos = unbatch(info, range(self.num_envs))

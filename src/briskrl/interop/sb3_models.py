@@ -31,7 +31,9 @@ Layer: TypeAlias = tuple[Tensor, Tensor]  # a weight, `[outputs, inputs]`, and a
 _ALGORITHMS = ("PPO", "A2C", "DQN", "SAC", "DDPG", "TD3")  # DDPG derives from TD3.
 _EXTRACTORS = (torch_layers.FlattenExtractor, torch_layers.NatureCNN, torch_layers.CombinedExtractor)
 _ACTIVATIONS = {kind: name for name, kind in ACTIVATIONS.items()}
-_OTHER_WAY = 'Train a new agent, or record the model\'s play and clone it with train("bc", ..., dataset=).'
+_OTHER_WAY = (
+    'Train a new agent, or record the model\'s episodes and imitate them with train("bc", ..., dataset=).'
+)
 
 
 @torch.no_grad()

@@ -68,7 +68,7 @@ def warn_of_distant_bounds(space: spaces.Box, name: str) -> None:
     furthest = np.maximum(*(abs(bound.astype(np.float64).ravel()) for bound in (space.low, space.high)))
     if not _by_oldest_rule() and (~is_bounded(space) & (furthest < none)).any():
         warnings.warn(
-            f"{name} is {space}. Bounds that are {_WIDEST:.0e} or more apart count as none, so the policy starts "
+            f"{name} is {space}. Bounds that are {_WIDEST:.0e} or more apart count as infinite, so the policy starts "
             "near 0 and takes small steps. If the whole range matters, put gymnasium.wrappers.RescaleAction around "
             "the environment. If not, make the bounds infinite.",
             stacklevel=2,

@@ -210,7 +210,10 @@ class ActionHead(nn.Module):
 def check_action_space(space: spaces.Space[Any]) -> spaces.Space[Any]:
     """`space`, if a network can produce each of its parts."""
     if not (leaves := tree.leaves(specs.of(space))):
-        raise ValueError(f"The action space {space} is empty, so there is nothing to learn. Give it a part.")
+        raise ValueError(
+            f"The action space {space} is empty, so there is nothing to learn. Give the environment at least one "
+            "action."
+        )
     for leaf in leaves:
         if not leaf.numeric:
             fault = f"a {type(leaf.space).__name__}"

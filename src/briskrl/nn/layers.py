@@ -19,7 +19,9 @@ def check_width(width: int, root: str, leaf: specs.Leaf) -> None:
     """Refuses a part of a space that needs more inputs or outputs than fit in memory, at about 4 kB for each."""
     if width > 10_000:
         what = f"A network with {width:,} units for {tree.name(root, leaf.path)}, which is {leaf.space},"
-        machine.check_memory(what, 4096 * width, "Describe it by fewer choices, or by a Box, with a wrapper.")
+        machine.check_memory(
+            what, 4096 * width, "Use a wrapper to give it fewer choices, or to turn it into a Box."
+        )
 
 
 def orthogonal(layer: _Layer, gain: float = math.sqrt(2)) -> _Layer:

@@ -189,7 +189,8 @@ class TorchOptimizer(Optimizer):
         self.follow_parameters()
         if state["class"] != (name := type(self.optimizer).__name__):
             raise ValueError(
-                f"The checkpoint was trained with {state['class']}, not {name}. Pass that as optimizer."
+                f"The checkpoint was trained with {state['class']}, not {name}. Pass the same optimizer that the run "
+                "had."
             )
         self.optimizer.load_state_dict(copy.deepcopy(state))  # Torch would share its tensors.
 

@@ -38,7 +38,8 @@ class _Turns:
                 self.given_up = True
                 warnings.warn(
                     f"Another thread has held torch's random generator for {_PATIENCE_S:g} s. Runs in threads now "
-                    "share it, so their seeds no longer decide their results. Give each run a process.",
+                    "share it, so their seeds no longer reproduce their results. Start each run in a process of its "
+                    "own.",
                     stacklevel=2,
                 )
         return None

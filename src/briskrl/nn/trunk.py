@@ -72,7 +72,10 @@ class Trunk(nn.Module):
         self.unread = set(self.shapes or ())  # the outputs that no `branch` has picked
         self.size = output.shape[1] if self.shapes is None else 0
         if recurrent and self.shapes is not None:
-            raise ValueError("recurrent= needs a network that returns features, not a dict of outputs.")
+            raise ValueError(
+                "recurrent= needs a network that returns features, not a dict of outputs. Return features of shape "
+                "[batch, n], or leave recurrent out."
+            )
         self.core = RecurrentCore(recurrent, self.size, recurrent_size) if recurrent else None
         if self.core is not None:
             self.size = self.core.size

@@ -224,7 +224,10 @@ class ReplayBuffer:
         with self._lock:
             store, sampler = self._filled()
             if ids.max(initial=NONE) >= store.links.added:
-                raise ValueError(f"This buffer never gave out the index {ids.max()}. Pass a batch's index.")
+                raise ValueError(
+                    f"No transition in this buffer has had the index {ids.max()}. Pass the `index` of a batch that "
+                    "was sampled from this buffer."
+                )
             if isinstance(sampler, Prioritized):
                 sampler.update(ids, masses)
 

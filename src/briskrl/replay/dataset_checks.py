@@ -17,8 +17,8 @@ _REWARDS = spaces.Box(-np.inf, np.inf, (), np.float64)
 _SLACK = {"action": 0.01, "obs": 1000.0, "reward": 0.0}
 _REMEDIES = {
     "action": "If the environment clipped its actions, clip them in the dataset too.",
-    "obs": "Mend or drop that episode.",
-    "reward": "Mend or drop that episode.",
+    "obs": "Correct or remove that episode.",
+    "reward": "Correct or remove that episode.",
 }
 
 
@@ -43,7 +43,7 @@ class ColumnCheck:
                 leaf.conform(np.zeros(values.shape[1:], leaf.dtype), kind)
             except specs.SpaceMismatch as error:
                 raise ValueError(
-                    f"The dataset has {error}. Name the environment, with the wrappers, that it was recorded in."
+                    f"The dataset has {error}. Pass the environment and the wrappers that it was recorded with."
                 ) from None
             good = (low <= values) & (values <= high)
             if values.dtype.kind == "f" and leaf.dtype.kind != "f":

@@ -33,7 +33,7 @@ def load_dataset(dataset: Any, options: dict[str, Any], check: ColumnCheck) -> R
         return buffer
     if not isinstance(dataset, str):
         raise ValueError(
-            "Learning from stored steps needs dataset=: a Minari id, a ReplayBuffer or the file that it saved, or a "
+            "This needs a dataset. Pass dataset= with a Minari id, a ReplayBuffer or the file that it saved, or a "
             f"D4RL-style .npz or HDF5 file. It got {'nothing' if dataset is None else type(dataset).__name__}."
         )
     path = Path(dataset).expanduser()
@@ -102,7 +102,9 @@ def _from_d4rl(
         next_obs, rows = obs, np.flatnonzero(~lost)
         after = rows + ~terminated[rows]
     if not len(rows):
-        raise ValueError("The data has no step with a known outcome. Give it at least one whole transition.")
+        raise ValueError(
+            "The data has no step whose next observation is known. Give it at least one whole transition."
+        )
 
     buffer = ReplayBuffer(len(rows) if capacity is None else capacity, **options)
     steps = {"obs": obs, "action": action, "reward": reward, "terminated": terminated, "truncated": truncated}

@@ -104,7 +104,9 @@ class Frames:
             return
         old = self.spare
         rows = max(frames - len(self.main), 2 * len(old), len(self.main) // 256)
-        self.storage.check_room("Keeping the observations that no two steps share", rows * row_bytes(old))
+        self.storage.check_room(
+            "Storing the observations that repeat no earlier frame", rows * row_bytes(old)
+        )
         spare = self.storage.column((rows, *self.frame), old.dtype)
         copy_rows(old, spare, len(old))
         more = (0, rows - len(old))

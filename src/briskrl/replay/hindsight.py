@@ -93,8 +93,8 @@ def check_goals(leaves: dict[tree.Path, Any]) -> None:
         )
     if achieved.shape != desired.shape or not np.can_cast(achieved.dtype, desired.dtype, "same_kind"):
         raise ValueError(
-            f"hindsight puts an achieved_goal ({achieved.dtype} of shape {achieved.shape}) in the place of the "
-            f"desired_goal ({desired.dtype} of shape {desired.shape}). Give the two the same space."
+            f"hindsight replaces the desired_goal ({desired.dtype} of shape {desired.shape}) by an achieved_goal "
+            f"({achieved.dtype} of shape {achieved.shape}), but they do not match. Give the two the same space."
         )
 
 
@@ -165,9 +165,10 @@ class Hindsight:
         for i in np.flatnonzero(~_close(stored, computed))[:1]:
             self._check_at = np.inf
             warnings.warn(
-                f"A step's reward was {stored[i]:.6g}, but compute_reward gives {computed[i]:.6g} for its goals. "
-                "Transitions that hindsight relabels get compute_reward alone, so they lack the difference. Move any "
-                "other term, and any scaling by a wrapper, into compute_reward, which can read the step's info.",
+                f"A step's reward was {stored[i]:.6g}, but compute_reward gives {computed[i]:.6g} for its goals. A "
+                "transition that hindsight relabels gets its reward from compute_reward alone, so the two kinds of "
+                "reward will disagree. Move any other term, and any scaling by a wrapper, into compute_reward, which "
+                "can read the step's info.",
                 stacklevel=2,
             )
 

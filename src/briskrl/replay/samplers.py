@@ -145,8 +145,8 @@ def draw_windows(sampler: Sampler, n: int, length: int, pad: bool) -> tuple[np.n
         misses = 0 if len(kept) else misses + n
         if misses > _MAX_MISSES:
             raise ValueError(
-                f"{misses:,} draws in a row found no episode with {length} steps stored. Add more first, ask "
-                "for a shorter sequence, or pass pad=True to take short episodes too."
+                f"{misses:,} samples in a row found no stored episode with {length} steps, which a sequence needs. "
+                "Add more rollouts first, ask for a shorter sequence, or pass pad=True to take short episodes too."
             )
         n -= len(kept)
     return np.concatenate(drawn), np.concatenate(windows, axis=1)

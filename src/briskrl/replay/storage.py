@@ -73,7 +73,7 @@ class Storage:
                 return blank(shape, dtype)
             except MemoryError:
                 raise MemoryError(
-                    f"The buffer needs {machine.size(nbytes)} more than it may have. {_REMEDY}"
+                    f"The buffer could not allocate another {machine.size(nbytes)} of memory. {_REMEDY}"
                 ) from None
         # A file with no name cannot clash with another buffer's, and goes when the process does.
         with tempfile.TemporaryFile(dir=self.folder) as file:

@@ -80,7 +80,8 @@ def config_text(title: str, values: Mapping[str, Any], names: Mapping[str, str],
     if changed:
         warnings.warn(
             f"config.toml cannot hold {', '.join(changed)} exactly, so `--config` with that file may give another "
-            "run. Resuming is not affected. It holds plain numbers, text and lists, and dicts whose keys are text.",
+            "run. Resuming is not affected. The file can hold only plain numbers, text and lists, and dicts whose "
+            "keys are text.",
             stacklevel=2,
         )
     return "\n".join(lines) + "\n"

@@ -45,7 +45,7 @@ def compare(folders: Sequence[Path], metric: str) -> dict[str, Any]:
     groups = [_group(folder, metric) for folder in folders]
     if len({group["env"] for group in groups}) > 1:
         warnings.warn(
-            "These runs are on different environments, so their scores may not compare.", stacklevel=2
+            "These runs are on different environments, so their scores may not be comparable.", stacklevel=2
         )
     return {
         "metric": metric,
@@ -63,10 +63,13 @@ def _group(folder: Path, metric: str) -> dict[str, Any]:
         (steps, score), total = found[run][:, -1].tolist(), each.arguments["steps"]
         if not math.isfinite(score):
             raise ValueError(
-                f"The last {metric} of {run} is {score}, which has no rank. Choose another metric."
+                f"The last {metric} of {run} is {score}, which cannot be ranked. Choose another metric."
             )
         if steps < total and each.arguments.get("target_return") is None:
-            warnings.warn(f"The last {metric} of {run} is from step {steps:,.0f} of {total:,}.", stacklevel=2)
+            warnings.warn(
+                f"The last {metric} of {run} is from step {steps:,.0f} of {total:,}, so it is not a final score.",
+                stacklevel=2,
+            )
         runs.append({"dir": str(run), "steps": int(steps), "score": score})
     scores = np.array([run["score"] for run in runs])
     return {
@@ -144,7 +147,9 @@ def curves(folders: Sequence[Path], metric: str, x: str) -> dict[Path, np.ndarra
     if not found:
         raise unknown("metric", metric, columns)
     if empty := [str(run) for run in runs.values() if run not in found]:
-        warnings.warn(f"Left out, with no {metric}: {', '.join(empty)}.", stacklevel=2)
+        warnings.warn(
+            f"These runs are left out, since they have no {metric}: {', '.join(empty)}.", stacklevel=2
+        )
     return found
 
 

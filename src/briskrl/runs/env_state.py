@@ -20,20 +20,21 @@ from briskrl.envs.multi_agent import adapted, layout_of
 # One call to a worker reruns an episode for about this long, so that a long episode does not run into `timeout_s`.
 _SLICE_S = 0.02
 _NOT_SAVED = (
-    "With actors, or a vector environment that exists already and is no TorchEnv, episodes are not saved, so they "
-    "start again and the unfinished ones count as cut."
+    "The episodes start again and the unfinished ones count as truncated. A checkpoint cannot hold the state of "
+    "environments that are in actor processes, or in a vector environment that you made, unless that is a TorchEnv."
 )
 _NOT_PUT_BACK = (
-    "{} of {} environments could not be put back as they were, so their episodes start again and the unfinished "
-    "ones count as cut. For an exact resume, give the environment state_dict() and load_state_dict(state)."
+    "{} of {} environments could not be put back into their saved state, so their episodes start again and the "
+    "unfinished ones count as truncated. For an exact resume, give the environment state_dict() and "
+    "load_state_dict(state)."
 )
 _ANOTHER = (
     "The run goes on with another env, env_kwargs or wrappers, so its environments start afresh, without their saved "
-    "state, and the unfinished episodes count as cut."
+    "state, and the unfinished episodes count as truncated."
 )
 _OTHER_TORCH_ENV = (
-    "The checkpoint holds no state of this TorchEnv's shapes for this kind of device, so its episodes start again "
-    "and the unfinished ones count as cut."
+    "The TorchEnv's saved state is missing, has other shapes, or is from another kind of device. So its episodes "
+    "start again and the unfinished ones count as truncated."
 )
 _MAX_STEPS = 100_000  # of one episode; past that, memory and the time of a checkpoint would grow without end
 _BEFORE_RESET = -1
@@ -101,7 +102,9 @@ class EnvState:
             envs.reset(reset_seed)
             names = sorted(saved["attributes"])
             warnings.warn(
-                _ANOTHER + f" What set_attr gave {names} is not set again." * bool(names), stacklevel=2
+                _ANOTHER
+                + f" The attributes {names}, which were set with set_attr, are not restored." * bool(names),
+                stacklevel=2,
             )
 
 

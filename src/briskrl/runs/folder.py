@@ -42,11 +42,16 @@ _NAME = re.compile(r"[0-9]{6,}-steps-[0-9]+")  # of a checkpoint. Anything else 
 _BUFFER = re.compile(r"replay-[0-9]+\.zip")
 
 
-def refuse_existing(path: Path) -> None:
+def refuse_existing(path: Path, fine_tuning: bool = False) -> None:
     if (path / record.FILE).exists():
         if not (metrics.read(path) or any((path / name).exists() for name in (LATEST, BEST))):
             return  # It failed in its first round, as on a refused setting, so there is nothing to lose.
-        raise FileExistsError(f"{path} holds a run already. Resume it, or choose another folder.")
+        remedy = "Resume it, or choose another folder."
+        if fine_tuning:
+            remedy = (
+                "Fine-tuning with init starts a new run, which needs a new folder as run_dir= or --run-dir."
+            )
+        raise FileExistsError(f"{path} holds a run already. {remedy}")
     for name in (record.CONFIG, metrics.FILE, LATEST, BEST):
         if (path / name).exists():
             raise FileExistsError(

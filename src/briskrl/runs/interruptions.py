@@ -127,6 +127,6 @@ def writing(path: Path, then: str = "resume the run") -> Iterator[None]:
     except OSError as error:
         raise OSError(
             error.errno,
-            f"Could not write {path}: {error.strerror}. What was saved before is intact: "
-            f"make room or mend the cause, then {then}.",
+            f"Could not write {path}: {error.strerror}. What was saved before is intact: free some disk space or fix "
+            f"the cause, then {then}.",
         ) from error

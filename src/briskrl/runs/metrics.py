@@ -235,7 +235,8 @@ class Writer:
                 if not self._warned:
                     self._warned = True
                     warnings.warn(
-                        f"Another program has locked {target}. Until it lets go, the metrics are in {_STAND_IN}.",
+                        f"Another program has locked {target}. Until it closes that file, the metrics are written to "
+                        f"{_STAND_IN}.",
                         stacklevel=2,
                     )
 

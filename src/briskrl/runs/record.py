@@ -88,12 +88,18 @@ class Record:
         path = folder / FILE
         if folder.is_file():
             raise FileNotFoundError(
-                f"{folder} is not a run, but a file. Give a run's folder. To train on from a saved agent, start a new "
+                f"{folder} is not a run, but a file. Give a run's folder. To fine-tune a saved agent, start a new "
                 "run with init=, or --init."
             )
         if not path.is_file():
             inside = sorted(str(found.parent) for found in folder.glob(f"*/{FILE}"))
             advice = f"Name one of the runs in it, such as {inside[0]}." if inside else "Give a run's folder."
+            if not inside and (run := next((x for x in folder.parents[:2] if (x / FILE).is_file()), None)):
+                advice = (
+                    f"It is inside the run {run}, so give that folder. For the run's best checkpoint, use "
+                    f"briskrl.load({str(run)!r}, best=True), or write it to a file with "
+                    f"`briskrl export {run} best.safetensors --best` and give that file."
+                )
             raise FileNotFoundError(f"{folder} is not a run: there is no {path}. {advice}")
         try:
             return cls.from_json(json.loads(path.read_bytes()))
@@ -172,10 +178,11 @@ class Record:
         found = self.arguments | {name: value for name, value in given.items() if value is not None}
         if missing := [name for name in names if name in self.own and name not in found]:
             listed = "; ".join(f"{name} was {self.own[name]}" for name in missing)
+            keywords = ", ".join(f"{name}=" for name in missing)
+            flags = ", ".join("--" + name.replace("_", "-") for name in missing)
             raise ValueError(
-                f"A run stores the names of your code and objects, and never imports them: {listed}. Pass "
-                f"{', '.join(f'{name}=' for name in missing)} again, or on the command line "
-                f"{', '.join('--' + name.replace('_', '-') for name in missing)}."
+                f"Pass {keywords} again, or on the command line {flags}. A run stores only the names of your own "
+                f"code and objects: {listed}."
             )
         return {name: found[name] for name in names if name in found}
 

@@ -110,8 +110,9 @@ class Agent:
         """
         if self._record is None or self.policy is not self._algo.policy:
             raise ValueError(
-                "This agent's policy belongs to no algorithm, so `briskrl.load` could not build it again. Save the "
-                "agent that `train`, `load` or `from_sb3` returned, and not one that was made by hand or unpickled."
+                "This agent cannot be saved: it does not know the algorithm that made its policy, which "
+                "`briskrl.load` needs. Save the agent that `train`, `load` or `from_sb3` returned, and not one that "
+                "was made by hand or unpickled."
             )
         skipped = optimizer_keys(self._algo)
         weights = {key: x for key, x in self._algo.state_dict().items() if key not in skipped}

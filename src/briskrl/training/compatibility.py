@@ -45,18 +45,21 @@ def check_can_start_from(trained: Sequence[spaces.Space[Any]], given: Sequence[s
         old, new = (tree.flatten(specs.of(pair[0])).keys() for pair in (trained, given))
         remedy = "Give the environment the agent's space with a wrapper"
         if old == new and list(old) != list(new):
-            remedy = f"The keys are in another order, which a network cannot follow. {remedy}"
+            remedy = f"The keys are in another order, so the network would get its inputs in the wrong places. {remedy}"
         elif old < new:
             remedy += ", or put the new keys in critic_keys"
         elif old > new:
-            remedy = "The agent reads keys that the run's actor lacks. Train it with those in critic_keys"
+            remedy = (
+                "The agent needs keys that the new actor does not get. Add them to the observation, or train the "
+                "first agent with those keys in critic_keys"
+            )
         raise ValueError(
             f"The agent observes {trained[0]}, and the run's actor observes {given[0]}. {remedy}."
         )
     if jsonable.encode(trained[1], encode_space) != jsonable.encode(given[1], encode_space):
         raise ValueError(
-            f"The agent acts in {trained[1]}, and this environment in {given[1]}. Give the environment the agent's "
-            "space, with a wrapper such as gymnasium.wrappers.RescaleAction."
+            f"The agent's action space is {trained[1]}, but this environment's is {given[1]}. Give the environment "
+            "the agent's space, with a wrapper such as gymnasium.wrappers.RescaleAction."
         )
 
 

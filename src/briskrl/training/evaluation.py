@@ -175,15 +175,27 @@ def _evaluation_collector(agent: Any, env: Any, copies: int, opponent: Any, **op
 
 def _policy_for(collector: Collector, agent: Any) -> Any:
     """The policy of `agent`, which must be able to play there. Anything else is a policy already."""
+    if isinstance(agent, Mapping) and collector.groups and agent.keys() != collector.groups.keys():
+        raise ValueError(
+            f"A dict of policies needs one for each group of agents, {list(collector.groups)}, but its keys are "
+            f"{list(agent)}. To play two policies against each other, pass the second as opponent=. To give every "
+            'agent its own policy, use a Collector with policies="separate".'
+        )
     if not isinstance(agent, Agent):
         return agent
     if not isinstance(agent, TeamAgent):
         if collector.groups:
-            raise ValueError("This agent was trained alone, so it cannot play in a PettingZoo environment.")
+            raise ValueError(
+                "This agent was trained in a single-agent environment, so it cannot play in a PettingZoo "
+                "environment. Pass an environment like the one that it was trained in."
+            )
         _check_fits(agent, collector.observation_space, collector.action_space)
         return agent.policy
     if not collector.groups:
-        raise ValueError("This agent plays for several, so it needs a PettingZoo environment.")
+        raise ValueError(
+            "This agent was trained in a PettingZoo environment, so it needs one to play in. Pass an environment "
+            "like the one that it was trained in."
+        )
     policies, spaces = {}, list[Any]([collector.observation_space, collector.action_space])
     for group, names in collector.groups.items():
         for name in names:
@@ -192,8 +204,8 @@ def _policy_for(collector: Collector, agent: Any) -> Any:
         own, *others = {agent.policies[str(name)] for name in names}
         if others:
             raise ValueError(
-                f"The opponent has a policy for each of {list(names)}, so they cannot be the one group {group!r}. "
-                "Pass your policy itself, and not a dict of groups."
+                f"The opponent has separate policies for {list(names)}, but your dict puts those agents in the one "
+                f"group {group!r}. Pass your policy itself, and not a dict of groups."
             )
         member = agent[own]
         _check_fits(member, *(space[group] for space in spaces))
@@ -237,9 +249,10 @@ def _play(
                 played.append(episode)
         running = np.where(rollout.done.any(0) | (owed == 0), 0, running + rollout.steps)
         if running.max() > max_episode_steps:
+            how = "have it truncate all its agents" if collector.groups else "gymnasium.wrappers.TimeLimit"
             raise _EndlessEpisode(
                 f"An episode of environment {running.argmax()} has not ended after {max_episode_steps:,} "
-                "steps. Give it a time limit (gymnasium.wrappers.TimeLimit), or raise max_episode_steps."
+                f"steps. Give the environment a time limit ({how}), or raise max_episode_steps."
             )
     returns, lengths, outcomes, *own = map(np.array, zip(*played, strict=True))
     if not own:
@@ -271,7 +284,10 @@ class Evaluator:
         self.every_steps: int = every_steps if every_steps <= settings.steps else 0
         self.episodes, self._jit = settings.eval_episodes, builtin_value(settings, "jit")
         if exists(eval_env) and eval_env is env:
-            raise ValueError("eval_env is the very environment that is trained on. Pass a second one.")
+            raise ValueError(
+                "eval_env is the same object as the training environment, so evaluating would interrupt its "
+                "episodes. Pass a second instance."
+            )
         # No more environments than training has, and as few as end in the same number of turns.
         copies = math.ceil(self.episodes / math.ceil(self.episodes / settings.num_envs))
         if self.every_steps and eval_env is None and exists(env):
@@ -314,7 +330,7 @@ class Evaluator:
 
     def _copy_of(self, env: Any, copies: int) -> TorchEnv | None:
         """None if there can be none, and evaluation is then off."""
-        reason = "an environment that exists already cannot be copied"
+        reason = "you passed an environment instance, which cannot be copied"
         if isinstance(env, TorchEnv) and env._is_pure():
             try:
                 return env._copies(copies)

@@ -108,8 +108,8 @@ class Replay:
         if settings.recurrent:
             name, data = ("hindsight", "another goal") if hindsight else ("dataset", "a dataset's steps")
             raise ValueError(
-                f"{name} cannot be used with recurrent: a sequence starts from the memory that the policy had when "
-                f"it acted, and there is none for {data}. Leave one of them out."
+                f"{name} cannot be used with recurrent: a recurrent network learns from the hidden state that it had "
+                f"when it acted, and none is stored for {data}. Leave one of them out."
             )
         if hindsight:
             check_goals(tree.flatten(specs.of(envs.observation_space)))
@@ -223,7 +223,7 @@ class GroupReplay(Replay):
 
     def load(self, settings: Any, envs: Any, stack: ExitStack) -> None:
         if builtin_value(settings, "hindsight") or builtin_value(settings, "dataset") is not None:
-            raise ValueError("hindsight and dataset are for one agent. Leave them out with PettingZoo.")
+            raise ValueError("hindsight and dataset do not support PettingZoo environments. Leave them out.")
         super().load(settings, envs, stack)
 
     def advance(self, run: Loop) -> None:

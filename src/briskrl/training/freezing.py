@@ -17,6 +17,10 @@ _CRITICS = (
     *("learner.model.critic", "learner.model.critic_trunk", "learner.returns.sums"),
     *("learner.critics", "learner.critic_trunk", "value", "model.body.streams.1"),
 )
+_WHY_WARM_UP = (
+    " With init, the critic learns first by default if it is new, or comes from another algorithm or gamma, because "
+    "its wrong values would damage the trained actor."
+)
 
 
 def actor_of(algo: Any, setting: str) -> Actor:
@@ -77,15 +81,17 @@ class Freezer:
         self._held = self._stop(parts["actor"])
         if not _trained([algo]):
             raise ValueError(
-                f"critic_warmup_steps={warmup:,} needs a critic that can learn while the actor stands still, and this "
-                f"{type(algo).__name__} has none. It may be frozen, or have the actor's layers, as it does in DQN "
-                "without dueling, in Rainbow, and in a network that returns a dict. Set critic_warmup_steps=0."
+                f"critic_warmup_steps={warmup:,} needs a critic that can learn while the actor is frozen, and this "
+                f"{type(algo).__name__} has none. Its critic is frozen too, or shares all its layers with the actor, "
+                "as it does in DQN without dueling, in Rainbow, and in a network that returns a dict. Set "
+                "critic_warmup_steps=0."
             )
         self._until = warmup + (settings.warmup_steps if settings.learns_from == "replay" else 0)
         if settings.steps <= self._until:
             warnings.warn(
-                f"The actor will not learn: this run's {settings.steps:,} steps end before the critic has learned "
-                f"alone for critic_warmup_steps={warmup:,}. Raise steps, or lower that.",
+                f"The actor will not learn. It is frozen until step {self._until:,}, so that the critic learns first "
+                f"(critic_warmup_steps={warmup:,}), and this run has only {settings.steps:,} steps. Raise steps, or "
+                "lower critic_warmup_steps." + _WHY_WARM_UP * (builtin_value(settings, "init") is not None),
                 stacklevel=2,
             )
 

@@ -49,6 +49,20 @@ def _update(algo: algos.Algo, data: Any) -> Mapping[str, Any]:
     return algo.update(data)
 
 
+def _as_floats(metrics: Mapping[str, Any]) -> dict[str, float]:
+    floats = {}
+    for name, value in metrics.items():
+        try:
+            floats[name] = float(value)
+        except (RuntimeError, TypeError, ValueError):
+            found = f"has shape {list(value.shape)}" if hasattr(value, "shape") else f"is {value!r}"
+            raise ValueError(
+                f"The algorithm's metric {name!r} {found}, but a metric must be one number. Return a scalar from "
+                "`loss` or `update`, such as the mean."
+            ) from None
+    return floats
+
+
 class Run:
     """A training run in progress. A callback receives it, and `train_iter` yields it.
 
@@ -102,7 +116,10 @@ class Run:
             if is_builtin and network is None and not settings.normalize_obs and starts_large(self.envs):
                 chosen.setdefault("normalize_obs", True)
             if init and self.envs.groups:
-                raise ValueError("init is for one agent. To train on with several, resume their run.")
+                raise ValueError(
+                    "init does not support PettingZoo environments. Leave it out. To train the agents of a stored "
+                    "run for longer, resume that run with more steps."
+                )
             if init:
                 chosen |= init.settings(settings_class.of(**chosen), spaces[0], options)
             self.settings = settings_class.of(**chosen)
@@ -188,8 +205,7 @@ class Run:
         if (rate := success_rate(self._successes)) is not None:
             recent["success_rate"] = rate
         own = counters | recent | self.scores | self.infos.means
-        learned = {name: float(value) for name, value in self._learned.items()}
-        return self.assigned.shown_with(own | apart(learned, {*own, *OWN}))
+        return self.assigned.shown_with(own | apart(_as_floats(self._learned), {*own, *OWN}))
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -284,7 +300,7 @@ class Run:
             "episodes": self.episodes,
             "recent_returns": list(self.recent_returns),
             "successes": list(self._successes),
-            "learned": {name: float(value) for name, value in self._learned.items()},
+            "learned": _as_floats(self._learned),
             "assigned": self.assigned.values,
             "progress_reached": self._progress_reached,
             "scores": self.scores,
@@ -382,12 +398,13 @@ def _collector_options(settings: Settings, steps: int) -> dict[str, Any]:
         for name, default in {"sync": True, "backend": "process", "address": None}.items():
             if getattr(settings, name) != default:
                 raise ValueError(
-                    f"{name}={getattr(settings, name)!r} is for actors. Set actors to at least 1."
+                    f"{name}={getattr(settings, name)!r} applies only to actor processes. Set actors to at least 1, "
+                    f"or leave {name} out."
                 )
         return {"steps": steps, "workers": settings.workers, "overlap": settings.overlap}
     if settings.overlap or settings.learns_from == "dataset":
-        what = "overlap, which is for one process" if settings.overlap else "an offline algorithm"
-        raise ValueError(f"actors cannot be used with {what}. Leave them out.")
+        what = "overlap" if settings.overlap else "an offline algorithm"
+        raise ValueError(f"actors cannot be used with {what}. Leave actors out.")
     if not settings.sync and settings.learns_from == "replay":
         steps = max(steps, _LEAST_ASYNC_STEPS)
     return {
@@ -431,7 +448,8 @@ class _Acting:
                 policy = ActorPolicy(module, settings.cuda_graphs, builtin_value(settings, "jit"))
         elif not settings.actors and act_device != device:
             raise ValueError(
-                "act_device needs actors, or an algorithm whose policy is a briskrl.nn.ActorPolicy."
+                "act_device needs actor processes, or an algorithm whose policy is a briskrl.nn.ActorPolicy. Set "
+                "actors, or leave act_device out."
             )
         if correlation := builtin_value(settings, "noise_correlation"):
             if type(policy) is not ActorPolicy or not hasattr(policy.module.head, "to_box"):

@@ -53,8 +53,8 @@ class Magnitudes:
         whose = f" for agent {rollout.agents[i]!r}" if rollout.agents else ""
         return EnvError(
             f"Environment {env_id} returned {leaf.element_name('obs', element)} = {value:.3g}{whose}, which is too "
-            'large to learn from. If it stands for "nothing", replace it in a wrapper by a value of the usual size, '
-            f"with a flag beside it.{real * int(abs(value) < STANDS_FOR_INFINITY)}",
+            "large to learn from. If it is a placeholder for a missing value, use a wrapper to replace it by a value "
+            f"of the usual size and to add a flag that says so.{real * int(abs(value) < STANDS_FOR_INFINITY)}",
             [env_id],
         )
 
@@ -64,8 +64,9 @@ class Magnitudes:
             return f"reaches {largest:.3g}, and a network learns little from inputs so large. Pass normalize_obs=True."
         if len(np.unique(values[sizes < largest / _LARGE])) > 1:
             return (
-                f"reaches {largest:.3g}, beside values a million times smaller, which standardising makes all alike. "
-                'If the large ones stand for "nothing", replace them in a wrapper. If not, take a logarithm.'
+                f"reaches {largest:.3g}, but also has values a million times smaller, and normalize_obs makes those "
+                "all alike. If the large ones are placeholders for a missing value, replace them in a wrapper. If "
+                "not, take a logarithm."
             )
         if 0 < values.max().item() - values.min().item() < _FINEST * largest:
             return f"is near {largest:.3g} and changes only past its 13th digit. Subtract an offset in a wrapper."

@@ -22,8 +22,8 @@ class Opponents:
         self._every_steps = settings.steps / self._most
         if not all(isinstance(policy, ActorPolicy) for policy in policies.values()):
             raise ValueError(
-                "Earlier versions can be kept only of a briskrl.nn.ActorPolicy. With opponents=0, the policy plays "
-                "only itself."
+                "Self-play keeps earlier copies of the policy as opponents, and can copy only a "
+                "briskrl.nn.ActorPolicy. Use one, or set opponents=0 so that the policy plays only against itself."
             )
         self._learning = {group: policy.module for group, policy in policies.items()}
         self._playing = copy.deepcopy(self._learning)

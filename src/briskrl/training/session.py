@@ -183,7 +183,11 @@ class Session:
         if due:
             self._save()
         if run.finished and run.infos.unseen:
-            warnings.warn(f"No step reported the info_keys {sorted(run.infos.unseen)}.", stacklevel=2)
+            warnings.warn(
+                f"No step reported the info_keys {sorted(run.infos.unseen)}, so they were not logged. Check them "
+                "against the keys of the environment's info.",
+                stacklevel=2,
+            )
 
     def _log(self) -> None:
         run = self.run
@@ -241,8 +245,8 @@ def _check_weights(state: Any, steps: int) -> None:
     """A discrete policy goes on acting with NaN weights, so no rollout would show them."""
     if any(isinstance(x, torch.Tensor) and x.isnan().any() for x in tree.leaves(state)):
         raise FloatingPointError(
-            f"The weights are NaN at step {steps:,}: training has diverged, and the last good checkpoint, if "
-            "there is one, stays. Try a lower lr, or normalize_obs=True."
+            f"The weights are NaN at step {steps:,}: training has diverged. Any earlier checkpoint is kept. Try a "
+            "lower lr, or normalize_obs=True."
         )
 
 

@@ -29,13 +29,16 @@ def collector_options(settings: Any, is_builtin: bool) -> dict[str, Any]:
     if not builtin_names(type(settings), ["critic_keys"]) or not hasattr(settings, "critic_keys"):
         if central is True:
             raise ValueError(
-                "central_critic needs an algorithm with a critic beside its policy. Leave it out."
+                "central_critic needs an algorithm with a separate critic, such as ppo or sac. Leave it out."
             )
         central = False
     if central == "auto" and not is_builtin:  # Nothing says that it keeps the critic_keys from its policy.
         central = False
     if settings.actors and (policies != "shared" or central is True):
-        raise ValueError("actors cannot be used with policies or central_critic. Leave them out.")
+        raise ValueError(
+            "actors cannot be used with policies or central_critic, since actor processes do not support PettingZoo "
+            "environments. Leave actors out."
+        )
     return {} if settings.actors else {"policies": policies, "central_critic": central}
 
 
@@ -52,11 +55,14 @@ def decided_settings(envs: Any, settings: Any) -> dict[str, Any]:
     if envs.groups is None:
         return {}
     if settings.learns_from == "dataset":
-        raise ValueError("An offline algorithm learns for one agent. Give it a Gymnasium environment.")
+        raise ValueError(
+            "An offline algorithm does not support PettingZoo environments. Give it a Gymnasium environment."
+        )
     names = ["policies", "central_critic", "opponents"]
     for name in set(names) - set(builtin_names(type(settings), names)):
         raise ValueError(
-            f"With several agents, briskrl needs its own setting {name}. Rename your field of that name."
+            f"Your class of settings has a field {name}, which hides a setting that briskrl needs for a PettingZoo "
+            "environment. Rename your field."
         )
     policies = {str(name): group for group, agents in envs.groups.items() for name in agents}
     return {
@@ -101,7 +107,9 @@ class Team(nn.Module):
                 )
             except ValueError as error:
                 central = f" Its critic_keys include {STATE_KEY!r}, unless you pass central_critic=False."
-                error.add_note(f"That is the policy of {group!r}.{central * ('critic_keys' in str(error))}")
+                error.add_note(
+                    f"This error concerns the policy of the group {group!r}.{central * ('critic_keys' in str(error))}"
+                )
                 raise
             if isinstance(member, nn.Module):  # By number, since a name may hold a dot.
                 self.add_module(str(number), member)
@@ -213,7 +221,10 @@ class TeamAgent(Agent):
 
     def _each(self, obs: Tree, function: Callable[[Agent, Any], Any]) -> dict[Any, Any]:
         if not isinstance(obs, Mapping):
-            raise ValueError("This agent plays for several. Pass a dict of their observations: {name: obs}.")
+            raise ValueError(
+                "This agent was trained in a PettingZoo environment, so it takes a dict of observations by agent "
+                "name: {name: obs}."
+            )
         results = {}
         for name in obs:
             if str(name) not in self.policies:
@@ -232,7 +243,7 @@ class TeamAgent(Agent):
         def observe_masks(env: Any) -> Any:
             if not is_pettingzoo(env):
                 raise ValueError(
-                    f"This agent plays for several, so it needs a PettingZoo environment, not {env}."
+                    f"This agent was trained with several agents, so it needs a PettingZoo environment, not {env}."
                 )
             return observed if (observed := MasksObserved(env, masked)).changes else env
 

@@ -112,7 +112,7 @@ def _started(
     path = None if run_dir is None else Path(run_dir).expanduser()
     with ExitStack() as stack:
         if path:
-            refuse_existing(path)
+            refuse_existing(path, fine_tuning=options.get("init") is not None)
         # Before the folder is made, so that a mistake in the arguments leaves nothing behind.
         if init := _init(algo, options, allow_pickle):
             options["init"] = init
@@ -142,10 +142,12 @@ def _init(algo: str | type, options: dict[str, Any], allow_pickle: bool) -> Init
     for name, x in code.items():
         details = record.details.get(name) if x is not None and not isinstance(x, str) else None
         if x is None or not record.is_named(name, name_of(x)) or details not in (None, details_of(x)):
+            how = "network= or --network" if name == "network" else "the first argument"
             raise ValueError(
                 f"init={os.fspath(init)!r} was trained with the {name} {record.own[name]}, and this run has "
-                f"{'the default' if x is None else 'another, ' + name_of(x)}. Give this run the same {name}, or pass "
-                f"init=briskrl.load({os.fspath(init)!r}, {name}=...) with the one that the agent had."
+                f"{'the default' if x is None else 'another, ' + name_of(x)}. Give this run the same {name}, as "
+                f"{how}. Or load the agent with its own {name}, and pass init=briskrl.load({os.fspath(init)!r}, "
+                f"{name}=...)."
             )
     return Init(load(path, **code, device="cpu", allow_pickle=allow_pickle), os.fspath(init))
 
@@ -194,12 +196,14 @@ def resume(
         if state := folder.latest.read():
             if before.arguments["steps"] != run.settings.steps < state["steps"]:
                 raise ValueError(
-                    f"steps is the run's new total, and it has taken {state['steps']:,} already."
+                    f"steps is the run's new total, and it has taken {state['steps']:,} already. Add the extra steps "
+                    "to that number."
                 )
             _restore(session, folder, state, before, record, progress)
         elif builtin_value(run.settings, "init") is not None:
             raise FileNotFoundError(
-                f"{path} has no checkpoint, and a resume does not read init again. Train in another folder."
+                f"{path} has no checkpoint, so the weights that it took from init are lost. Start it again with "
+                "init, in another folder."
             )
         elif len(metrics.read(path)) > 1 and before.arguments["checkpoint_every_steps"] != 0:
             raise FileNotFoundError(
@@ -226,7 +230,8 @@ def _restore(
     if not before.evaluates_as(record):
         if aside := folder.set_best_aside(steps):
             warnings.warn(
-                f"The run goes on with another environment, so its best is chosen anew. The old one is in {aside}.",
+                "The run goes on with another environment, so its best checkpoint is chosen anew. The old best "
+                f"checkpoint is in {aside}.",
                 stacklevel=3,
             )
         outdated, session.run.scores = outdated or bool(session.run.scores), {}
@@ -239,7 +244,8 @@ def _restore(
                 scheduled(schedule, steps / end, getattr(settings, name)) for end in (total, settings.steps)
             )
             print(
-                f"{name} follows the steps over the new total: it goes from {old:.3g} to {new:.3g}.",
+                f"The schedule of {name} now spans the new total of steps, so {name} goes from {old:.3g} to "
+                f"{new:.3g}.",
                 file=sys.stderr,
             )
 
@@ -256,8 +262,8 @@ def _check_outputs(algo: Any, may_refuse: bool) -> None:
     )
     if any(re.search("std|sigma|log_?(var|scale)", str(name).lower()) for name in trunk.unread):
         message += (
-            " It learns one deviation for each action, which starts from the setting log_std and does not depend "
-            "on the observation. Leave that output out, or use sac, whose deviation does."
+            " It learns one standard deviation for each action dimension, which starts from the setting log_std and "
+            "does not depend on the observation. Leave that output out, or use sac, whose standard deviation does."
         )
         if is_builtin and may_refuse:
             raise ValueError(message)
@@ -268,7 +274,11 @@ def _check_outputs(algo: Any, may_refuse: bool) -> None:
 
 def _arguments(record: Record, given: dict[str, Any]) -> dict[str, Any]:
     if "callback" in record.own and "callback" not in given:
-        warnings.warn(f"The run goes on without its callback, {record.own['callback']}.", stacklevel=3)
+        warnings.warn(
+            f"The run goes on without its callback, {record.own['callback']}. To keep it, pass callback= or "
+            "--callback again.",
+            stacklevel=3,
+        )
     arguments = record.recall([*record.arguments, *record.own.keys() - {"callback"}], given)
     settings_class: Any = algos.settings_class(load_algo(arguments["algo"]))
     defaults = {field.name: field for field in fields(settings_class)}
@@ -276,7 +286,8 @@ def _arguments(record: Record, given: dict[str, Any]) -> dict[str, Any]:
     allowed = {*CODE, *COLLECTOR_OPTIONS, *changeable, *record.own}
     for name in naming_code(record.arguments, settings_class):
         raise ValueError(
-            f"run.json names code as its {name}, {record.arguments[name]!r}. Restore it from a copy."
+            f"run.json has been edited or damaged: its {name} names code, {record.arguments[name]!r}, and a run's "
+            "files are never allowed to run code. Restore it from a copy."
         )
     optimizers = load_settings(given, settings_class).get("optimizer"), record.arguments.get("optimizer")
     if len({str(optimizer).lower() for optimizer in optimizers}) == 1:

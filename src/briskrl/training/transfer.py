@@ -49,7 +49,7 @@ _INHERITED = (
 _HEADS = (ActionHead, Deterministic, EpsilonGreedy, SquashedGaussian)
 _FIRST_LOG_STD = -2.0  # for an actor that had no deviation of the kind, so that it acts much as it did
 _FIRST_ALPHA = 0.1
-_TO_CLONE = 'To go on with another kind of actor, record this one\'s play and clone it with train("bc", ...).'
+_TO_CLONE = 'To change to another kind of actor, record this agent\'s episodes and imitate them with train("bc", ...).'
 
 
 class Init:
@@ -63,7 +63,8 @@ class Init:
             )
         if isinstance(agent, TeamAgent):
             raise ValueError(
-                "init is for one agent, and this one plays for several. To train on, resume its run."
+                "init does not support an agent that was trained in a PettingZoo environment. To train it for "
+                "longer, resume its run with more steps."
             )
         if agent._algo is None or agent.policy is not agent._algo.policy:
             raise ValueError(
@@ -153,10 +154,12 @@ class Init:
             vars(algo)["settings"] = settings  # An assignment would warn that it comes too late.
         took["the optimisers"] = False
         taken, fresh = (", ".join(name for name in took if took[name] is side) for side in (True, False))
-        report = f"Taken from {self.title}: {taken}. Fresh: {fresh}."
+        report = f"Taken from {self.title}: {taken}. Starting from scratch: {fresh}."
         report += f" lr is {settings.lr:.3g}." * ("lr" not in keywords)
         if (warmup := builtin_value(settings, "critic_warmup_steps")) not in (0, "auto"):
-            report += f" The critic learns alone for {warmup:,} steps."
+            report += (
+                f" The actor is frozen for {warmup:,} steps while the critic learns (critic_warmup_steps)."
+            )
         return settings, report
 
     def _needs_warmup(self, algo: Any, new: dict[str, Any], took_critic: bool | None) -> bool:
@@ -209,7 +212,8 @@ class Init:
         heads = [type(each.head) for each in (old, actor)]
         if heads[0] is not heads[1] and not set(heads) <= set(_HEADS):
             raise ValueError(
-                f"Their actors end in a {heads[0].__name__} and a {heads[1].__name__}. {_TO_CLONE}"
+                f"The agent's actor has a {heads[0].__name__} as its head, and the run's has a {heads[1].__name__}. "
+                f"{_TO_CLONE}"
             )
         if _has_tanh(old) != _has_tanh(actor):
             theirs, ours = ("pass through tanh" if _has_tanh(x) else "are clipped" for x in (old, actor))
@@ -229,12 +233,14 @@ class Init:
                 log_std = log_stds[0] if log_stds else torch.full_like(state[bias], _FIRST_LOG_STD)
                 state[weight] = torch.cat([state[weight], torch.zeros_like(state[weight])])
                 state[bias] = torch.cat([state[bias], log_std])
-                took["its deviation"] = bool(log_stds)
+                took["the standard deviation of actions"] = bool(log_stds)
         _load(actor.trunk, old.trunk.state_dict())
         _load(policy_layers(actor), state)
         if own := list(actor.head.parameters()):
-            took["its deviation"] = type(old.head) is type(actor.head) and not keep_log_std
-            if took["its deviation"]:
+            took["the standard deviation of actions"] = (
+                type(old.head) is type(actor.head) and not keep_log_std
+            )
+            if took["the standard deviation of actions"]:
                 for weight, value in zip(own, log_stds or old.head.parameters(), strict=True):
                     weight.copy_(value)
         if list(actor.trunk.encoder.parameters()):
@@ -253,7 +259,7 @@ class Init:
         if not ((theirs - ours).abs() <= tolerance * theirs.abs().amax(1, True))[theirs.isfinite()].all():
             raise ValueError(
                 f"With the same weights, the agent's network, {_network(old)}, and the run's, {_network(actor)}, "
-                "give different outputs. Pass the network that the agent was trained with."
+                "give different outputs. Pass the network that the agent was trained with, as network= or --network."
             )
 
 
@@ -302,8 +308,8 @@ def _load(module: nn.Module, state: dict[str, Any]) -> None:
     for key in (key for key in (*ours, *theirs) if theirs.get(key) != ours.get(key)):
         old, new = (f"has the shape {x[key]}" if key in x else "is missing" for x in (theirs, ours))
         raise ValueError(
-            f"`{key}` {old} in the agent's network, and {new} in the run's. Pass the network and the sizes that the "
-            f"agent was trained with. {_TO_CLONE}"
+            f"`{key}` {old} in the agent's network, and {new} in the run's. Pass the network that the agent was "
+            f"trained with, as network= or --network, and the same sizes. {_TO_CLONE}"
         )
     module.load_state_dict(state)
 
