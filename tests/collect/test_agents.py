@@ -295,7 +295,7 @@ def test_what_has_no_place_for_several_agents_says_so():
         Collector("CartPole-v1", steps=1, policies="separate")
     with pytest.raises(TypeError, match="use Collector or train"):
         briskrl.make_vec(Crowd)
-    with pytest.raises(TypeError, match="its parallel_env or its env"):
+    with pytest.raises(TypeError, match="parallel_env or module"):
         Collector(simple_spread_v4, steps=1)
     with pytest.raises(Exception, match="actors cannot be used with a PettingZoo"):
         briskrl.ParallelCollector(Crowd, steps=1, actors=1)

@@ -99,7 +99,7 @@ def test_a_torch_environment_gives_true_successors_and_infos(policy):
     ("env", "policy", "error", "message"),
     [
         (Counters(mode=AutoresetMode.NEXT_STEP), None, ValueError, "resets in the same step"),
-        (Counters(lambda *x: (*x[:4], {})), None, EnvError, "an end with no info"),
+        (Counters(lambda *x: (*x[:4], {})), None, EnvError, "episode with no info"),
         (
             Counters(lambda obs, *x: ({"n": obs["n"][:1]}, *x)),
             None,

@@ -79,5 +79,5 @@ def test_the_draws_are_the_same_for_any_workers_and_leave_a_policy_its_own_actio
 
 def test_a_mask_in_the_info_of_another_librarys_vector_environment_is_not_passed_over_in_silence():
     collector = briskrl.Collector(gym.make_vec("Taxi-v4", 2), steps=2)
-    with collector, pytest.warns(UserWarning, match=r"do not follow the action_mask.*ObserveInfo"):
+    with collector, pytest.warns(UserWarning, match=r"ignore the action_mask.*ObserveInfo"):
         next(collector)

@@ -216,7 +216,7 @@ def test_no_actor_outlives_a_signal_to_a_script_with_no_main_guard(ctrl_c):
         ({"actors": 3}, ValueError, "3 actors need at least as many environments"),
         ({"backend": "rey"}, ValueError, "Did you mean 'ray'"),
         ({"address": "auto"}, ValueError, 'Add backend="ray"'),
-        ({"backend": "ray", "device": "cuda"}, ValueError, "act on the CPU"),
+        ({"backend": "ray", "device": "cuda"}, ValueError, "run the policy on the CPU"),
         ({"policy": 3}, TypeError, "A policy is None"),
         ({"policy": partial(print, (x for x in ()))}, ValueError, "policy cannot be sent to an actor"),
     ],

@@ -1000,7 +1000,7 @@ def test_the_warning_names_the_line_and_the_remedy_and_points_at_the_caller():
     step = briskrl.jit(noisy)
     with one_warning(line) as caught:
         step(X), step(X[0]), step(X[1, :2]), step(X.T), step(X.double())
-    assert caught[0].filename == __file__ and "outside the step" in str(caught[0].message)
+    assert caught[0].filename == __file__ and "outside the compiled function" in str(caught[0].message)
     assert step.explain().count(line) == 1
 
 
@@ -1101,7 +1101,7 @@ def test_a_step_inside_another_becomes_part_of_it():
     inner = briskrl.jit(lambda x: x * config.scale)
     outer = briskrl.jit(lambda x: counter.add(inner(x)), strict=True)
     assert [outer(torch.ones(1)) for config.scale in (1.0, 1.0, 5.0)] == [1, 2, 7]
-    assert "inside another step" in inner.explain()
+    assert "inside another compiled function" in inner.explain()
 
 
 def test_a_step_inside_a_function_that_cannot_be_compiled_is_compiled_by_itself():
@@ -1138,3 +1138,14 @@ def test_draws_that_share_a_generator_keep_their_order():
         torch.manual_seed(0)
         results.append([*(function(X) for _ in range(3)), torch.rand(())])
     assert_close(*results, rtol=1e-5, atol=1e-5)
+
+
+def test_a_strict_error_names_a_function_once_and_always_has_a_remedy():
+    def noisy(x):
+        print(end="")
+        return x + 1
+
+    with pytest.raises(RuntimeError, match="uses print, whose effects cannot be compiled"):
+        briskrl.jit(noisy, strict=True)(torch.ones(1))
+    with pytest.raises(RuntimeError, match=r"not numeric.*leave out jit=True"):
+        briskrl.jit(lambda x, words: x + 1, strict=True)(torch.ones(1), np.array(["a"], object))

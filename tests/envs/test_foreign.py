@@ -185,7 +185,7 @@ def test_conventions_that_cannot_be_exact_are_refused_with_the_reason():
             obs, *rest = self.env.step(actions)
             return 10 * obs, *rest
 
-    refused(Tenfold(SyncVectorEnv([Counter], autoreset_mode="SameStep")), "but not its final ones")
+    refused(Tenfold(SyncVectorEnv([Counter], autoreset_mode="SameStep")), "but not its final observations")
 
     class Thrifty(Counter):
         out = np.zeros((), np.float32)

@@ -125,7 +125,7 @@ def test_environments_that_can_no_longer_move_stay_in_the_caller(gathered, leave
     leave(3)
     assert gathered.step([0] * 3)[0].tolist() == [2] * 3
     assert processes(gathered) == 1
-    with pytest.raises(RuntimeError, match="give workers a number"):
+    with pytest.raises(RuntimeError, match="Set workers to a number"):
         gathered.send([0], 2)
     gathered.pool.wrap(lambda env: gym.wrappers.TimeLimit(env, 7))
     assert gathered.get_attr("_max_episode_steps") == (7, 7, 7)

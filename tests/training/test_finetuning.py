@@ -115,7 +115,7 @@ def test_the_first_actions_are_the_old_agents_and_the_report_says_what_is_fresh(
     for new in news.split():
         run = start(new, env, init=agent, seed=1)
         np.testing.assert_allclose(actions(run.agent), expected, atol=1e-6)
-        taken, fresh = run._init_report.split("Starting from scratch: ")
+        taken, fresh = run._init_report.split(". The actor is frozen")[0].split("Starting from scratch: ")
         assert ("the critic" in taken) == (new in critic_from.split())
         assert ("the critic" in fresh) == (new not in [*critic_from.split(), "bc"])
         if "the critic" in fresh:

@@ -348,7 +348,7 @@ def test_a_setting_that_cannot_apply_is_refused_before_anything_is_written(
 def test_an_agent_is_refused_where_it_cannot_play():
     team, alone = (train("ppo", env, steps=32, **ON_POLICY) for env in (Crowd, "CartPole-v1"))
     for agent, env, options, words in [
-        (team, "CartPole-v1", {}, "trained in a PettingZoo environment"),
+        (team, "CartPole-v1", {}, "needs a PettingZoo environment"),
         (team, partial(Crowd, masks="obs"), {}, "trained with the observation_space"),
         (team, Crowd, {"opponent": "random"}, "of two agents"),
         ({"nobody": None}, Crowd, {}, r"each group of agents.*\['nobody'\].*opponent="),

@@ -64,7 +64,6 @@ def own_fields(cls: type[Any]) -> set[str]:
     return {field.name for field in fields(cls) if field not in ours}
 
 
-@cache
 def undeclared(cls: type[Any]) -> dict[str, str]:
     """The names that a user's class of settings assigns without making them fields, each with what to do about it."""
     found = {}

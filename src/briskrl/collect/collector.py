@@ -318,7 +318,7 @@ class Collector(BaseCollector):
         if steps not in self._random:
             if "action_mask" in self.reset_info and not self._masks_in_info:
                 warnings.warn(
-                    "Random actions do not follow the action_mask in this environment's info. Put "
+                    "Random actions ignore the action_mask in this environment's info. Put "
                     'briskrl.wrappers.ObserveInfo(["action_mask"]) around each environment, with a flat mask.',
                     stacklevel=2,
                 )

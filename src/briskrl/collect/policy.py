@@ -225,8 +225,8 @@ def snapshot(extras: Tree, num_envs: int) -> Tree:
     array = infos.batch(as_numpy(extras), num_envs)
     if len(array) != num_envs:
         raise ValueError(
-            f"The policy's extras have a leaf of length {len(array)}, for {num_envs} environments. "
-            "Give each leaf the environments as its first axis."
+            f"The policy's extras hold an array of length {len(array)}, but there are {num_envs} environments. Give "
+            "each array one row for each environment."
         )
     return array
 

@@ -76,7 +76,8 @@ class TensorLoop:
         if (env := self.pure_env) and env._last_reset is not self._own_reset:
             raise RuntimeError(
                 f"Something else has reset {self._source.envs} while this collector or run was using it, so its "
-                "episodes cannot go on. Evaluate on a second instance or on the class, or call the collector's reset."
+                "episodes cannot go on. To evaluate, pass a second instance or the class. Otherwise, call the "
+                "collector's reset."
             )
         first = torch.tensor(self._streams.first, device=self.env_device)
         can_compile = runner and getattr(runner.policy, "_can_compile_on", None)
@@ -169,7 +170,7 @@ class TensorLoop:
     def _final_obs(self, finals: dict[int, Tree], done: Tensor, on_host: np.ndarray) -> Tree:
         ended = np.flatnonzero(on_host.any(1)).tolist()
         if not finals.keys() >= set(ended):
-            raise self._blame(f'an end with no info["final_obs"]. {_CONTRACT[:-1]}')
+            raise self._blame(f'the end of an episode with no info["final_obs"]. {_CONTRACT[:-1]}')
         if not ended:
             return tree.map(lambda obs: obs[:0].clone(), self._obs)
         return tree.map(lambda *rows: torch.stack(rows)[done[ended]], *(finals[t] for t in ended))
@@ -200,8 +201,8 @@ class TensorLoop:
         def snapshot(leaf: Any) -> Tensor:
             if not isinstance(leaf, Tensor | np.ndarray | np.number | int | float):
                 raise TypeError(
-                    f"With a torch environment, {root} can hold only tensors and numbers, not {leaf!r}. "
-                    "Leave it out, as `info_keys` does for an info."
+                    f"With a torch environment, {root} can hold only tensors and numbers, not {leaf!r}. Leave that "
+                    "value out. For an info, pass info_keys without its key."
                 )
             value = torch.as_tensor(leaf).to(self.env_device, copy=True)
             return value if value.ndim else value.expand(self.num_envs)

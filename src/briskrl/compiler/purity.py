@@ -151,7 +151,10 @@ def lines_of(code: types.CodeType) -> dict[int | None, Line]:
             line.attributes.update(keywords := instructions[i - 1].argval)
             line.pairs.update((keyword, None) for keyword in keywords)
             if instruction.arg:
-                line.problem = "matches attributes by their positions", "Name them in the pattern"
+                line.problem = (
+                    "has a `case` pattern that matches attributes by position",
+                    "Name them in the pattern",
+                )
             continue
         if _GLOBAL.fullmatch(instruction.opname):
             line.globals.add(name)
@@ -161,7 +164,10 @@ def lines_of(code: types.CodeType) -> dict[int | None, Line]:
             if instruction.opname.startswith("IMPORT"):
                 line.problem = "imports a module", "Import it at the top of the file"
             elif instruction.opcode in dis.hasname or instruction.opname == "LOAD_BUILD_CLASS":
-                line.problem = f"needs the instruction {instruction.opname}", "Do that outside the step"
+                line.problem = (
+                    f"uses Python syntax that cannot be compiled ({instruction.opname})",
+                    "Do that outside the compiled function",
+                )
             continue
         following = instructions[i + 1]
         line.pairs.add((name, following.argval if _ATTRIBUTE.fullmatch(following.opname) else None))
@@ -170,16 +176,19 @@ def lines_of(code: types.CodeType) -> dict[int | None, Line]:
         # Unless it is the function torch.autograd.grad.
         line.uses_grad |= name == "grad" and instructions[i - 1].argval != "autograd"
         if name in _HIDDEN_READS and "ATTR" in instruction.opname.replace("METHOD", "ATTR"):
-            line.problem = f"reads a tensor's values in Python, through {name}", "Keep them in tensors"
+            line.problem = f"reads a tensor's values in Python, through {name}", "Keep them as tensors"
         elif name in _RESEEDING:
-            line.problem = f"uses a generator's state, through {name}", "Do that outside the step"
+            line.problem = (
+                f"seeds a random generator or uses its state, through {name}",
+                "Do that outside the compiled function",
+            )
         elif name in _NAME_AFTER and (literal := _literal_name(instructions, i)):
             line.attributes.add(literal)
             line.literals.add(literal)
             line.pairs.add((literal, None))
         elif name in _NAME_AFTER:
             line.problem = (
-                f"uses {name} with a name that it computes",
+                f"uses {name} with a computed attribute name",
                 "Use a dict, a ModuleDict or a ModuleList",
             )
     return lines

@@ -177,15 +177,19 @@ class Recording(Log):
         )
         self.watcher.check_not_tried()
         if operator.namespace != "aten":
-            self.watcher.refuse(f"calls {operator}, which may do anything", "Call it outside the step")
+            self.watcher.refuse(
+                f"calls {operator}, a custom operator whose effects cannot be compiled",
+                "Call it outside the compiled function",
+            )
         elif torch.Tag.data_dependent_output in operator.tags:
             self.reads_values = self.reads_values or self.watcher.line()
         elif torch.Tag.dynamic_output_shape in operator.tags and (masks or operator._opname != "index"):
             self.watcher.refuse(
-                "makes a tensor whose shape depends on values", "Use torch.where, or weigh by the mask"
+                "makes a tensor whose shape depends on values",
+                "Use torch.where, or multiply by the mask instead of indexing with it",
             )
         elif operator._opname in ("set_", "resize_", "resize_as_") and memory_of(args[0]) not in self.created:
-            self.watcher.refuse("gives a tensor other memory", "Write into it with copy_")
+            self.watcher.refuse("resizes a tensor or replaces its storage", "Write into it with copy_")
         elif _views_other_memory(operator, args) and memory_of(args[0]) not in self.created:
             self.watcher.refuse(
                 "takes a view at an absolute offset, or past a tensor's end", "Slice the whole tensor"

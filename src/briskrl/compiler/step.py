@@ -35,6 +35,7 @@ _MOST_ENTRIES = 4
 _CALLS_TO_REPAY = 100  # A recording costs about as much as this many plain calls.
 _FIRST_CALLS = 2  # that may have side effects, such as making an optimiser's state
 _MARK_IT = "Or put only the gradient step in a method of its own, and mark that with @briskrl.jit"
+_ALLOW_PLAIN = "To run it as plain torch, leave out jit=True, or strict=True in briskrl.jit"
 _PLAIN: Any = object()
 
 # Each says whether one of torch's own tracers or modes wants to see, or to change, every operator.
@@ -189,7 +190,8 @@ class Step(Transparent):
         lines += [f"Plain torch, because {self._latest}"] if self._latest else []
         return (
             "\n".join(lines)
-            or "It has not been called, or only inside another step, with jit off or under a mode such as autocast."
+            or "Nothing is compiled yet. The function has not been called, or only inside another compiled function, "
+            "with jit off, or under a mode such as autocast."
         )
 
     def _portable(self, *args: Any) -> Portable | None:
@@ -274,6 +276,7 @@ class Step(Transparent):
         if self.gives_way and refusal.remedy:
             refusal = refusal._replace(remedy=f"{refusal.remedy}. {_MARK_IT}")
         if self._strict and refusal is not _GAVE_WAY:
+            refusal = refusal._replace(remedy=refusal.remedy or _ALLOW_PLAIN)
             raise RuntimeError(f"{self._name} cannot be compiled, because {refusal}")
         if refusal.remedy and not self._warned:
             self._warned = True
@@ -298,7 +301,9 @@ class Step(Transparent):
                 describe(*broken[0].origin), problem, "Keep it in a tensor, and change that in place"
             )
         return Refusal(
-            "it", "keeps getting other tensors, shapes or flags", "Pad the tensors to a few shapes"
+            "it",
+            "keeps being called with new tensors, shapes or flags",
+            "Pad the tensors to a few fixed shapes",
         )
 
     def _record(self, key: Any, arguments: Arguments, call: tuple[Any, Any], as_arrays: bool) -> Any:
@@ -383,8 +388,8 @@ _STEPS: weakref.WeakSet[Step] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_steps)
 
-_GAVE_WAY = Refusal("it", "calls steps that are compiled by themselves", "")
-_TOO_LARGE = Refusal("it", "works on tensors so large that Python's share of the time is small", "")
+_GAVE_WAY = Refusal("it", "calls functions that are compiled separately", "")
+_TOO_LARGE = Refusal("it", "works on tensors so large that compiling would save little time", "")
 
 
 def _key(arguments: Arguments, as_arrays: bool) -> tuple[Any, ...]:
@@ -393,8 +398,10 @@ def _key(arguments: Arguments, as_arrays: bool) -> tuple[Any, ...]:
 
 def _unfit(arguments: Arguments, graphs: bool) -> Refusal | None:
     for value in (*arguments.arrays, *arguments.objects):
+        if isinstance(value, np.ndarray) and value.dtype.hasobject:
+            return Refusal("it", "is given data that is not numeric, such as a Text observation", "")
         if isinstance(value, np.ndarray):
-            return Refusal("it", "is given a NumPy array", "" if value.dtype.hasobject else "Pass a tensor")
+            return Refusal("it", "is given a NumPy array", "Pass a tensor")
     if any(x.requires_grad or not is_ordinary(x) for x in arguments.tensors):
         return Refusal(
             "it", "is given a tensor that needs a gradient, or is sparse or complex", "Pass it detached"

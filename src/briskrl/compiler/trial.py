@@ -23,8 +23,8 @@ from briskrl.compiler.watching import Watcher, describe
 _MOST_BYTES = 2**26
 # Attributes that a first call adds, and on which no result depends. A scheduler has its optimiser set the first.
 _HARMLESS = "_opt_called", "_briskrl_steps"
-_MOVE_OUT = "Do that outside the step, or keep the value in a tensor and change it in place"
-_ON_A_COPY = "Do that to its `.detach()`"
+_MOVE_OUT = "Do that outside the compiled function, or keep the value in a tensor and change it in place"
+_ON_A_COPY = "Do that to `tensor.detach()` instead"
 
 
 class _Active(threading.local):
@@ -96,7 +96,7 @@ class Trial:
         self._check_generators()
         self._check_effects(broken)
         if changed_arguments or grad_mode != torch.is_grad_enabled():
-            watcher.refuse("changes a container that it was given, or torch's gradient mode", _MOVE_OUT)
+            watcher.refuse("changes a list or dict that it was given, or torch's gradient mode", _MOVE_OUT)
         if not watcher.refusal:
             self._check_result(self.result)
             self._check_provenance()
@@ -128,13 +128,15 @@ class Trial:
                 index = len(self.inputs) + self.arguments.generators.index(rng)
                 self.recording.call_python(partial(_draw_again, index, method), args, values)
             else:
-                self.watcher.refuse("draws from a generator that it was not given", "Pass it as an argument")
+                self.watcher.refuse(
+                    "draws from a NumPy generator that it was not given", "Pass it as an argument"
+                )
         return values
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
         """Gives the trial up, so that a step that the function calls can be compiled by itself."""
-        self.watcher.refuse("calls a step that is compiled by itself", "")
+        self.watcher.refuse("calls a function that is compiled separately", "")
         self.calls_steps, active.trial = True, None
         try:
             with self.watcher.paused(), _disable_current_modes():
@@ -159,7 +161,8 @@ class Trial:
             if state.holds() and given.grad is state.grad:
                 continue
             self.watcher.refuse(
-                "is in a function that changes what kind of tensor an argument is", _ON_A_COPY
+                "is in a function that changes the shape, storage, gradient or requires_grad of an argument",
+                _ON_A_COPY,
             )
             if (given.data_ptr(), given.shape, given.stride()) != (state.address, *state.layout[:2]):
                 original.data = given.data
@@ -189,12 +192,13 @@ class Trial:
                 # It was stored under a computed name before any guard looked there, as pruning does.
                 watcher.refuse(f"is in a function that stores a new tensor as {state.name}", _MOVE_OUT)
             if state.grad is not None and memory_of(state.grad) in self.recording.created:
-                problem = f"is in a function that gives the gradient of {state.name} other memory"
+                problem = f"is in a function that replaces the storage of the gradient of {state.name}"
                 watcher.refuse(problem, "Write into it with copy_")
             if not state.holds():
                 self.may_settle = True
                 watcher.refuse(
-                    f"is in a function that changes what kind of tensor {state.name} is", _MOVE_OUT
+                    f"is in a function that changes the shape, storage, hooks or requires_grad of {state.name}",
+                    _MOVE_OUT,
                 )
 
     def _check_result(self, result: Any) -> None:
@@ -206,20 +210,24 @@ class Trial:
         elif isinstance(result, Tensor):
             self.recording.returned.append(result)
         elif result is not None and not isinstance(result, VALUES):
-            self.watcher.refuse(f"returns a {type(result).__name__}", "Return nested tensors and numbers")
+            self.watcher.refuse(
+                f"returns a {type(result).__name__}",
+                "Return only tensors and numbers, which may be in tuples, lists and dicts",
+            )
 
     def _check_provenance(self) -> None:
         states, used = self.watcher.tensors, set(map(memory_of, self.recording.outside()))
         for state in states * self.watcher.uses_grad:
             if not state.tensor.is_leaf and memory_of(state.tensor) in used:
                 problem = (
-                    f"is in a function that takes gradients through {state.name}, which was computed before"
+                    f"is in a function that takes gradients through {state.name}, which predates the call"
                 )
-                self.watcher.refuse(problem, "Detach it, or compute it in the step")
+                self.watcher.refuse(problem, "Detach it, or compute it inside the compiled function")
         known = [*self.inputs, *self.fixed, *(x.grad for x in states if x.grad is not None)]
         if not used <= set(map(memory_of, known)):
             self.watcher.refuse(
-                "is in a function that uses a tensor of unknown origin", "Make it an argument or an attribute"
+                "is in a function that uses a tensor that the compiler cannot find among its arguments and variables",
+                "Make it an argument or an attribute",
             )
 
     @property

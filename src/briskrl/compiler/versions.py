@@ -23,7 +23,7 @@ _ALWAYS_CHANGING = "progress"  # `train` sets this attribute of an algorithm bef
 # Torch avoids these in a second trial, and a step must not round differently once one of its numbers has changed.
 _FUSED = "aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention"
 _MOST_KEPT_BYTES = 2**21  # of a recording's tensors, for `portable`
-NO_GRAPHS = Refusal("it", "runs on a GPU, where a step is only compiled with cuda_graphs=True", "")
+NO_GRAPHS = Refusal("it", "runs on a GPU, where a function is compiled only with cuda_graphs=True", "")
 
 
 class Version:
@@ -209,7 +209,11 @@ def _unfit_for_graph(trial: Trial) -> Refusal | None:
     """A graph repeats only what the GPU did, and does that to copies of the arguments."""
     recording, given = trial.recording, set(map(memory_of, trial.inputs))
     if any(guard.key == "capturable" and guard.expected is False for guard in trial.guards):
-        return Refusal("it", "steps an optimiser that a graph cannot hold", "Make that with capturable=True")
+        return Refusal(
+            "it",
+            "steps an optimiser that a CUDA graph cannot record",
+            "Create the optimiser with capturable=True",
+        )
     if recording.reads_values or recording.literals or trial.arguments.generators:
         line = recording.reads_values or recording.literal_line or "it"
         return Refusal(line, "moves values between Python and the GPU", "Keep them in tensors on the GPU")
@@ -258,14 +262,18 @@ def on_cpu(trial: Trial, call: tuple[Any, Any], given: dict[int, Any], changed: 
         del trial.watcher.guards[guard.place]
     if line := second.recording.reads_values:
         refusal = Refusal(
-            line, "reads a tensor's value in Python", "Keep it a tensor, and choose with torch.where"
+            line,
+            "reads a tensor's value in Python",
+            "Keep it a tensor: return a metric without .item(), and replace an `if` by torch.where",
         )
     elif second.watcher.refusal:
         refusal = second.watcher.refusal
     elif failed and certain:
         problem = f"needs {_ALWAYS_CHANGING}, which keeps changing, as a Python number"
         refusal = Refusal(
-            second.watcher.last_line(), problem, "Work the result out outside the step, and pass it in"
+            second.watcher.last_line(),
+            problem,
+            "Compute the result outside the compiled function, and pass it in",
         )
     else:
         line = second.watcher.last_line() if failed else trial.recording.literal_line

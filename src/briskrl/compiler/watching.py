@@ -43,7 +43,7 @@ _UNORDERED = ("_modules", "_parameters", "_buffers", "a default argument")
 _IN_ORDER = {"__iter__", "_get_item_by_idx", "keys", "values", "items", "named_children"}
 # Torch calls the second for every recorded operator.
 _OWN = "briskrl.compiler", "torch._library.simple_registry"
-_OUTSIDE = "Do that outside the step, and pass any result in as a tensor"
+_OUTSIDE = "Do that outside the compiled function, and pass any result in as a tensor"
 
 
 class Transparent:
@@ -105,7 +105,9 @@ class Watcher:
         frame: Any = sys._getframe(1)
         while self._catches and frame and frame.f_code is not _call.__code__:
             if frame.f_trace and any(frame.f_lasti in span for span in purity.tried(frame.f_code)):
-                self.refuse("runs torch's operators where errors are caught", "Catch them outside the step")
+                self.refuse(
+                    "runs torch's operators inside a `try`", "Catch errors outside the compiled function"
+                )
             frame = frame.f_back
 
     def put(self, guard: Guard, value: Any) -> None:
@@ -129,7 +131,10 @@ class Watcher:
             return _call(function, args, kwargs)
         finally:
             if sys.gettrace() is not tracer:
-                self.refuse("is in a function that could not be watched to its end", _OUTSIDE)
+                self.refuse(
+                    "is in a function that could not be recorded to its end, as when it starts a debugger",
+                    _OUTSIDE,
+                )
             sys.settrace(before)
             self._is_calling = False
             if collects:
@@ -160,7 +165,9 @@ class Watcher:
             if code not in self._entered:
                 self._enter(code, trusted=False)
                 if code.co_freevars and code not in self._known_code:
-                    self.refuse("is in a function that cannot be traced to its variables", "Make it a method")
+                    self.refuse(
+                        "is in a closure whose variables the compiler cannot find", "Make it a method"
+                    )
             self._catches |= bool(purity.tried(code))
             return functools.partial(self.carefully, self._on_line)
         if code.co_name in _IN_ORDER and module.startswith("torch.nn.modules"):
@@ -170,7 +177,7 @@ class Watcher:
             if module.startswith("torch"):
                 self._enter_torch(code, module, frame.f_globals)
             elif code.co_qualname == "suppress.__enter__":
-                self.refuse("suppresses errors", "Catch them outside the step")
+                self.refuse("suppresses errors", "Catch them outside the compiled function")
         return None
 
     def _enter_torch(self, code: types.CodeType, module: str, variables: dict[str, Any]) -> None:
@@ -178,7 +185,7 @@ class Watcher:
             "grad" in code.co_names and not module.startswith("torch.autograd")
         )
         if module == "torch._tensor" and code.co_name in purity.HIDDEN_TENSOR_METHODS:
-            self.refuse("reads a tensor's values in Python", "Keep them in tensors")
+            self.refuse("reads a tensor's values in Python", "Keep them as tensors")
         for name in code.co_names:
             # Such as the tables of hooks for all modules.
             if name.startswith("_global") and isinstance(variables.get(name), dict):
@@ -375,7 +382,8 @@ class Watcher:
         if not issubclass(_base(kind), dict | list | tuple | set | frozenset | types.SimpleNamespace):
             if _base(kind) is not object:
                 what = f"the function or class {value.__name__}" if hasattr(value, "__name__") else None
-                return f"{what or f'a {kind.__name__}'}, whose effects cannot be followed"
+                what = "" if getattr(value, "__name__", None) == name else f"{what or f'a {kind.__name__}'}, "
+                return f"{what}whose effects cannot be compiled"
         elif not isinstance(value, types.SimpleNamespace):
             if _base(kind).__len__(value) > _MOST_ITEMS:  # type: ignore[attr-defined]
                 return f"which has over {_MOST_ITEMS:,} items"

@@ -180,15 +180,15 @@ class _BlockAccess:
 
 def wrappers_refused(envs: Any) -> ValueError:
     return ValueError(
-        f"Wrappers apply to single environments, but {envs} is a vector environment that exists already. "
-        "Wrap its environments when you create it, or pass an id or a factory instead."
+        f"Wrappers apply to single environments, but {envs} is a vector environment that is already built. Wrap its "
+        "environments when you create it, or pass an id or a factory instead."
     )
 
 
 def _finals_unwrapped(envs: Any) -> ValueError:
     return ValueError(
-        f"{envs} changes the observations of a same-step environment, but not its final ones. "
-        "Use next-step autoreset, or wrap the single environments."
+        f"{envs} changes the observations of an environment with same-step autoreset, but not its final "
+        "observations. Use next-step autoreset, or wrap the single environments."
     )
 
 
@@ -206,8 +206,8 @@ def _convention(envs: Any, envpool: bool) -> AutoresetMode:
     batch_size = inner.config["batch_size"] if envpool else getattr(inner, "batch_size", 0)
     if batch_size not in (0, envs.num_envs):
         raise ValueError(
-            f"{envs} steps {batch_size} of its {envs.num_envs} environments at a time, so a column would mix "
-            "their episodes. Create it without batch_size."
+            f"{envs} steps {batch_size} of its {envs.num_envs} environments at a time, so a rollout would mix their "
+            "episodes. Create it without batch_size."
         )
     # The attribute first: some classes write each instance's mode into metadata that all of them share.
     declared = getattr(inner, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")

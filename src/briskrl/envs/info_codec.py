@@ -248,8 +248,8 @@ def _pickle_code(value: Any, name: str) -> Pickled:
         return Pickled(transport.pack_reply(value))
     except Exception as error:
         raise specs.SpaceMismatch(
-            f"{name}, which cannot be pickled to leave its worker ({error}): leave it out, as `info_keys` "
-            "does, or use workers=0"
+            f"{name}, which cannot be pickled to leave its worker ({error}): pass info_keys without it, or use "
+            "workers=0"
         ) from None
 
 

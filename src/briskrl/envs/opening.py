@@ -43,8 +43,8 @@ def open_envs(
     }
     if given := [name for name, is_given in unusable.items() if is_given]:
         raise ValueError(
-            f"{given[0]} cannot apply to {env}, which exists already. Leave it out, or pass an id or a "
-            "factory, such as `lambda: MyEnv()`."
+            f"{given[0]} cannot apply to {env}, which exists already as an instance. Leave it out, or pass an id or "
+            "a factory, such as `lambda: MyEnv()`."
         )
     wrappers = sources.wrapper_list(wrappers)
     if multi_agent.is_pettingzoo(env):

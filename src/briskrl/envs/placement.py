@@ -37,8 +37,8 @@ def split(
         processes, local = max(processes, 1), processes == 0
     if isolated and local:
         raise ValueError(
-            "timeout_s and restarts need worker processes, as a call in this one cannot be stopped. "
-            'Use workers="auto", or at least 1.'
+            "timeout_s and restarts need worker processes, since a call in the main process cannot be stopped. Use "
+            'workers="auto", or at least 1.'
         )
     if processes > local and not _can_travel(factories, optional=local):
         processes = 1
@@ -68,11 +68,14 @@ def _can_travel(factories: Sequence[Callable[[], Any]], optional: bool) -> bool:
         transport.pack(factories)
     except Exception as error:
         problem = (
-            f"The environment's factory cannot be sent to a worker ({error}). Build what it needs inside it"
+            f"The environment's factory cannot be sent to a worker ({error}). Create the object that cannot be "
+            "pickled inside the factory"
         )
         if not optional:
             raise ValueError(f"{problem}, or use workers=0.") from error
-        warnings.warn(f"{problem} to use every core: for now, all run in this process.", stacklevel=5)
+        warnings.warn(
+            f"{problem} to use every core. Until then, all environments run in this process.", stacklevel=5
+        )
         return False
     return True
 

@@ -22,6 +22,8 @@ Wrapper = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
 
 _MOST_COPIES = 100_000  # of a Python environment. A batched one, such as `TorchPendulum`, may hold more.
 _EXTRAS = {"gymnasium.envs.mujoco": ("mujoco", "mujoco"), "gymnasium.envs.box2d": ("Box2D", "box2d")}
+# The name of one of its modules, or an id in its own registry.
+_PETTINGZOO_NAME = re.compile(r"[a-z0-9_.]+_v\d+|(atari|butterfly|classic|mpe|sisl)/\w+-v\d+")
 
 
 def factories(
@@ -52,7 +54,7 @@ def factories(
             "`lambda: MyEnv()`, or hand it to Collector or train as it is."
         )
     if not callable(env):
-        advice = " Of a PettingZoo module, pass its parallel_env or its env." * hasattr(env, "raw_env")
+        advice = " For a PettingZoo module, pass module.parallel_env or module.env." * hasattr(env, "raw_env")
         raise TypeError(f"An environment is an id, a factory or a list of factories, not {env!r}.{advice}")
     return [partial(_build, env, dict(env_kwargs or {}), wrappers)] * num_envs
 
@@ -95,7 +97,9 @@ def _checked(env: Any, source: str) -> gym.Env[Any, Any]:
     if not (isinstance(env, gym.Env) or multi_agent.is_pettingzoo(env)) or isinstance(
         env, gym.vector.VectorEnv
     ):
-        raise TypeError(f"{source} gave {env!r}. It must return one gymnasium.Env, or one of PettingZoo.")
+        raise TypeError(
+            f"{source} gave {env!r}. It must return one gymnasium.Env, or one PettingZoo environment."
+        )
     return env
 
 
@@ -129,10 +133,13 @@ def resolve(name: str) -> EnvSpec | Callable[..., Any]:
     if not (versions := _registered(last)):
         if re.match(r"ALE/|\w+NoFrameskip-v\d", last):
             errors.require("ale_py", "atari")
-        raise ValueError(
-            f"{errors.unknown('environment', last, gym.registry)} If a package or a file of yours registers it, "
-            f"write package:{last} or file.py:{last}."
-        )
+        advice = f"If a package or a file of yours registers it, write package:{last} or file.py:{last}."
+        if _PETTINGZOO_NAME.fullmatch(last):
+            advice = (
+                "For a PettingZoo environment, pass its factory as module:env or module:parallel_env, such as "
+                "pettingzoo.classic.tictactoe_v3:env."
+            )
+        raise ValueError(f"{errors.unknown('environment', last, gym.registry)} {advice}")
     spec = gym.registry[versions[-1]]
     for prefix, (package, extra) in _EXTRAS.items():
         if str(spec.entry_point).startswith(prefix) and not importlib.util.find_spec(package):

@@ -127,7 +127,10 @@ class Supervisor(Generic[M]):
     ) -> tuple[Any, ...]:
         """Calls a method, or reads an attribute, of each environment (or of `ids`)."""
         if name in ("reset", "step", "close"):
-            raise ValueError(f"call({name!r}) would go behind the pool's back. Use its own {name}() instead.")
+            raise ValueError(
+                f"call({name!r}) would bypass the vector environment, which tracks each episode. Call the vector "
+                f"environment's own {name}() instead."
+            )
         ids = range(self.num_envs) if ids is None else ids
         results = self._ask(self.members, "call", lambda _: [name, args, kwargs or {}, ids])
         by_id = dict(zip(sorted(set(ids)), itertools.chain(*results), strict=True))

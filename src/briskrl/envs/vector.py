@@ -144,8 +144,9 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         self.pool.may_gather = False  # or a `step` between two sends would move them back and forth
         if not self.pool.spread():
             raise RuntimeError(
-                "These environments moved into this process while the cores were busy, and now hold something "
-                "that cannot move back. To step in groups, give workers a number."
+                'send needs worker processes. With workers="auto", these environments moved into this process while '
+                "the cores were busy, and they now hold something that cannot be pickled to move them back. Set "
+                "workers to a number."
             )
         self._submit(self._parts[group], actions)
         self.pool.begin(self._block, 0, 1, self.pool.members[group : group + 1])

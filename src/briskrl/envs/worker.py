@@ -71,7 +71,8 @@ class Worker(Member):
 
     kind = "worker"
     remedy = (
-        "Use workers=0 to debug it in this process, or a collector's `restarts` to go on after such a crash."
+        "Use workers=0 to debug it in this process, or set `restarts` in train or a Collector to go on after such a "
+        "crash."
     )
 
     def __init__(

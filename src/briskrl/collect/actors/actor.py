@@ -116,5 +116,5 @@ class Actor:
         trace = "".join(traceback.format_exception(error))
         if type(error).__module__ != "builtins":
             error = RuntimeError(f"{type(error).__name__}: {error}")
-        error.add_note(f"In the actor for {name_envs(self.ids)}:\n{trace}")
+        error.add_note(f"In the actor process for {name_envs(self.ids)}:\n{trace}")
         return error

@@ -38,8 +38,8 @@ class Ray:
         if actors * cpus_each > cpus:
             self.close()
             raise ValueError(
-                f"{actors} actors need {actors * cpus_each} CPUs, but the Ray cluster has {cpus:g}. "
-                "Use fewer actors or workers, or add nodes."
+                f"{actors} actor processes need {actors * cpus_each} CPUs, but the Ray cluster has {cpus:g}. Use "
+                "fewer actors or workers, or add nodes."
             )
         self.remote = ray.remote(num_cpus=cpus_each, scheduling_strategy="SPREAD")(Actor)
 

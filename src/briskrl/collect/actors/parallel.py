@@ -89,7 +89,8 @@ class ParallelCollector(BaseCollector):
         self.num_envs, self.actors, self.sync = len(factories), errors.count("actors", actors), sync
         if self.actors > self.num_envs:
             raise ValueError(
-                f"{actors} actors need at least as many environments, but num_envs is {self.num_envs}."
+                f"{actors} actors need at least as many environments, but num_envs is {self.num_envs}. Raise "
+                "num_envs, or lower actors."
             )
         if backend == "process":
             machine.check_processes("actors", self.actors)
@@ -231,7 +232,10 @@ def _backend(name: str, address: str | None, actors: int, options: dict[str, Any
     if name != "ray":
         raise errors.unknown("backend", name, ["process", "ray"])
     if str(options["device"]) not in ("None", "cpu"):
-        raise ValueError('Ray actors act on the CPU. Leave out their device, or use backend="process".')
+        raise ValueError(
+            "Actor processes on Ray run the policy on the CPU. Leave out device (act_device in train), or use "
+            'backend="process".'
+        )
     from briskrl.collect.actors.on_ray import Ray
 
     return Ray(address, actors, max(options["workers"], 1))
@@ -243,5 +247,6 @@ def _sending(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise ValueError(
-            f"{what} cannot be sent to an actor ({error}). Build what it needs inside it, or use a Collector."
+            f"{what} cannot be sent to an actor process ({error}). Create the object that cannot be pickled inside "
+            "it, or collect without actor processes."
         ) from error

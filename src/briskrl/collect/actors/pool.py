@@ -41,7 +41,7 @@ CLOSE = transport.pack(("close", ()))
 class ActorHandle(Member):
     """What the caller knows of one actor. Each back end has a subclass that reaches it."""
 
-    kind, remedy = "actor", "Give the collector `restarts` to go on after such a loss."
+    kind, remedy = "actor", "Set `restarts` to replace a lost actor process and go on."
     command: Command  # the latest
     weights: Weights | None = None  # those that the actor has
     is_set_up = False
