@@ -229,7 +229,8 @@ class Recording(Log):
             return
         if not made_by_torch:
             self.watcher.refuse(
-                "turns a NumPy array into a tensor", "Keep it as a tensor, or pass it in as one"
+                "turns a NumPy array into a tensor",
+                "Convert it once and keep it with register_buffer, or pass it in",
             )
         self.literal_line = self.watcher.line()
         self.literals.append(literal := tensor.clone())

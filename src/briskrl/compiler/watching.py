@@ -43,7 +43,7 @@ _UNORDERED = ("_modules", "_parameters", "_buffers", "a default argument")
 _IN_ORDER = {"__iter__", "_get_item_by_idx", "keys", "values", "items", "named_children"}
 # Torch calls the second for every recorded operator.
 _OWN = "briskrl.compiler", "torch._library.simple_registry"
-_OUTSIDE = "Do that outside the compiled function, and pass any result in as a tensor"
+_OUTSIDE = "Draw random numbers with torch, and do anything else outside the compiled function"
 
 
 class Transparent:

@@ -155,7 +155,7 @@ class Init:
         took["the optimisers"] = False
         taken, fresh = (", ".join(name for name in took if took[name] is side) for side in (True, False))
         report = f"Taken from {self.title}: {taken}. Starting from scratch: {fresh}."
-        report += f" lr is {settings.lr:.3g}." * ("lr" not in keywords)
+        report += f" The actor's lr is {settings.lr:.3g}." * ("lr" not in keywords)
         if (warmup := builtin_value(settings, "critic_warmup_steps")) not in (0, "auto"):
             report += (
                 f" The actor is frozen for {warmup:,} steps while the critic learns (critic_warmup_steps)."
