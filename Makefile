@@ -42,7 +42,7 @@ test-windows: .venv-windows/ready
 	scripts/windows-python -m pytest $(or $(TESTS),@tests/platform.txt)
 
 test-oldest: OPTIONS := --without onnx,onnxruntime,onnxscript
-test-newest: OPTIONS := --without $(NOT_ON_NEWEST)
+test-newest: OPTIONS := --without $(NOT_ON_NEWEST),minatar,minigrid
 test-oldest test-newest: test-%: .venv-%/ready
 	PYTHONDONTWRITEBYTECODE= .venv-$*/bin/python -m pytest $(OPTIONS) $(or $(TESTS),--numprocesses 2 --dist worksteal)
 

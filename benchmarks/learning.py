@@ -32,6 +32,7 @@ RESULTS = ROOT / "benchmarks/results/learning"
 CUE = f"{ROOT / 'tests/toys.py'}:Cue"
 BITS = f"{ROOT / 'tests/toys.py'}:Bits"
 PARKING = f"{ROOT / 'benchmarks/parts/parking.py'}:parking"
+DOOR_KEY = f"{ROOT / 'benchmarks/parts/door_key.py'}:door_key"
 CAR = "MountainCarContinuous-v0"
 SPREAD, SPEAKER = (f"mpe2.simple_{name}_v4:parallel_env" for name in ("spread", "speaker_listener"))
 TIC_TAC_TOE, CONNECT_FOUR = (
@@ -148,6 +149,9 @@ ROWS = [
     Row("ppo", CUE, 200_000, 0.95, {"recurrent": "lstm", "epochs": 4}, "recurrent"),
     Row("ppo", CUE, 200_000, None, {"epochs": 4}, "plain"),
     Row("ppo", "Taxi-v4", 300_000, 7, note="masked"),
+    Row("ppo", f"{DOOR_KEY}_7", 60_000, 0.9),
+    Row("ppo", f"{DOOR_KEY}_9", 60_000, 0.9),
+    Row("dqn", "FrozenLake-v1", 50_000, 0.65),
     Row("dqn", "CartPole-v1", 100_000, 475),
     Row("rainbow", "CartPole-v1", 100_000, 475),
     Row("discrete_sac", "CartPole-v1", 75_000, 475),

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 # The names of each choice, oldest first.
 KNOWN = {
     "action_scaling": ("stretch-if-bounded", "stretch-or-start-at-bound"),
-    "encoder": ("convolutions-from-8x8",),
+    "encoder": ("convolutions-from-8x8", "grids-below-28x28"),
     "precision": ("float32", "bfloat16-for-large-images"),  # what precision="auto" means
     "iql_policy": ("gaussian", "tanh-mean"),
 }

@@ -1,4 +1,4 @@
-"""What Gymnasium's spaces cannot say: that a vector is one-hot, a Box an image, or a key a mask."""
+"""What Gymnasium's spaces cannot say: that a vector is one-hot, a Box an image or a grid, or a key a mask."""
 
 import math
 from collections.abc import Collection
@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+
+from briskrl import rules
 
 __all__ = ["OneHot", "is_image"]
 
@@ -41,6 +43,24 @@ def is_image(space: spaces.Space[Any]) -> bool:
 def channels_last(space: spaces.Box) -> bool:
     """Whether an image is `[..., height, width, channels]`: channels are taken to be the shorter end."""
     return len(space.shape) > 2 and space.shape[-1] < space.shape[-3]
+
+
+def is_grid(space: spaces.Space[Any]) -> bool:
+    """Whether the default encoder takes `space` for a grid: bytes or booleans, with 8 to 27 cells on each side.
+
+    A grid of bytes is an image too, by its space. But it often holds small codes, which must not be divided by 255.
+    """
+    if rules.in_force()["encoder"] == "convolutions-from-8x8":  # A stored run may be older than grids.
+        return False
+    is_box = isinstance(space, spaces.Box) and space.dtype in (np.uint8, np.bool_)
+    if not (is_box or isinstance(space, spaces.MultiBinary)) or not 2 <= len(shape := space.shape or ()) <= 4:
+        return False
+    return all(8 <= side < 28 for side in (shape[-3:-1] if grid_channels_last(shape) else shape[-2:]))
+
+
+def grid_channels_last(shape: tuple[int, ...]) -> bool:
+    """Like `channels_last`, but a square grid may have as many channels as rows, or more."""
+    return len(shape) > 2 and (shape[-1] < shape[-3] or shape[-3] == shape[-2])
 
 
 def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -33,6 +33,7 @@ def dataset():
 
 
 NESTED = gym.spaces.Dict(arm=gym.spaces.Box(-1, 1, (2,), np.float64), tool=gym.spaces.Discrete(3, start=2))
+GRID = gym.spaces.Box(0, 255, (9, 8, 3), np.uint8)
 ON = {"rollout_steps": 8, "steps": 192}
 OFF = {"warmup_steps": 16, "steps": 48, "update_every_steps": 2, "updates_per_round": 1, "batch_size": 8}
 TUNED = {
@@ -50,6 +51,7 @@ CASES = {
     "ppo lstm": ("CartPole-v1", ON | {"epochs": 1, "recurrent": "lstm", "sequence_length": 4}),
     "ppo pixels": (pixels, ON | {"epochs": 1, "steps": 96}),
     "ppo bfloat16": (pixels, ON | {"epochs": 1, "steps": 96, "precision": "bfloat16"}),
+    "ppo grid": (partial(Anything, GRID, NESTED), ON | {"epochs": 1}),
     "ppo dict": (partial(Anything, NESTED, NESTED), ON | {"epochs": 1}),
     "ppo tuned": (
         partial(Anything, NESTED, NESTED),

@@ -240,7 +240,7 @@ def test_a_mask_in_info_is_obeyed_in_training_and_evaluation(algo, recurrent):
 
 NESTED = spaces.Dict(
     arm=spaces.Tuple([spaces.Box(-1, 1, (2,), np.float64), spaces.Discrete(3, start=2)]),
-    camera=spaces.Box(0, 255, (2, 8, 8), np.uint8),
+    camera=spaces.Box(0, 255, (2, 28, 28), np.uint8),
 )
 BOX = spaces.Box(np.array([[0.1, -5], [3, 3]]), np.array([[0.2, 7], [4, 4]]), dtype=np.float64)
 

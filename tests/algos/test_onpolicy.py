@@ -72,7 +72,7 @@ def test_targets_use_the_value_of_the_true_next_observation(end, targets):
 @pytest.mark.parametrize("stale", [False, True])
 def test_targets_from_images_use_the_present_network_on_the_true_next_observation(stale):
     def images():
-        space = spaces.Box(0, 255, (2, 8, 8), np.uint8)
+        space = spaces.Box(0, 255, (2, 28, 28), np.uint8)
         return gym.wrappers.TransformObservation(
             Counter(3, "truncated"), lambda x: np.full(space.shape, x * 2 % 256, np.uint8), space
         )

@@ -26,7 +26,9 @@ MIXED = spaces.Dict(
 AGENTS = {
     "discrete": ("ppo", VECTOR, spaces.Discrete(4, start=2), {}),
     "continuous": ("sac", VECTOR, TORQUE, {"normalize_obs": True}),
-    "image": ("ppo", spaces.Box(0, 255, (12, 10, 3), np.uint8), TORQUE, {}),
+    "image": ("ppo", spaces.Box(0, 255, (30, 28, 3), np.uint8), TORQUE, {}),
+    "grid of bytes": ("sac", spaces.Box(0, 255, (12, 10, 3), np.uint8), TORQUE, {}),
+    "standardised grid": ("ppo", spaces.Box(0, 1, (2, 8, 9), bool), TORQUE, {}),
     "lstm": ("ppo", VECTOR, TORQUE, {"recurrent": "lstm", "recurrent_size": 4}),
     "masked gru": ("dqn", MASKED, spaces.Discrete(6), {"recurrent": "gru", "recurrent_size": 4}),
     "masked": ("rainbow", MASKED, spaces.Discrete(6), {}),

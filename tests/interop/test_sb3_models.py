@@ -78,6 +78,7 @@ CASES = {
     "channels first": ("PPO", PLANES),
     "images that are not scaled": ("PPO", IMAGE, None, None, None, {"normalize_images": False}),
     "a small image, flattened": ("PPO", spaces.Box(0, 255, (7, 5, 3), np.uint8)),
+    "a grid, flattened": ("DQN", spaces.Box(0, 1, (10, 10, 4), bool)),
     "a dict": ("SAC", MIXED),
     "a category": ("DQN", spaces.Discrete(16)),
     "several choices": ("PPO", spaces.MultiBinary(5), spaces.MultiDiscrete([2, 4])),

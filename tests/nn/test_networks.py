@@ -34,7 +34,7 @@ def test_categories_are_one_hot_and_parts_are_side_by_side():
     assert encoder(space)(obs).tolist() == [[0, 0, 1, 0, 1, 1, 0, 0, 0, 1, 2.5]]
 
 
-@pytest.mark.parametrize("shape", [(3, 40, 50), (3, 8, 9), (2, 3, 40, 50)])
+@pytest.mark.parametrize("shape", [(3, 40, 50), (3, 28, 30), (3, 8, 9), (2, 3, 40, 50)])
 def test_an_image_gives_the_same_features_channels_first_or_last(shape):
     images = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (2, *shape), np.uint8))
     features = []
@@ -140,7 +140,7 @@ def test_auto_keeps_small_networks_on_the_cpu_and_moves_the_rest(monkeypatch):
 
 def test_a_hook_on_a_convolution_keeps_its_output_from_before_the_activation():
     with seeded(0):
-        module, kept = encoder(spaces.Box(0, 255, (3, 8, 8), np.uint8)), []
+        module, kept = encoder(spaces.Box(0, 255, (3, 28, 28), np.uint8)), []
     module.layers[0].register_forward_hook(lambda _, __, output: kept.append(output))
-    module(torch.full((1, 3, 8, 8), 200, dtype=torch.uint8))
+    module(torch.full((1, 3, 28, 28), 200, dtype=torch.uint8))
     assert kept[0].min() < 0

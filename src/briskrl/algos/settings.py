@@ -158,8 +158,8 @@ class Settings:
     max_grad_norm: float = setting(0.5, "the gradient is clipped to this norm; 0 turns clipping off")
     normalize_obs: bool = setting(
         True,
-        "whether to standardise observations by their running mean and standard deviation; images and categories "
-        "are left alone",
+        "whether to standardise observations by their running mean and standard deviation; categories, and images "
+        "that are not taken for grids, are left alone",
     )
     recurrent: Literal["lstm", "gru"] | None = setting(
         None, "adds a recurrent cell, lstm or gru, between the encoder and the hidden layers"

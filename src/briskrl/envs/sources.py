@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import importlib
+import importlib.metadata
 import importlib.util
 import re
 import sys
@@ -130,6 +131,12 @@ def resolve(name: str) -> EnvSpec | Callable[..., Any]:
     for package in ("ale_py", "myosuite"):
         if not _registered(last) and importlib.util.find_spec(package):
             importlib.import_module(package)
+    # Gymnasium before 1.0 called a package's entry point for its namespace. Some, such as MinAtar, still rely on that.
+    if "/" in last and not _registered(last):
+        namespace = last.partition("/")[0]
+        if not any(spec.namespace == namespace for spec in gym.registry.values()):
+            for plugin in importlib.metadata.entry_points(group="gymnasium.envs", name=namespace):
+                plugin.load()()
     if not (versions := _registered(last)):
         if re.match(r"ALE/|\w+NoFrameskip-v\d", last):
             errors.require("ale_py", "atari")

@@ -17,7 +17,7 @@ from gymnasium import spaces
 from stable_baselines3.common import preprocessing, torch_layers, vec_env
 from torch import Tensor, nn
 
-from briskrl import algos, specs, tree
+from briskrl import algos, rules, specs, tree
 from briskrl.nn import Target
 from briskrl.nn.encoders import Convolutions
 from briskrl.nn.layers import ACTIVATIONS
@@ -55,7 +55,10 @@ def convert(model: Any, vec_normalize: Any) -> Agent:
     elif critics:
         chosen["critics"] = len(critics)
     settings = algos.settings_class(name).of(**chosen)
-    algo = algos.algorithm_class(name)(obs_space, action_space, settings)
+    # Stable-Baselines3 flattens a binary grid, as this rule does.
+    flat_grids = rules.in_force() | {"encoder": "convolutions-from-8x8"}
+    with rules.following(flat_grids):
+        algo = algos.algorithm_class(name)(obs_space, action_space, settings)
     ours = algo.policy.module
 
     columns = _copy_encoder(ours.trunk.encoder, extractor, obs_space, policy)
@@ -74,7 +77,7 @@ def convert(model: Any, vec_normalize: Any) -> Agent:
     agent = Agent(algo.policy, obs_space, action_space)
     agent.steps, agent.updates = int(model.num_timesteps), int(model._n_updates)
     record = Record.of({"algo": name}, settings, [obs_space, action_space], atari=False)
-    record = replace(record, own={"env": "that of a Stable-Baselines3 model"})
+    record = replace(record, own={"env": "that of a Stable-Baselines3 model"}, rules=flat_grids)
     agent._algo, agent._record, agent._fresh_critic = algo, lambda: record, fresh_critic
     return agent
 

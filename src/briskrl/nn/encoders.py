@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from briskrl import specs, tree
 from briskrl.nn.layers import check_width, orthogonal
-from briskrl.spaces import channels_last, is_image
+from briskrl.spaces import channels_last, grid_channels_last, is_grid, is_image
 from briskrl.tree import Tree
 
 
 def encoder(space: spaces.Space[Any]) -> nn.Module:
     """Makes the default encoder of an observation space: a module from a batch of observations to features.
 
-    Images go through convolutions, categories become one-hot vectors, and other numbers are flattened. The features of
-    the parts of a `Dict` or `Tuple` are concatenated.
+    Images and grids go through convolutions, categories become one-hot vectors, and other numbers are flattened. The
+    features of the parts of a `Dict` or `Tuple` are concatenated.
     """
     layout = specs.of(space)
     if not any(leaf.nbytes for leaf in tree.leaves(layout)):
@@ -26,20 +26,32 @@ def encoder(space: spaces.Space[Any]) -> nn.Module:
             f"The observation space {space} is empty, so a network has no input. For a task with nothing to "
             "observe, give the environment Discrete(1)."
         )
+    for leaf in (leaf for leaf in tree.leaves(layout) if not leaf.numeric):
+        raise ValueError(
+            f"{tree.name('obs', leaf.path)} is a {type(leaf.space).__name__}, for which no default network makes "
+            f"sense. {_how_to_drop(leaf, layout)}If the agent needs it, turn it into numbers with a wrapper, or pass "
+            "your own network=, which gets that part as an object array."
+        )
     return _for_leaf(layout) if isinstance(layout, specs.Leaf) else Concatenate(tree.leaves(layout))
 
 
+def _how_to_drop(leaf: specs.Leaf, layout: Tree) -> str:
+    parts = layout.items() if isinstance(layout, dict) else ()
+    if not (kept := [key for key, part in parts if all(x.numeric for x in tree.leaves(part))]):
+        return ""
+    if type(leaf.space).__module__.startswith("minigrid.") and kept == ["direction", "image"]:
+        name = "minigrid.wrappers:ImgObsWrapper"
+        return f'To keep only the view, pass wrappers=["{name}"], or on the command line --wrappers {name}. '
+    return f"To drop it, pass wrappers=[lambda env: gymnasium.wrappers.FilterObservation(env, {kept})]. "
+
+
 def _for_leaf(leaf: specs.Leaf) -> nn.Module:
-    if not leaf.numeric:
-        raise ValueError(
-            f"{tree.name('obs', leaf.path)} is a {type(leaf.space).__name__}, for which no default network "
-            "makes sense. Pass your own as network=, which gets that part as an object array, or turn it "
-            "into numbers or drop it with a wrapper (wrappers=)."
-        )
     if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete) and leaf.nbytes:
         counts = np.ravel(leaf.space.n if isinstance(leaf.space, spaces.Discrete) else leaf.space.nvec)
         check_width(sum(counts.tolist()), "obs", leaf)
         return Categories(counts.astype(np.int64), np.ravel(leaf.space.start).astype(np.int64))
+    if is_grid(leaf.space) and leaf.nbytes:
+        return Grid(leaf.shape)
     if isinstance(leaf.space, spaces.Box) and is_image(leaf.space):
         return Convolutions(leaf.space)
     return Values(math.prod(leaf.shape))
@@ -70,6 +82,28 @@ class Categories(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x.long().reshape(-1, self.count)[:, self.owner] == self.value).float()
+
+
+class Grid(nn.Module):
+    """MinAtar's network (Young and Tian 2019): a convolution of 16 filters of 3x3 cells, and then 128 units."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.last = grid_channels_last(shape)
+        self.height, self.width = shape[-3:-1] if self.last else shape[-2:]
+        self.channels = math.prod(shape) // (self.height * self.width)
+        # The convolution is a linear layer on each patch. That compiles to native code, and at this size is faster.
+        self.filters = orthogonal(nn.Linear(3 * 3 * self.channels, 16))
+        self.dense = orthogonal(nn.Linear((self.height - 2) * (self.width - 2) * 16, 128))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Bytes that were not standardised may be small codes or pixels. Their logarithms suit a network either way.
+        x = x.float().log1p() if x.dtype == torch.uint8 else x.float()
+        if self.last:
+            x = x.movedim(-1, -3)
+        cells = x.reshape(-1, self.channels, self.height, self.width).movedim(1, -1)
+        patches = cells.flatten(2).unfold(1, 3, 1).unfold(2, 3 * self.channels, self.channels).flatten(3)
+        return self.dense(self.filters(patches).relu().flatten(1)).relu()
 
 
 class Convolutions(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from briskrl import specs, tree
 from briskrl.collect.rollout import Rollout
 from briskrl.returns import gae
-from briskrl.spaces import UNNAMED_KEY, is_image
+from briskrl.spaces import UNNAMED_KEY, is_grid, is_image
 from briskrl.tree import Tree
 
 LIMIT = 10.0  # standard deviations
@@ -78,16 +78,18 @@ class ObsNormalizer(nn.Module):
     """Standardises observations by their running mean and standard deviation.
 
     It applies to each Box that is not an image. If it is not `enabled`, it only converts them to float32.
+    With `grids`, it also standardises the small images and binary arrays that the default encoder takes for grids.
     """
 
     learning = True  # If not, `update` does nothing.
 
-    def __init__(self, space: spaces.Space[Any], enabled: bool = True) -> None:
+    def __init__(self, space: spaces.Space[Any], enabled: bool = True, *, grids: bool = False) -> None:
         super().__init__()
         self.parts = nn.ModuleList()
 
         def add(leaf: specs.Leaf) -> int:
-            if isinstance(leaf.space, spaces.Box) and not is_image(leaf.space):
+            as_grid = enabled and grids and is_grid(leaf.space)
+            if as_grid or (isinstance(leaf.space, spaces.Box) and not is_image(leaf.space)):
                 precise = not np.can_cast(leaf.dtype, np.float32)
                 self.parts.append(Standardize(leaf.shape, precise) if enabled and leaf.nbytes else Float32())
             else:

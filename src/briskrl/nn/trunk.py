@@ -63,7 +63,8 @@ class Trunk(nn.Module):
                     f"{tree.name('obs', leaf.path)} is a Box of long doubles, which torch lacks. Cast it to float64 "
                     "with a wrapper such as gymnasium.wrappers.DtypeObservation."
                 )
-        self.normalizer = ObsNormalizer(obs_space, normalize)
+        # A user's network gets every image as bytes, however small it is.
+        self.normalizer = ObsNormalizer(obs_space, normalize, grids=network is None)
         self.encoder = encoder(obs_space) if network is None else _build(network, obs_space, action_space)
         output = self._probe(obs_space)
         self._precision = _precision_for(self.encoder, precision, is_default=network is None)

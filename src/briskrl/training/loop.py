@@ -110,7 +110,7 @@ class Run:
             chosen |= team.decided_settings(self.envs, settings) | {"num_envs": self.envs.num_envs}
             if self.envs.groups:
                 chosen = presets.for_agents(algo, self.envs._source.metadata) | chosen
-            chosen = presets.for_spaces(algo, *spaces, self.is_game) | chosen
+            chosen = presets.for_spaces(algo, *spaces, self.is_game, network is not None) | chosen
             if settings.device == "auto" and hasattr(self.envs, "env_device"):
                 chosen["device"] = str(self.envs.env_device)
             if is_builtin and network is None and not settings.normalize_obs and starts_large(self.envs):

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from briskrl import algos, specs, tree
 from briskrl.algos.settings import own_fields
 from briskrl.envs.sources import is_atari
-from briskrl.spaces import is_image
+from briskrl.spaces import is_grid, is_image
 
 _ATARI_REPLAY = {
     "frame_stack": 4,
@@ -149,6 +149,14 @@ FINE_TUNING: dict[str, dict[str, dict[str, Any]]] = {
 SPACE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
     "ppo": {
         "discrete actions": {"entropy_weight": 0.01},
+        "grids": {
+            "hidden": (64,),
+            "activation": "relu",
+            "lr": 2.5e-3,
+            "epochs": 4,
+            # Until the first reward, advantages are noise. Scaled up, they can settle a policy that never finds one.
+            "normalize_advantages": False,
+        },
         "images": {"lr": 2.5e-4, "epochs": 4},
         "self-play": {
             # A policy that settles early meets few positions, and then loses to moves that it has never seen.
@@ -173,12 +181,25 @@ SPACE_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
         "only images": {"hidden": ()},
     },
     "pqn": {"images": {"lr": 2.5e-4, "epochs": 2, "lam": 0.65}},
-    "dqn": {"images": {"lr": 1e-4, "target_every_updates": 250}, "only images": {"hidden": ()}},
+    "dqn": {
+        "discrete observations": {
+            # A return of several steps blames an action for the exploring ones that follow it. In a table, that
+            # bias outweighs the gain in speed.
+            "n_step": 1,
+            "hidden": (64,),
+            "lr": 3e-3,
+            "target_every_updates": 50,
+            "epsilon_share": 0.5,
+        },
+        "grids": {"hidden": (64,), "updates_per_round": 2},
+        "images": {"lr": 1e-4, "target_every_updates": 250},
+        "only images": {"hidden": ()},
+    },
     "rainbow": {"images": {"lr": 1e-4, "target_every_updates": 250}, "only images": {"hidden": ()}},
     "discrete_sac": {"images": {"lr": 3e-4, "tau": 0.005}, "only images": {"hidden": ()}},
     "bc": {"images": {"lr": 3e-4}, "only images": {"hidden": ()}},
     **{
-        algo: {"images": {"lr": 1e-4, "buffer_size": 100_000}}
+        algo: {"grids": {"buffer_size": 100_000}, "images": {"lr": 1e-4, "buffer_size": 100_000}}
         for algo in ("ddpg", "td3", "sac", "redq", "tqc")
     },
 }
@@ -219,12 +240,22 @@ def for_agents(algo: str | type, metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def for_spaces(
-    algo: str | type, obs_space: spaces.Space[Any], action_space: spaces.Space[Any], self_play: bool = False
+    algo: str | type,
+    obs_space: spaces.Space[Any],
+    action_space: spaces.Space[Any],
+    self_play: bool = False,
+    own_network: bool = False,
 ) -> dict[str, Any]:
     actions = [leaf.space for leaf in tree.leaves(specs.of(action_space))]
-    images = [is_image(leaf.space) for leaf in tree.leaves(specs.of(obs_space))]
+    parts = {leaf.path: leaf.space for leaf in tree.leaves(specs.of(obs_space))}
+    # The defaults for grids are those that suit their default encoder.
+    grids = [is_grid(space) and not own_network for space in parts.values()]
+    images = [is_image(space) and not grid for space, grid in zip(parts.values(), grids, strict=True)]
+    seen = [space for path, space in parts.items() if path != ("action_mask",)]
     holds = {
         "discrete actions": not any(isinstance(space, spaces.Box) for space in actions),
+        "discrete observations": bool(seen) and all(isinstance(space, spaces.Discrete) for space in seen),
+        "grids": any(grids) and not any(images) and not self_play,
         "images": any(images),
         "only images": all(images),
         "self-play": self_play,
