@@ -277,7 +277,7 @@ def test_code_named_in_a_run_is_asked_for_and_never_imported(folder, tmp_path):
         record = json.loads(stored)
         record["arguments"][name] = [f"{code}:mine"] if name == "wrappers" else f"{code}:mine"
         (folder / "run.json").write_text(json.dumps(record))
-        with pytest.raises(ValueError, match=rf"{name} was .*code.py:mine. Pass {name}="):
+        with pytest.raises(ValueError, match=rf"Pass {name}=.*{name} was .*code.py:mine"):
             resume(folder)
 
 

@@ -69,7 +69,7 @@ def test_a_schedule_must_give_a_factor(factor, tmp_path):
 
 
 def test_a_function_in_place_of_the_value_is_pointed_to_the_schedule():
-    with pytest.raises(ValueError, match="goes in lr_schedule"):
+    with pytest.raises(ValueError, match="function as lr_schedule"):
         train(lr=rising)
 
 

@@ -140,13 +140,15 @@ def resolve(name: str) -> EnvSpec | Callable[..., Any]:
     if not (versions := _registered(last)):
         if re.match(r"ALE/|\w+NoFrameskip-v\d", last):
             errors.require("ale_py", "atari")
-        advice = f"If a package or a file of yours registers it, write package:{last} or file.py:{last}."
-        if _PETTINGZOO_NAME.fullmatch(last):
-            advice = (
-                "For a PettingZoo environment, pass its factory as module:env or module:parallel_env, such as "
-                "pettingzoo.classic.tictactoe_v3:env."
+        if _PETTINGZOO_NAME.fullmatch(last) and last.replace("_", "-") not in map(str.lower, gym.registry):
+            raise ValueError(
+                f"Unknown environment {last!r}. For a PettingZoo environment, pass its factory as module:env or "
+                "module:parallel_env, such as pettingzoo.classic.tictactoe_v3:env."
             )
-        raise ValueError(f"{errors.unknown('environment', last, gym.registry)} {advice}")
+        raise ValueError(
+            f"{errors.unknown('environment', last, gym.registry)} If a package or a file of yours registers it, "
+            f"write package:{last} or file.py:{last}."
+        )
     spec = gym.registry[versions[-1]]
     for prefix, (package, extra) in _EXTRAS.items():
         if str(spec.entry_point).startswith(prefix) and not importlib.util.find_spec(package):

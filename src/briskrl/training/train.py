@@ -286,8 +286,8 @@ def _arguments(record: Record, given: dict[str, Any]) -> dict[str, Any]:
     allowed = {*CODE, *COLLECTOR_OPTIONS, *changeable, *record.own}
     for name in naming_code(record.arguments, settings_class):
         raise ValueError(
-            f"run.json has been edited or damaged: its {name} names code, {record.arguments[name]!r}, and a run's "
-            "files are never allowed to run code. Restore it from a copy."
+            f"run.json has been edited or damaged: it names code as its {name}, {record.arguments[name]!r}, which "
+            "briskrl never stores there. Restore it from a copy."
         )
     optimizers = load_settings(given, settings_class).get("optimizer"), record.arguments.get("optimizer")
     if len({str(optimizer).lower() for optimizer in optimizers}) == 1:
