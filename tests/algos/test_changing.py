@@ -148,10 +148,25 @@ def test_a_metric_that_is_not_one_number_is_named(tmp_path):
         briskrl.train(Wide, "CartPole-v1", steps=8, run_dir=tmp_path, **options)
 
 
+@pytest.mark.parametrize("shape", [(16, 1), (17, 1), (1, 16)])
+def test_prepared_data_in_the_order_of_the_steps_reaches_the_loss_with_them(shape):
+    class Mine(algos.PPO):
+        def prepare(self, rollout):
+            column = rollout.obs_rows.flatten(2)[: max(shape), 0, 0]
+            return super().prepare(rollout) | {"mine": column.reshape(shape)}
+
+        def loss(self, batch):
+            error = (batch["mine"] - batch["obs"].flatten(1)[:, 0]).abs().max()
+            return super().loss(batch)[0], {"error": error}
+
+    algo, rollout = build(Mine)
+    assert algo.update(rollout)["error"] == 0
+
+
 @pytest.mark.parametrize("name", ["ppo", "a2c", "pqn"])
-@pytest.mark.parametrize("shape", [(), (16,), (1, 16), (16, 4), (17, 1)])
+@pytest.mark.parametrize("shape", [(), (16,), (15, 1), (16, 4), (8, 2)])
 def test_prepared_data_without_a_row_for_each_step_is_refused(name, shape):
-    """The last three have enough rows to index, which would pair them with the wrong steps."""
+    """The last two have enough rows to index, which would pair them with the wrong steps."""
 
     class Mine(algos.algorithm_class(name)):
         def prepare(self, rollout):

@@ -495,7 +495,7 @@ def test_the_command_line(tmp_path, capsys):
     assert not main(["train", "a2c", POLE, *flags.split(), "--freeze", "actor", *paths])
     assert (
         f"Taken from {tmp_path / 'clone'} (BC after 4 steps): the actor, the statistics of observations. "
-        "the critic, the optimisers. The actor's lr is 0.0001. The actor is frozen for 16 steps"
+        "Starting from scratch: the critic, the optimisers. The actor's lr is 0.0001. The actor is frozen for 16"
     ) in capsys.readouterr().err
     assert same(weights(briskrl.load(tmp_path / "run").policy.module), weights(old.policy.module))
     config = tomllib.loads((tmp_path / "run/config.toml").read_text())

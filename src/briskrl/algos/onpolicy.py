@@ -190,9 +190,11 @@ class OnPolicyLearner(nn.Module):
 
 def check_prepared(data: dict[str, Tree], rollout: Rollout) -> None:
     """Refuses a result of `prepare` whose rows would go into a minibatch beside those of other steps."""
-    grid = rollout.valid.shape
+    steps, num_envs = grid = rollout.valid.shape
     for path, leaf in tree.flatten(data).items():
-        if (shape := getattr(leaf, "shape", ()))[:2] != grid:
+        rows, columns = (*(shape := getattr(leaf, "shape", ())), 0, 0)[:2]
+        is_flat = {rows, columns} == {1, steps * num_envs}
+        if not (is_flat or (rows >= steps and columns == num_envs)):  # `obs_rows` has one row more.
             raise ValueError(
                 f"{tree.name('prepare(rollout)', path)} has shape {list(shape)}, but it must begin with "
                 f"[steps, num_envs], which is {list(grid)} here. Reshape it to have one entry for each step of each "
