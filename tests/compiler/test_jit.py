@@ -1149,3 +1149,14 @@ def test_a_strict_error_names_a_function_once_and_always_has_a_remedy():
         briskrl.jit(noisy, strict=True)(torch.ones(1))
     with pytest.raises(RuntimeError, match=r"not numeric.*leave out jit=True"):
         briskrl.jit(lambda x, words: x + 1, strict=True)(torch.ones(1), np.array(["a"], object))
+
+
+def test_a_new_attribute_is_named_with_its_line_after_one_call():
+    class Remembering(torch.nn.Module):
+        def forward(self, x):
+            self.last = x.norm()
+            return x + 1
+
+    step = briskrl.jit(Remembering())
+    step(torch.ones(3))
+    assert "(`self.last = x.norm()`) changes last." in step.explain()

@@ -185,8 +185,10 @@ class Trial:
             lasting = [g for g in broken if g.kind != "size" and isinstance(g.expected, VALUES)]
             self.may_settle = not lasting
             guard = (lasting or [g for g in broken if g.expected is not MISSING] or broken)[0]
-            line = describe(*watcher.stores.get(guard.name, guard.origin))
-            watcher.refusal = watcher.refusal or Refusal(line, f"changes {guard.name}", _MOVE_OUT)
+            added = list(guard.holder)[guard.expected :] if guard.kind == "size" else []
+            name = next((key for key in added if key in watcher.stores), guard.name)
+            line = describe(*watcher.stores.get(name, guard.origin))
+            watcher.refusal = watcher.refusal or Refusal(line, f"changes {name}", _MOVE_OUT)
         for state in watcher.tensors:
             if state.storage._cdata in self.recording.created:
                 # It was stored under a computed name before any guard looked there, as pruning does.
