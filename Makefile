@@ -118,6 +118,6 @@ $(UV):
 .venv-peers/ready:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt torch
-	.venv-peers/bin/pip install --quiet sbx-rl "rltools[mkl]" rejax psutil
+	.venv-peers/bin/pip install --quiet sbx-rl "rltools[mkl]" rejax psutil box2d pygame-ce
 	.venv-peers/bin/pip install --quiet --no-deps gymnax==0.0.9
 	touch $@

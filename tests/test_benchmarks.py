@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -21,7 +22,7 @@ ROOT = Path(__file__).parent.parent
 with mock.patch.object(sys, "path", [str(ROOT), *sys.path]):
     from benchmarks import busy, compare, display, figures, report, runner, tables
     from benchmarks.tables import NotRun, Row, Table, ours
-    from benchmarks.trainers import compiling, isolated, workloads
+    from benchmarks.trainers import cold, compiling, isolated, workloads
 
 
 def cell(name, side, samples, variant=""):
@@ -197,6 +198,30 @@ def test_a_peer_in_another_interpreter_gives_its_reason_and_leaves_no_process(mo
     before = set(psutil.Process().children())
     with ExitStack() as stack, pytest.raises(NotRun, match="no discrete actions"):
         isolated.training("with_rltools", workloads.D)(stack)
+    assert set(psutil.Process().children()) <= before
+
+
+def test_the_judge_of_a_cold_start_scores_the_same_episodes_at_each_multiple_of_its_period():
+    lengths = []
+    for seed in (1000, 1001, 1002):
+        env = gym.make("CartPole-v1")
+        obs, _ = env.reset(seed=seed)
+        lengths.append(1)
+        while not (step := env.step(int(obs[2] > 0)))[2]:
+            obs, lengths[-1] = step[0], lengths[-1] + 1
+    assert len(set(lengths)) > 1
+    judge = cold.Judge(workloads.Goal("ppo", "CartPole-v1", sum(lengths) / 3, 1000, 100, 3, {}))
+    assert not judge.passes(130, lambda obs: np.zeros(3, int))
+    assert [judge.is_due(steps) for steps in (199, 200)] == [False, True]
+    assert judge.mean_return(lambda obs: (obs[:, 2] > 0).astype(int)) == sum(lengths) / 3
+    assert judge.passes(200, lambda obs: (obs[:, 2] > 0).astype(int))
+
+
+def test_a_cold_start_of_ours_that_misses_the_score_gets_no_time_and_leaves_no_process():
+    before = set(psutil.Process().children())
+    turn = cold.to_score("with_briskrl", workloads.Goal("ppo", "CartPole-v1", 501, 256, 256, 1, {}))(None)
+    with pytest.raises(NotRun, match="seed 0 did not reach"):
+        turn.measure(None)
     assert set(psutil.Process().children()) <= before
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks import busy, steppers
 from benchmarks.tables import Row, Table, Turn, bound, ours, peer
-from benchmarks.trainers import isolated, workloads
+from benchmarks.trainers import cold, isolated, workloads
 from benchmarks.trainers.entry import training
 from benchmarks.trainers.flatness import flatness
 from benchmarks.trainers.workloads import ATARI_DQN, ATARI_PPO, TITLES, TO_TARGET, WORKLOADS, P, S, settled
@@ -132,6 +132,16 @@ def to_target(library):
     return build
 
 
+def cold_start(goal, threads):
+    """`threads` are the peers'. Their best are those of the table `small-networks` for networks of that size."""
+    contenders = [
+        ours("briskrl", cold.to_score("with_briskrl", goal)),
+        peer(TUNED_SB3, cold.to_score("with_sb3", goal, threads)),
+        peer("SBX", cold.to_score("with_sbx", goal, threads)),
+    ]
+    return Row(f"{goal.algo.upper()}, {goal.env}, to {goal.score}", contenders, quick=False)
+
+
 TABLES = [
     Table(
         "small-networks",
@@ -240,6 +250,24 @@ seed, from 0. The steps that a seed needs vary several times over, so the spread
         ],
         unit="s",
         repeats=9,
+    ),
+    Table(
+        "cold-start",
+        "From a cold start to a score",
+        """The time from launching Python until the policy first reaches the score, with imports and compiling
+included. No compiled code is kept from an earlier run, by Numba or by JAX. The repeats are the seeds 0, 1 and 2.
+
+The same code evaluates every library's deterministic policy, always on the same episodes, and its time is left out.
+Pendulum has 20 episodes every 500 steps, and LunarLander 10 episodes every 16,384 steps. A run may take the steps that
+RL Baselines3 Zoo gives it, which are 20,000 and 1,000,000. A peer that misses the score counts with its whole run.
+
+briskrl has its presets. The peers have the Zoo's settings, and the thread count that is best for them on networks of
+that size: every core for SAC, and one for PPO. Stable-Baselines3 also has fused Adam, and the argument checks of
+`torch.distributions` off. The networks and the number of updates differ, so this compares settings as well as code.""",
+        [cold_start(workloads.PENDULUM_GOAL, CORES), cold_start(workloads.LANDER_GOAL, 1)],
+        unit="s",
+        repeats=3,
+        patience_s=900,
     ),
     Table(
         "flatness",

@@ -22,7 +22,7 @@ from benchmarks.trainers.workloads import Workload
 
 PYTHON_VARIABLE = "BRISKRL_PEERS_PYTHON"
 PACKAGES = {"rltools": "rltools", "sbx": "sbx-rl", "rejax": "rejax", "gymnax": "gymnax", "jax": "jax"}
-PACKAGES |= {"gymnasium": "gymnasium"}
+PACKAGES |= {"gymnasium": "gymnasium", "stable_baselines3": "stable-baselines3"}
 CACHE = Path(sys.prefix, "compiled")  # in a peer's process: what it compiles is kept for later runs
 VERSIONS = set()  # of the packages that the peers' processes have used, for the results
 
@@ -31,15 +31,19 @@ def interpreter():
     return Path(os.environ.get(PYTHON_VARIABLE) or ROOT / ".venv-peers/bin/python")
 
 
+def installed():
+    if not interpreter().exists():
+        raise NotRun("the environment of RLtools, SBX and rejax is not installed")
+    return interpreter()
+
+
 def training(library, workload, threads=1, device="cpu"):
     """A contender's `build`, for the module `library` of this package."""
 
     def build(stack):
         if device == "cuda":
             cuda()
-        if not interpreter().exists():
-            raise NotRun("the environment of RLtools, SBX and rejax is not installed")
-        process = stack.enter_context(closing(PeerProcess(device)))
+        process = stack.enter_context(closing(PeerProcess(installed(), device=device)))
         VERSIONS.update(process.ask([library, asdict(workload), threads]))
         return Turn(process.ask)
 
@@ -47,16 +51,16 @@ def training(library, workload, threads=1, device="cpu"):
 
 
 class PeerProcess:
-    """The first question names the work. Each later one is the seconds of a turn, and its answer is steps/s."""
+    """Runs `module`, which calls `serve` to answer the questions."""
 
-    def __init__(self, device="cpu"):
-        python, pipe = interpreter(), subprocess.PIPE
+    def __init__(self, python, module=__name__, device="cpu"):
+        python, pipe = Path(python), subprocess.PIPE
         # RLtools loads MKL from the environment's own `lib`.
         libraries = filter(None, [str(python.parents[1] / "lib"), os.environ.get("LD_LIBRARY_PATH")])
         env = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries), "JAX_PLATFORMS": device}
         env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share the GPU's memory.
         self.process = subprocess.Popen(
-            [python, "-m", __name__], cwd=ROOT, env=env, stdin=pipe, stdout=pipe, text=True, bufsize=1
+            [python, "-m", module], cwd=ROOT, env=env, stdin=pipe, stdout=pipe, text=True, bufsize=1
         )
 
     def ask(self, question):
@@ -105,7 +109,13 @@ def prepare(threads):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
 
 
+def versions():
+    used = [package for module, package in PACKAGES.items() if module in sys.modules]
+    return [f"{package} {importlib.metadata.version(package)}" for package in used]
+
+
 def answers(questions, stack):
+    """The first question names the work. Each later one is the seconds of a turn, and its answer is steps/s."""
     library, fields, threads = next(questions)
     prepare(threads)
     workload = Workload(**fields)
@@ -114,13 +124,12 @@ def answers(questions, stack):
     while steps <= workload.warmup_steps:
         steps += work()
     turn(work, 0)
-    used = [package for module, package in PACKAGES.items() if module in sys.modules]
-    yield [f"{package} {importlib.metadata.version(package)}" for package in used]
+    yield versions()
     for seconds in questions:
         yield turn(work, seconds)
 
 
-def serve():
+def serve(answers):
     """Ends with its input, and so with the process that started it."""
     output = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # the peers print
@@ -133,4 +142,4 @@ def serve():
 
 
 if __name__ == "__main__":
-    serve()
+    serve(answers)

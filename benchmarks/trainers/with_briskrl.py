@@ -26,3 +26,12 @@ def to_target(workload, seed, score):
     """The steps until an evaluation reaches `score`, or the whole run's."""
     options = {"seed": seed, "device": "cpu", "progress": False, "target_return": score}
     return briskrl.train(workload.algo, workload.env, **workload.options | options).steps
+
+
+def until(goal, seed, judge):
+    def check(run):
+        if judge.is_due(run.agent.steps) and judge.passes(run.agent.steps, run.agent.act_batch):
+            run.stop()
+
+    options = {"callback": check, "eval_every_steps": 0, "progress": False}
+    briskrl.train(goal.algo, goal.env, steps=goal.steps, seed=seed, **options)

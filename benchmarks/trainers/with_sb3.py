@@ -3,8 +3,9 @@
 from contextlib import closing
 
 import gymnasium as gym
+import torch
 from stable_baselines3 import DQN, PPO, SAC
-from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback, StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
@@ -42,6 +43,39 @@ def to_target(workload, seed, score):
         verbose=0,
     )
     return model.learn(settings.steps, evaluating, log_interval=None).num_timesteps
+
+
+def until(goal, seed, judge):
+    torch.distributions.Distribution.set_default_validate_args(False)
+    algorithm, adam = {"ppo": (PPO, {"eps": 1e-5}), "sac": (SAC, {})}[goal.algo]
+    options = {"policy_kwargs": {"optimizer_kwargs": adam | {"fused": True}}, "device": "cpu"}
+    learn(algorithm, goal, seed, Judging(judge), **options)
+
+
+def learn(algorithm, goal, seed, callback, **options):
+    """With the Zoo's settings, and with the environments in this process, as the Zoo has them."""
+    zoo = dict(goal.zoo)
+    envs = make_vec_env(goal.env, zoo.pop("n_envs"), seed=seed)
+    model = algorithm("MlpPolicy", envs, seed=seed, **zoo, **options)
+    model.set_logger(Logger(None, []))
+    model.learn(goal.steps, callback, log_interval=None)
+
+
+class Judging(BaseCallback):
+    """Evaluates straight after an update, once `wait(model)` has returned."""
+
+    def __init__(self, judge, wait=lambda model: None):
+        super().__init__()
+        self.judge, self.wait = judge, wait
+
+    def _on_rollout_start(self):
+        model = self.model
+        if self.judge.is_due(model.num_timesteps):
+            self.wait(model)
+            self.judge.passes(model.num_timesteps, lambda obs: model.predict(obs, deterministic=True)[0])
+
+    def _on_step(self):
+        return not self.judge.reached
 
 
 def _envs(workload, count, seed, processes=False):

@@ -38,3 +38,9 @@ def training(stack, workload):
         return model.num_timesteps - before
 
     return work
+
+
+def until(goal, seed, judge):
+    # JAX returns before an update has ended, and the rest of it must not pass for evaluation.
+    judging = with_sb3.Judging(judge, wait=lambda model: jax.block_until_ready(model.policy.actor_state))
+    with_sb3.learn(getattr(sbx, goal.algo.upper()), goal, seed, judging)

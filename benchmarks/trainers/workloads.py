@@ -171,3 +171,23 @@ def small_atari(algo):
         "threads": 1,
     }
     return Workload(algo, PONG, _COMMON | options, 40, 400)
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A score to reach within `steps`. The peers get `zoo`, and briskrl has its preset."""
+
+    algo: str
+    env: str
+    score: float
+    steps: int
+    eval_every_steps: int
+    eval_episodes: int
+    zoo: dict  # from the folder `hyperparams` of RL Baselines3 Zoo, as are the steps
+
+
+_ZOO_LANDER = {"n_envs": 16, "n_steps": 1024, "batch_size": 64, "n_epochs": 4}
+_ZOO_LANDER |= {"gamma": 0.999, "gae_lambda": 0.98, "ent_coef": 0.01}
+PENDULUM_GOAL = Goal("sac", "Pendulum-v1", -200, 20_000, 500, 20, {"n_envs": 1, "learning_rate": 1e-3})
+# One evaluation follows each of the peers' updates.
+LANDER_GOAL = Goal("ppo", "LunarLander-v3", 200, 1_000_000, 16 * 1024, 10, _ZOO_LANDER)
