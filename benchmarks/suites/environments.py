@@ -132,7 +132,7 @@ def mlp(device):
 
 
 def ppo_policy(device, env=CARTPOLE):
-    # With a preset's smaller deviation the cheetah lies on the floor, which takes longer to simulate.
+    # With a preset's smaller deviation, HalfCheetah itself takes longer to simulate than in the limit.
     options = {"hidden": (64, 64), "activation": "tanh", "layer_norm": False, "normalize_obs": True}
     options |= {"log_std": 0.0} if env != CARTPOLE else {}
     options |= {"num_envs": 8, "rollout_steps": 32, "workers": 0, "eval_every_steps": 0}
