@@ -115,6 +115,9 @@ listed in `ROWS` in `benchmarks/learning.py`.
 the share of right answers, and a policy without memory can only guess. The "masked" rows use the environment's
 action mask.
 
+`door_key_7` and `door_key_9` are MiniGrid's `DoorKey-5x5` without its mission text, with views of 7x7 and 9x9 cells.
+They and `FrozenLake-v1` have no preset, so they show the defaults that briskrl chooses from the spaces.
+
 ## Offline learning
 
 These rows learn from a fixed dataset, so their steps are gradient steps. The dataset has 100 random episodes,
