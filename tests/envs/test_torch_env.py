@@ -213,6 +213,63 @@ def test_a_replaced_step_or_act_is_called():
     assert next(Collector(TorchPendulum(2), Still(policy.module, jit=False), steps=3)).action.eq(0).all()
 
 
+def test_the_act_of_a_wrapper_is_called_even_if_it_passes_attributes_on():
+    class Still:
+        def __getattr__(self, name):
+            return getattr(policy, name)
+
+        def initial_state(self, n):
+            return None
+
+        def act(self, *args, **options):
+            action, *rest = policy.act(*args, **options)
+            return 0 * action, *rest
+
+    def actions(policy):
+        return next(Collector(TorchPendulum(2), policy, steps=3, seed=0)).action
+
+    policy, other = (policy_for(TorchPendulum(2), jit=False, seed=seed) for seed in (0, 1))
+    other.module.body[-1].bias.data.fill_(9)
+    assert actions(Still()).eq(0).all()
+    policy.act = other.act
+    assert actions(policy).equal(actions(other))
+
+
+def with_extras(env, jit, **extras):
+    def act(obs, state, first, rng):
+        first.logical_not_()
+        return torch.ones_like(obs["n"]), extras, state
+
+    policy = policy_for(env, jit=jit)
+    policy.module.act = act
+    return policy
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_compiled_rollout_gives_each_environment_a_lone_extra_and_keeps_first_from_the_actor(jit):
+    policy = with_extras(env := Walk(2), jit, tensor=torch.tensor(0.5), number=3)
+    rollout = next(Collector(env, policy, steps=2))
+    assert (rollout.extras["tensor"].tolist(), rollout.extras["number"].tolist()) == (
+        [[0.5, 0.5]] * 2,
+        [[3, 3]] * 2,
+    )
+    assert rollout.first.tolist() == [[True, True], [False, False]]
+
+
+@pytest.mark.parametrize("wrap", [Stepped, lambda env: env])
+def test_extras_without_a_row_for_each_environment_are_refused(wrap):
+    policy = with_extras(env := Walk(2), False, std=torch.ones(3))
+    with pytest.raises(ValueError, match="extras hold an array of length 3, but there are 2 environments"):
+        next(Collector(wrap(env), policy, steps=2))
+
+
+@pytest.mark.parametrize("action", [1, [1], [1, 0, 1]])
+def test_step_refuses_actions_without_a_row_for_each_environment(action):
+    (env := TorchCartPole(2)).reset()
+    with pytest.raises(ValueError, match="a row for each of the 2 environments"):
+        env.step(action)
+
+
 def outcome(change):
     return {"advance": lambda self, *args: change(*Walk.advance(self, *args))}
 

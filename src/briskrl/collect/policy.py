@@ -55,6 +55,10 @@ class PolicyRunner:
         check_policy(policy)
         stateful = isinstance(policy, Policy)
         self.call: Callable[..., Any] = policy.act if stateful else policy
+        # A wrapper may pass other attributes on, so only the object whose `act` is called can say what that does.
+        bound = getattr(self.call, "__self__", None) if stateful else None
+        is_built_in = hasattr(type(bound), "_can_compile_on") and self.call == getattr(bound, "act", None)
+        self.actor_policy: Any = bound if is_built_in else None
         self.function: Callable[[Tree], Tree] | None = None if stateful else policy
         owner = policy.function if _is_compiled(policy) else policy
         is_module = "torch" in sys.modules and isinstance(owner, sys.modules["torch"].nn.Module)
@@ -104,11 +108,8 @@ class PolicyRunner:
         """The `compiler.Portable` that such a call would run, if there is one."""
         if self._step and self.function:
             return self._step._portable(obs, *self._unused)
-        source: Any = self._step or getattr(self.call, "__self__", None)
-        # Its class is asked, since a wrapper with an `act` of its own may pass other attributes on.
-        if not hasattr(type(source), "_portable") or not (self._step or self.call == source.act):
-            return None
-        return source._portable(obs, self.state, first, deterministic, rng)
+        source = self._step or (None if self.takes_tensors else self.actor_policy)
+        return source and source._portable(obs, self.state, first, deterministic, rng)
 
     def part(self, columns: slice) -> Self:
         """A runner of the same policy for some of the environments, with their share of the state."""
@@ -223,12 +224,16 @@ def snapshot(extras: Tree, num_envs: int) -> Tree:
             copies[key] = x.copy() if plain else snapshot(x, num_envs)
         return copies if isinstance(extras, dict) else tuple(copies.values())
     array = infos.batch(as_numpy(extras), num_envs)
+    check_extra(array, num_envs)
+    return array
+
+
+def check_extra(array: Any, num_envs: int) -> None:
     if len(array) != num_envs:
         raise ValueError(
             f"The policy's extras hold an array of length {len(array)}, but there are {num_envs} environments. Give "
             "each array one row for each environment."
         )
-    return array
 
 
 def stack(steps: list[Tree]) -> dict[str, Tree]:

@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from briskrl import devices, specs, tree
-from briskrl.collect.policy import PolicyRunner, RandomActions
+from briskrl.collect.policy import PolicyRunner, RandomActions, check_extra
 from briskrl.collect.rollout import Rollout
 from briskrl.collect.streams import Streams
 from briskrl.envs.torch_env import TorchEnv
@@ -80,8 +80,7 @@ class TensorLoop:
                 "collector's reset."
             )
         first = torch.tensor(self._streams.first, device=self.env_device)
-        can_compile = runner and getattr(runner.policy, "_can_compile_on", None)
-        if runner and can_compile and env and can_compile(self.env_device):
+        if runner and env and runner.actor_policy and runner.actor_policy._can_compile_on(self.env_device):
             return self._collect_compiled(length, env, runner, first, None if deterministic else rng), 0.0
         policy_s, steps, finals = 0.0, [], {}
         drawn = None if runner else self._random_actions(length, rng)
@@ -92,7 +91,7 @@ class TensorLoop:
             else:
                 action, extras = tree.map(itemgetter(t), drawn), {}
             policy_s += perf_counter()
-            step, final = self._step(action)
+            step, final = self._step(action, first)
             steps.append(step | {"first": first, "extras": extras})
             first = step["terminated"] | step["truncated"]
             if final is not None:
@@ -109,8 +108,8 @@ class TensorLoop:
     def _collect_compiled(
         self, length: int, env: TorchEnv, runner: PolicyRunner, first: Tensor, rng: np.random.Generator | None
     ) -> Rollout:
-        if self._compiled[0] is not runner.policy:
-            self._compiled = runner.policy, {}
+        if self._compiled[0] is not runner.actor_policy:
+            self._compiled = runner.actor_policy, {}
         loops, parts = self._compiled[1], []
         most = _MOST_CPU_STEPS if self.env_device.type == "cpu" else _MOST_STEPS
         calls = math.ceil(length / min(most, math.ceil(_MOST_ROWS / self.num_envs)))
@@ -120,7 +119,7 @@ class TensorLoop:
             for count, times in Counter((length + call) // calls for call in range(calls)).items():
                 if count not in loops:
                     loop = partial(_take_steps, count, env, self._as_obs, self._as_action, self._info_keys)
-                    loops[count] = runner.policy._compiled_with(loop)
+                    loops[count] = runner.actor_policy._compiled_with(loop)
                 carried, more = loops[count](times, carried, rng)
                 parts += more
             after, self._obs, runner.state, _ = carried
@@ -152,17 +151,18 @@ class TensorLoop:
             action, extras, runner.state = runner.call(
                 obs, runner.state, first=first.clone(), deterministic=deterministic, rng=rng
             )
-        return self._as_action(action, "action"), self._snapshot(extras, "extras")
+        return self._as_action(action, "action"), _snapshot(extras, "extras", first)
 
-    def _step(self, action: Tree) -> tuple[dict[str, Tree], Tree]:
+    def _step(self, action: Tree, first: Tensor) -> tuple[dict[str, Tree], Tree]:
         """What the step adds to a rollout, and its final observations if it gave any."""
         obs, *outcome, info = self._source.envs.step(tree.map(torch.clone, action))
-        step = self._snapshot(dict(zip(("reward", "terminated", "truncated"), outcome, strict=True)), "step")
+        named = dict(zip(("reward", "terminated", "truncated"), outcome, strict=True))
+        step = _snapshot(named, "step", first)
         step |= {name: step[name].bool() for name in ("terminated", "truncated")}
         step |= {
             "obs": self._obs,
             "action": action,
-            "info": self._snapshot(_kept(info, self._info_keys), "info"),
+            "info": _snapshot(_kept(info, self._info_keys), "info", first),
         }
         self._obs = self._as_obs(obs, "obs")
         return step, self._as_obs(info["final_obs"], "final_obs") if "final_obs" in info else None
@@ -194,20 +194,6 @@ class TensorLoop:
         )
         streams.first, streams.start_step = done[-1], streams.start_step + len(done)
         return rollout
-
-    def _snapshot(self, data: Tree, root: str) -> Tree:
-        """A copy as tensors over the environments. A lone number is everyone's."""
-
-        def snapshot(leaf: Any) -> Tensor:
-            if not isinstance(leaf, Tensor | np.ndarray | np.number | int | float):
-                raise TypeError(
-                    f"With a torch environment, {root} can hold only tensors and numbers, not {leaf!r}. Leave that "
-                    "value out. For an info, pass info_keys without its key."
-                )
-            value = torch.as_tensor(leaf).to(self.env_device, copy=True)
-            return value if value.ndim else value.expand(self.num_envs)
-
-        return tree.map(snapshot, data)
 
     def _blame(self, fault: str) -> EnvError:
         return EnvError(f"{self._source.envs} returned {fault}.", range(self.num_envs))
@@ -260,15 +246,32 @@ def _take_steps(
     """The function that is compiled. It returns what the next call goes on from, and its steps' data."""
     (episodes, obs, memory, first), steps = carried, []
     for _ in range(count):
-        action, extras, memory = act(tree.map(torch.clone, obs), memory, first, rng)
+        action, extras, memory = act(tree.map(torch.clone, obs), memory, first.clone(), rng)
         action = as_action(action, "action")
         episodes, (next_obs, reward, terminated, truncated, info) = env._transition(episodes, action)
-        step = {"obs": obs, "first": first, "action": action, "extras": tree.map(torch.clone, extras)}
+        step = {"obs": obs, "first": first, "action": action, "extras": _snapshot(extras, "extras", first)}
         step |= {"reward": reward, "terminated": terminated, "truncated": truncated}
         step |= {"final_obs": as_obs(info["final_obs"], "final_obs"), "info": _kept(info, info_keys)}
         steps.append(step)
         obs, first = as_obs(next_obs, "obs"), terminated | truncated
     return (episodes, obs, memory, first), tree.map(_stack, *steps)
+
+
+def _snapshot(data: Tree, root: str, like: Tensor) -> Tree:
+    """A copy as tensors over the environments, as `like` is. A lone number is everyone's."""
+
+    def snapshot(leaf: Any) -> Tensor:
+        if not isinstance(leaf, Tensor | np.ndarray | np.number | int | float):
+            raise TypeError(
+                f"With a torch environment, {root} can hold only tensors and numbers, not {leaf!r}. Leave that "
+                "value out. For an info, pass info_keys without its key."
+            )
+        value = torch.as_tensor(leaf).to(like.device, copy=True)
+        if value.ndim and root == "extras":
+            check_extra(value, len(like))
+        return value if value.ndim else value.expand(len(like))
+
+    return tree.map(snapshot, data)
 
 
 def _kept(info: dict[str, Any], info_keys: tuple[Any, ...] | None) -> dict[str, Any]:

@@ -95,6 +95,12 @@ class TorchEnv(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Tree) -> tuple[Tree, Tensor, Tensor, Tensor, dict[str, Any]]:
         actions = tree.map(lambda leaf: torch.as_tensor(leaf, device=self.device), actions)
+        for leaf in tree.leaves(actions):
+            if leaf.shape[:1] != (self.num_envs,):  # Torch would give a lone row to every environment.
+                raise ValueError(
+                    f"{type(self).__name__}.step got actions with shape {tuple(leaf.shape)}. Pass a row for each of "
+                    f"the {self.num_envs} environments."
+                )
         with self._stepping() as episodes:
             after, outcome = self._transition(episodes, actions)
             episodes.update(after)
