@@ -165,6 +165,15 @@ def test_a_users_policy_is_recorded_once_for_all_collectors_and_says_how_it_runs
     assert len(in_shards) == 1 and "native code" in policy.explain()
 
 
+def test_the_shards_get_a_policy_once_even_if_rollouts_are_stored_as_tensors(monkeypatch):
+    calls, init = [], NativePolicy.__init__
+    monkeypatch.setattr(NativePolicy, "__init__", lambda *args: calls.append(1) or init(*args))
+    with Collector(Counter, parity(), steps=8, device="cpu", store_device="cpu") as collector:
+        for rollout in next(collector), next(collector), next(collector):
+            assert (rollout.action == rollout.obs % 2).all()
+    assert len(calls) == 1
+
+
 def counting(obs, calls=torch.zeros(())):  # noqa: B008
     return (calls.add_(1) % 2).long().expand(5)
 

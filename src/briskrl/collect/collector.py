@@ -270,7 +270,8 @@ class Collector(BaseCollector):
     def _to_device(self, access: Access) -> Access:
         if self.device is None or self._is_torch or not (self._runner and self._runner.takes_tensors):
             return access
-        return Access(access.block, uploads=uploads_for(access.block, self.device, self.store_device))
+        uploads = uploads_for(access.block, self.device, self.store_device)
+        return Access(access.block, uploads=uploads) if uploads else access
 
     def _fill(self, blocks: Blocks, access: Access, pauses: Pauses | None) -> Rollout:
         """Has the environments step through a block, and makes its rollout."""
