@@ -107,3 +107,10 @@ def test_bfloat16_is_refused_with_no_encoder_and_warns_with_no_hardware(hardware
     hardware(False)
     with pytest.warns(UserWarning, match="no instructions for bfloat16"):
         briskrl.train("ppo", partial(Anything, SMALL, ACTIONS), precision="bfloat16", **PPO)
+
+
+def test_bytes_that_go_straight_to_bfloat16_give_what_autocast_makes_of_floats():
+    encoder = Trunk(LARGE, ACTIONS).encoder
+    images = (torch.arange(2 * 64 * 64) % 256).to(torch.uint8).view(2, *LARGE.shape)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(encoder(images), encoder(images.float()))

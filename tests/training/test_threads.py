@@ -9,6 +9,7 @@ from stored import PPO, weights
 from toys import Counter
 
 import briskrl
+from briskrl import devices
 from briskrl.compiler import calling
 from briskrl.nn import randomness
 
@@ -75,3 +76,22 @@ def test_evaluation_has_the_runs_threads_and_leaves_the_callers_generator_alone(
     briskrl.train("ppo", Counter, steps=32, eval_env=Watching, threads=threads, jit=False, **PPO)
     assert seen == {threads}
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("available", "settings", "acting"),
+    [(2, {}, 1), (3, {}, 3), (2, {"num_envs": 1}, 2), (2, {"threads": 2}, 2)],
+)
+def test_convolutions_act_on_one_of_two_threads_and_learn_on_all(available, settings, acting):
+    class Watching(torch.nn.Conv1d):
+        def forward(self, x):
+            seen.append((len(x), torch.get_num_threads()))
+            return super().forward(x.float().view(len(x), 1, -1)).flatten(1)
+
+    seen, settings = [], {"num_envs": 2, "rollout_steps": 8, "eval_every_steps": 0} | settings
+    options = {"network": lambda *_: Watching(1, 2, 1), "jit": False, "device": "cpu", "workers": 0}
+    with devices.threads(available):
+        briskrl.train("ppo", Counter, steps=8, epochs=1, progress=False, **options | settings)
+        assert torch.get_num_threads() == available
+    assert seen[1:9] == [(settings["num_envs"], acting)] * 8  # The first call only finds the features' size.
+    assert seen[-1] == (8 * settings["num_envs"], available)

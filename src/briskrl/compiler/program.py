@@ -21,7 +21,7 @@ from briskrl.compiler.draws import FILLS, draws_first
 from briskrl.compiler.llvm import Code, host
 from briskrl.compiler.lowerings import lower_all
 from briskrl.compiler.plan import Call, Plan, Stage
-from briskrl.compiler.recording import Operation, map_tensors, memory_of, tensors_in
+from briskrl.compiler.recording import Operation, aten, map_tensors, memory_of, tensors_in
 
 _ALIGNMENT = 64
 
@@ -132,6 +132,8 @@ class Program:
         if fill := FILLS.get(operation.operator):  # which takes half as long as drawing a new tensor
             return partial(_call_fill, partial(fill, result, generator=kwargs.get("generator")))
         uses_inputs = any(memory_of(x) in self._inputs for x in operation.reads)
+        if operation.operator is aten._to_copy.default:  # A cast can write where its result is to lie.
+            return partial(_call_torch, aten.copy_.default, (result, args[0]), {}, None, uses_inputs)
         return partial(_call_torch, operation.operator, args, kwargs, result, uses_inputs)
 
     def _link(self, stages: list[Stage]) -> None:

@@ -31,6 +31,8 @@ _BUILTINS = (
     "sum super tuple type vars zip"
 )
 _TORCH_QUESTIONS = "get_default_dtype is_grad_enabled is_inference_mode_enabled finfo iinfo"
+# Compiled code never runs under a caller's autocast, so these can only see one that the function itself began.
+_TORCH_QUESTIONS += " is_autocast_enabled get_autocast_dtype"
 _OTHERS = [
     functools.partial,
     functools.reduce,

@@ -133,8 +133,15 @@ class Convolutions(nn.Module):
         # Convolutions are faster with channels last in memory, and stacking bytes is the fastest way there.
         if not self.last:
             images = torch.stack(images.unbind(1), -1).movedim(-1, 1)
-        floats = images.to(torch.float32, memory_format=torch.channels_last, copy=True)
+        # Autocast would get the same numbers by way of float32, since bfloat16 holds every byte exactly.
+        narrow = x.dtype == torch.uint8 and _casts_to_bfloat16(x.device.type)
+        dtype = torch.bfloat16 if narrow else torch.float32
+        floats = images.to(dtype, memory_format=torch.channels_last, copy=True)
         return self.layers(floats.mul_(self.scale))
+
+
+def _casts_to_bfloat16(device: str) -> bool:
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
 
 
 class Concatenate(nn.Module):

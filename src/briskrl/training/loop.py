@@ -28,7 +28,7 @@ from briskrl.envs.sources import Wrapper, is_atari, wrapper_list
 from briskrl.errors import EnvError
 from briskrl.nn import ActorPolicy, Randomness
 from briskrl.nn.correlated import CorrelatedPolicy
-from briskrl.nn.trunk import Network, is_small
+from briskrl.nn.trunk import Network
 from briskrl.runs.metrics import OWN, SUCCESS_KEYS, Assigned, InfoMeans, apart, success_rate, successes
 from briskrl.spaces import observes_mask
 from briskrl.training import limits, presets, team
@@ -38,6 +38,7 @@ from briskrl.training.feeds import FEEDS, Dataset, GroupReplay, Replay
 from briskrl.training.freezing import Freezer
 from briskrl.training.magnitudes import Magnitudes, SmallValues, starts_large
 from briskrl.training.self_play import Opponents
+from briskrl.training.threads import choose_threads
 from briskrl.training.transfer import Init
 
 COLLECTOR_OPTIONS = ("env_kwargs", "wrappers", "timeout_s", "restarts")
@@ -134,7 +135,8 @@ class Run:
                 self._init_report = None
                 if init:
                     self.settings, self._init_report = init.copy_to(self.algo, self.settings, spaces, options)
-            self.threads = self._choose_threads()  # It counts the weights that are trained.
+            # It counts the weights that are trained.
+            self.threads, self._acting_threads = choose_threads(self.algo, self.settings)
             self._freezers = [Freezer(each, self.settings) for each in team.members(self.algo).values()]
             if isinstance(self.feed, Replay) and self.envs.groups:
                 self.feed = GroupReplay(self.settings)
@@ -230,7 +232,8 @@ class Run:
 
     def collect(self) -> Rollout:
         """The next rollout, checked and counted. It is valid until the one after."""
-        rollout = self._acting.collect(self.agent.updates)
+        with devices.threads(self._acting_threads):
+            rollout = self._acting.collect(self.agent.updates)
         return self._counted_by_group(rollout) if self.envs.groups else self._counted(rollout)
 
     def collect_with_pauses(self, steps: int, between: Callable[[int], None]) -> Rollout:
@@ -343,15 +346,6 @@ class Run:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _choose_threads(self) -> int:
-        if self.settings.threads != "auto":
-            return self.settings.threads
-        # Sharing out a small product costs more than it saves, and idle threads spin on the workers' cores.
-        small = all(
-            isinstance(x, nn.Module) and is_small(x, 100_000) for x in team.members(self.algo).values()
-        )
-        return 1 if small else torch.get_num_threads()
 
     @contextmanager
     def _own_torch(self) -> Iterator[None]:
