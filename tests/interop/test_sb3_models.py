@@ -103,6 +103,15 @@ def test_it_gives_the_models_actions_also_after_saving(case, tmp_path):
     assert_same_actions(briskrl.load(tmp_path / "a.safetensors"), model, obs)
 
 
+def test_large_images_give_the_models_actions_also_on_hardware_with_bfloat16(monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)
+    space = spaces.Box(0, 255, (2, 64, 64), np.uint8)
+    agent = briskrl.from_sb3(model := make("PPO", space, policy="CnnPolicy"))
+    agent.save(tmp_path / "a.safetensors")
+    for each in (agent, briskrl.load(tmp_path / "a.safetensors")):
+        assert_same_actions(each, model, observations(space, 8))
+
+
 def test_the_value_function_and_the_deviation_come_along():
     model = make("PPO", FAR, normalize={}, policy_kwargs={"net_arch": {"pi": [5], "vf": [6, 7]}})
     learner, obs = briskrl.from_sb3(model)._algo.learner, observations(FAR)

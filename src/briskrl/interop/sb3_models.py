@@ -48,6 +48,7 @@ def convert(model: Any, vec_normalize: Any) -> Agent:
 
     chosen: dict[str, Any] = {"hidden": _widths(actor), "activation": _ACTIVATIONS[policy.activation_fn]}
     chosen |= {"gamma": model.gamma, "normalize_obs": bool(normalize and normalize.norm_obs), "device": "cpu"}
+    chosen["precision"] = "float32"  # In bfloat16, the actions would not be the model's.
     if critics and _widths(critics[0]) != _widths(actor):
         chosen["critic_hidden"] = _widths(critics[0])
     if name in ("ppo", "a2c"):
