@@ -59,8 +59,8 @@ def is_grid(space: spaces.Space[Any]) -> bool:
 
 
 def grid_channels_last(shape: tuple[int, ...]) -> bool:
-    """Like `channels_last`, but a square grid may have as many channels as rows, or more."""
-    return len(shape) > 2 and (shape[-1] < shape[-3] or shape[-3] == shape[-2])
+    """Like `channels_last`, but a square grid may have as many channels as rows, or more, at either end."""
+    return len(shape) > 2 and (shape[-3] == shape[-2] or shape[-2] != shape[-1] < shape[-3])
 
 
 def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -54,6 +54,8 @@ def test_a_grid_has_8_to_27_bytes_or_booleans_a_side(space, grid):
         ((10, 10, 10), lambda x: x.permute(0, 3, 1, 2)),
         ((8, 9, 2), lambda x: x.permute(0, 3, 1, 2)),
         ((3, 8, 9), lambda x: x),
+        ((12, 8, 8), lambda x: x),
+        ((119, 8, 8), lambda x: x),
         ((9, 8), lambda x: x[:, None]),
         ((4, 8, 8, 2), lambda x: x.permute(0, 1, 4, 2, 3).flatten(1, 2)),
     ],
