@@ -90,6 +90,32 @@ def test_a_run_keeps_its_precision_and_an_older_one_stays_float32(hardware, tmp_
     assert dtypes(briskrl.load(tmp_path).policy.module.trunk, LARGE)[0] == torch.float32
 
 
+@pytest.mark.parametrize(
+    ("before", "given", "expected"),
+    [
+        ("float32", {}, torch.float32),
+        ("float32", {"precision": "auto"}, torch.bfloat16),
+        ("auto", {"precision": "float32"}, torch.float32),
+    ],
+)
+def test_init_keeps_the_agents_precision_and_accepts_another(hardware, before, given, expected):
+    hardware(True)
+    train = partial(briskrl.train, "ppo", partial(Anything, LARGE, ACTIONS), jit=False, **PPO)
+    agent = train(precision=before)
+    own = dtypes(agent.policy.module.trunk, LARGE)
+    assert dtypes(train(init=agent, **given).policy.module.trunk, LARGE)[0] == expected
+    assert dtypes(agent.policy.module.trunk, LARGE) == own
+
+
+def test_an_encoder_that_a_user_puts_in_place_of_the_built_in_one_stays_float32(hardware):
+    hardware(True)
+    trunk = Trunk(LARGE, ACTIONS, precision="auto")
+    trunk.encoder = own_network(LARGE, ACTIONS)
+    assert dtypes(trunk, LARGE)[0] == torch.float32
+    trunk.encoder = torch.nn.Flatten()  # It has no weights that would tell its device.
+    assert trunk.cpu()(torch.ones(2, *LARGE.shape))[0].shape == (2, 64 * 64)
+
+
 def test_an_export_is_float32(hardware, tmp_path):
     onnx = pytest.importorskip("onnx")
     hardware(True)

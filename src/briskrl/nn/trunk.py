@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from briskrl import devices, rules, specs, tree
 from briskrl.errors import unknown
-from briskrl.nn.encoders import encoder
+from briskrl.nn.encoders import Concatenate, Convolutions, encoder
 from briskrl.nn.layers import EvalMode, RecurrentCore, mlp
 from briskrl.nn.normalizers import ObsNormalizer
 from briskrl.spaces import without_keys
@@ -84,7 +84,7 @@ class Trunk(nn.Module):
     def forward(self, obs: Tree, state: Any = None, first: Any = None) -> tuple[Any, Any]:
         """Returns `(features, state)`. `RecurrentCore` explains `state` and `first`."""
         obs = self.normalizer(obs)
-        if self._autocast is None:
+        if self._autocast is None or self._has_replaced_encoder():
             features = self.encoder(obs)
         else:
             # With the cache, a CUDA graph would go on using the weights that it was recorded with.
@@ -95,11 +95,15 @@ class Trunk(nn.Module):
     def _use_float32(self) -> None:
         self._precision, self._autocast = "float32", None
 
+    def _has_replaced_encoder(self) -> bool:
+        """Whether "auto" chose bfloat16 for a built-in encoder, and a user's now stands in its place."""
+        return self._precision == "auto" and type(self.encoder) not in (Convolutions, Concatenate)
+
     def _bfloat16_device(self) -> str | None:
         """The type of the encoder's device, if it is to compute in bfloat16 there."""
-        if self._precision == "float32":
+        if self._precision == "float32" or (weight := next(self.encoder.parameters(), None)) is None:
             return None
-        device = next(self.encoder.parameters()).device
+        device = weight.device
         return device.type if self._precision == "bfloat16" or devices.has_bfloat16(device) else None
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:

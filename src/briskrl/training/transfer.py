@@ -1,5 +1,6 @@
 """`init`: the settings and the weights that a new run takes from a trained agent."""
 
+import copy
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import fields, replace
@@ -45,6 +46,8 @@ _INHERITED = (
     "critic_hidden",
     "normalize_returns",
     "quantiles",
+    "dropped_quantiles",
+    "precision",
 )
 _HEADS = (ActionHead, Deterministic, EpsilonGreedy, SquashedGaussian)
 _FIRST_LOG_STD = -2.0  # for an actor that had no deviation of the kind, so that it acts much as it did
@@ -296,8 +299,10 @@ def _network(actor: Actor) -> str:
 def _outputs(actor: Actor, obs: Any) -> Tensor:
     weight, rows = next(actor.parameters()), len(tree.leaves(obs)[0])
     memory = None if actor.trunk.core is None else weight.new_zeros(rows, actor.trunk.core.state_size)
+    trunk = copy.copy(actor.trunk)  # It shares the layers.
+    trunk._use_float32()  # Otherwise another `precision` would look like another network.
     with EvalMode(actor):
-        features, _ = actor.trunk(devices.to_torch(obs, weight.device), memory)
+        features, _ = trunk(devices.to_torch(obs, weight.device), memory)
         return policy_layers(actor)(features).flatten(1)
 
 
