@@ -186,3 +186,22 @@ def test_the_losses_of_tqc_and_their_gradients_are_those_of_a_plain_loop(dropped
 def test_what_cannot_apply_is_refused(algo, settings, message):
     with pytest.raises(ValueError, match=message):
         briskrl.train(algo, Counter, steps=8, **QUICK | settings)
+
+
+class Whole(nn.Linear):
+    def forward(self, obs):
+        return {"q": super().forward(obs)}
+
+
+@pytest.mark.parametrize("settings", [{"hidden": ()}, {"network": lambda *_: Whole(4, 2)}])
+def test_pqn_with_no_layer_to_normalise_is_refused_with_a_remedy_that_works(settings):
+    train = partial(briskrl.train, "pqn", "CartPole-v1", steps=1, num_envs=1, jit=False, **QUICK | settings)
+    with pytest.raises(ValueError, match="pass layer_norm=False"):
+        train()
+    assert train(layer_norm=False).updates == 1
+
+
+def test_init_takes_the_number_of_dropped_quantiles_with_the_critics():
+    train = partial(briskrl.train, "tqc", "Pendulum-v1", steps=4, warmup_steps=2, jit=False, **QUICK)
+    settings = train(init=train(quantiles=2, dropped_quantiles=0))._algo.settings
+    assert (settings.quantiles, settings.dropped_quantiles) == (2, 0)

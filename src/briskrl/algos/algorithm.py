@@ -237,12 +237,14 @@ def make_trunk(
         if builtin_value(settings, name) != builtin_default(name):
             raise ValueError(
                 f"{name} needs a network that returns features, not a dict of outputs. Return features of shape "
-                f"[batch, n], or leave {name} out."
+                f"[batch, n], or pass {name}={builtin_default(name)!r}."
             )
     if builtin_value(settings, "layer_norm") and not (
         settings.hidden or builtin_value(settings, "critic_hidden")
     ):
-        raise ValueError("layer_norm applies to the hidden layers, and there are none. Set hidden too.")
+        raise ValueError(
+            "layer_norm applies to the hidden layers, and there are none. Set hidden too, or pass layer_norm=False."
+        )
     return trunk
 
 

@@ -607,7 +607,8 @@ class TQCSettings(SoftSettings, OffPolicySettings):
         super().__post_init__()
         if self.dropped_quantiles >= self.quantiles:
             raise ValueError(
-                f"dropped_quantiles ({self.dropped_quantiles}) must be below quantiles ({self.quantiles})."
+                f"dropped_quantiles ({self.dropped_quantiles}) must be below quantiles ({self.quantiles}), or a target "
+                "would have none left. Lower dropped_quantiles, or raise quantiles."
             )
 
 
