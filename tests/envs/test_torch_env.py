@@ -397,3 +397,22 @@ def test_rollouts_from_cuda_graphs_are_the_plain_ones():
     (ours, how), (theirs, _) = collect(True), collect(False)
     assert "a CUDA graph" in how[0]
     assert_same_rollouts(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda env: env.step(torch.ones(2, 1)),
+        lambda env: env.state["speed"].add_(1),
+        lambda env: setattr(env, "angle", env.angle + 1),
+    ],
+)
+def test_a_collector_never_goes_on_from_an_observation_that_no_longer_holds(change):
+    with Collector(env := briskrl.TorchPendulum(2), None, steps=2) as collector:
+        env.state = {"angle": torch.zeros(2), "speed": torch.ones(2)}
+        assert next(collector).obs[0].tolist() == [[1, 0, 1]] * 2
+        env.angle = env.angle + 2 * torch.pi  # which looks the same
+        next(collector)
+        change(env)
+        with pytest.raises(RuntimeError, match="changed the observation of TorchPendulum"):
+            next(collector)

@@ -59,8 +59,30 @@ class TensorLoop:
         self._as_obs = _Conformer(self._source.obs_spec, self.num_envs, self.env_device, self._source.envs)
         self._as_action = _Conformer(self._source.action_spec, self.num_envs, self.env_device)
         self._obs = self._as_obs(obs, "obs")
-        self._own_reset = getattr(self._source.envs, "_last_reset", None)
+        self._own_reset, self._is_fresh = getattr(self._source.envs, "_last_reset", None), True
+        self._note_state()
         return info
+
+    def _note_state(self) -> None:
+        """Keeps each tensor of the state with its count of writes, so that a change to it is cheap to notice."""
+        env = self.pure_env
+        self._state = [(x, _writes(x)) for x in tree.leaves(env.state)] if env else []
+
+    def _follow(self, env: TorchEnv) -> None:
+        """Makes sure that the next observation is that of the state, whatever others have done to `env`."""
+        same_episodes, present = env._last_reset is self._own_reset, tree.leaves(env.state)
+        pairs = zip(present, self._state, strict=False)
+        if same_episodes and all(x is old and _writes(x) == writes for x, (old, writes) in pairs):
+            return
+        obs = self._as_obs(env.observe(env.state), "obs")
+        if same_episodes and self._is_fresh:
+            self._obs = obs
+        elif not (same_episodes and all(tree.leaves(tree.map(_is_close, obs, self._obs)))):
+            deed = "changed the observation of" if same_episodes else "reset"
+            raise RuntimeError(
+                f"Something else has {deed} {env} while this collector or run was using it, so its episodes cannot "
+                "go on. To evaluate, pass a second instance or the class. Otherwise, call the collector's reset."
+            )
 
     @property
     def pure_env(self) -> TorchEnv | None:
@@ -73,12 +95,8 @@ class TensorLoop:
         self, length: int, runner: PolicyRunner | None, deterministic: bool, rng: np.random.Generator
     ) -> tuple[Rollout, float]:
         """The next rollout, and the seconds that the policy took for it."""
-        if (env := self.pure_env) and env._last_reset is not self._own_reset:
-            raise RuntimeError(
-                f"Something else has reset {self._source.envs} while this collector or run was using it, so its "
-                "episodes cannot go on. To evaluate, pass a second instance or the class. Otherwise, call the "
-                "collector's reset."
-            )
+        if env := self.pure_env:
+            self._follow(env)
         first = torch.tensor(self._streams.first, device=self.env_device)
         if runner and env and runner.actor_policy and runner.actor_policy._can_compile_on(self.env_device):
             return self._collect_compiled(length, env, runner, first, None if deterministic else rng), 0.0
@@ -133,7 +151,7 @@ class TensorLoop:
         return {"obs": tree.map(torch.clone, self._obs)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._obs = self._as_obs(state["obs"], "obs")
+        self._obs, self._state, self._is_fresh = self._as_obs(state["obs"], "obs"), [], False
 
     def _random_actions(self, steps: int, rng: np.random.Generator) -> Tree:
         spec = self._source.action_spec
@@ -193,6 +211,8 @@ class TensorLoop:
             **data,
         )
         streams.first, streams.start_step = done[-1], streams.start_step + len(done)
+        self._is_fresh = False
+        self._note_state()
         return rollout
 
     def _blame(self, fault: str) -> EnvError:
@@ -284,6 +304,14 @@ def _with_masks(info: dict[str, Any], like: Tensor) -> dict[str, Any]:
     keys = [key for key in info if key not in {f"_{other}" for other in info}]
     values = {key: _with_masks(x, like) if isinstance(x := info[key], dict) else x for key in keys}
     return values | {f"_{key}": info.get(f"_{key}", torch.ones_like(like)) for key in keys}
+
+
+def _writes(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version  # Torch keeps no count for the former.
+
+
+def _is_close(x: Tensor, y: Tensor) -> bool:
+    return torch.allclose(x.double(), y.double(), rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
 def _concatenate(*parts: Tensor) -> Tensor:
