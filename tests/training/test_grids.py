@@ -62,7 +62,7 @@ def test_a_grid_has_8_to_27_bytes_or_booleans_a_side(space, grid):
 )
 def test_the_encoder_of_a_grid_is_a_convolution_and_a_layer(shape, to_channels_first):
     with seeded(0):
-        module, obs = encoder(spaces.Box(0, 1, shape, bool)), torch.rand(3, *shape) < 0.3
+        module, obs = encoder(spaces.Box(0, 1, shape, bool), grids=True), torch.rand(3, *shape) < 0.3
         nn.init.normal_(module.filters.bias)
     kernels = module.filters.weight.view(16, 3, 3, -1).permute(0, 3, 1, 2)
     maps = nn.functional.conv2d(to_channels_first(obs).float(), kernels, module.filters.bias).relu()
@@ -140,3 +140,8 @@ def test_minatar_trains_by_its_id_with_stacked_frames_in_the_replay_buffer():
     agent = briskrl.train("dqn", "MinAtar/Breakout-v1", steps=48, **options, **QUICK)
     assert agent.updates
     assert agent.policy.module.trunk.encoder.channels == 2 * 4
+
+
+def test_a_program_that_counts_on_flattened_booleans_still_gets_them():
+    obs = torch.rand(2, 10, 10, 4) < 0.3
+    assert torch.equal(encoder(spaces.Box(0, 1, (10, 10, 4), bool))(obs), obs.flatten(1).float())

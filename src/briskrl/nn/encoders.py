@@ -14,11 +14,12 @@ from briskrl.spaces import channels_last, grid_channels_last, is_grid, is_image
 from briskrl.tree import Tree
 
 
-def encoder(space: spaces.Space[Any]) -> nn.Module:
+def encoder(space: spaces.Space[Any], *, grids: bool = False) -> nn.Module:
     """Makes the default encoder of an observation space: a module from a batch of observations to features.
 
-    Images and grids go through convolutions, categories become one-hot vectors, and other numbers are flattened. The
-    features of the parts of a `Dict` or `Tuple` are concatenated.
+    Images go through convolutions, categories become one-hot vectors, and other numbers are flattened. The features
+    of the parts of a `Dict` or `Tuple` are concatenated. With `grids`, small arrays of bytes or booleans get a network
+    of their own, as they do in the built-in algorithms.
     """
     layout = specs.of(space)
     if not any(leaf.nbytes for leaf in tree.leaves(layout)):
@@ -32,7 +33,9 @@ def encoder(space: spaces.Space[Any]) -> nn.Module:
             f"sense. {_how_to_drop(leaf, layout)}If the agent needs it, turn it into numbers with a wrapper, or pass "
             "your own network=, which gets that part as an object array."
         )
-    return _for_leaf(layout) if isinstance(layout, specs.Leaf) else Concatenate(tree.leaves(layout))
+    if isinstance(layout, specs.Leaf):
+        return _for_leaf(layout, grids)
+    return Concatenate(tree.leaves(layout), grids)
 
 
 def _how_to_drop(leaf: specs.Leaf, layout: Tree) -> str:
@@ -45,12 +48,12 @@ def _how_to_drop(leaf: specs.Leaf, layout: Tree) -> str:
     return f"To drop it, pass wrappers=[lambda env: gymnasium.wrappers.FilterObservation(env, {kept})]. "
 
 
-def _for_leaf(leaf: specs.Leaf) -> nn.Module:
+def _for_leaf(leaf: specs.Leaf, grids: bool) -> nn.Module:
     if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete) and leaf.nbytes:
         counts = np.ravel(leaf.space.n if isinstance(leaf.space, spaces.Discrete) else leaf.space.nvec)
         check_width(sum(counts.tolist()), "obs", leaf)
         return Categories(counts.astype(np.int64), np.ravel(leaf.space.start).astype(np.int64))
-    if is_grid(leaf.space) and leaf.nbytes:
+    if grids and is_grid(leaf.space) and leaf.nbytes:
         return Grid(leaf.shape)
     if isinstance(leaf.space, spaces.Box) and is_image(leaf.space):
         return Convolutions(leaf.space)
@@ -145,10 +148,10 @@ def _casts_to_bfloat16(device: str) -> bool:
 
 
 class Concatenate(nn.Module):
-    def __init__(self, leaves: list[specs.Leaf]) -> None:
+    def __init__(self, leaves: list[specs.Leaf], grids: bool) -> None:
         super().__init__()
         self.leaves = leaves
-        self.parts = nn.ModuleList(_for_leaf(leaf) for leaf in leaves)
+        self.parts = nn.ModuleList(_for_leaf(leaf, grids) for leaf in leaves)
 
     def forward(self, obs: Tree) -> Tensor:
         features = [part(leaf.pick(obs, "obs")) for part, leaf in zip(self.parts, self.leaves, strict=True)]

@@ -65,7 +65,9 @@ class Trunk(nn.Module):
                 )
         # A user's network gets every image as bytes, however small it is.
         self.normalizer = ObsNormalizer(obs_space, normalize, grids=network is None)
-        self.encoder = encoder(obs_space) if network is None else _build(network, obs_space, action_space)
+        self.encoder = (
+            encoder(obs_space, grids=True) if network is None else _build(network, obs_space, action_space)
+        )
         output = self._probe(obs_space)
         self._precision = _precision_for(self.encoder, precision, is_default=network is None)
         self._autocast = self._bfloat16_device()
