@@ -33,7 +33,7 @@ CUE = f"{ROOT / 'tests/toys.py'}:Cue"
 BITS = f"{ROOT / 'tests/toys.py'}:Bits"
 PARKING = f"{ROOT / 'benchmarks/parts/parking.py'}:parking"
 DOOR_KEY = f"{ROOT / 'benchmarks/parts/door_key.py'}:door_key"
-CAR = "MountainCarContinuous-v0"
+CAR, PONG = "MountainCarContinuous-v0", "PongNoFrameskip-v4"
 SPREAD, SPEAKER = (f"mpe2.simple_{name}_v4:parallel_env" for name in ("spread", "speaker_listener"))
 TIC_TAC_TOE, CONNECT_FOUR = (
     f"pettingzoo.classic.{name}.{name}:env" for name in ("tictactoe", "connect_four")
@@ -50,6 +50,7 @@ class Row:
     settings: dict | Callable[[int], dict] = field(default_factory=dict)  # or a function of the seed
     note: str = ""
     seeds: tuple[int, ...] = (0, 1, 2)
+    episodes: int = 100  # for the score
     on_request: bool = False
     beats: "Row | None" = None  # a baseline whose kept result the score must also exceed
     # From the score of `init`, a score that every evaluation of every seed must exceed.
@@ -126,16 +127,19 @@ def demonstrated(seed):
         while episodes < 20:
             buffer.add(rollout := next(collector))
             episodes += len(rollout.episodes)
-    return SMALL_SAC | {"dataset": buffer}
+    return INDEPENDENT_NOISE | {"dataset": buffer}
 
 
-SMALL_SAC = {"hidden": (64, 64), "batch_size": 128, "lr": 1e-3, "n_step": 3, "normalize_obs": True}
+INDEPENDENT_NOISE = {"noise_correlation": 0.0}
 FLIPPING = {"hidden": (256,), "gamma": 0.9, "n_step": 1, "batch_size": 128}
-PARKING_SAC = SMALL_SAC | {"hidden": (128, 128, 128), "activation": "silu", "lr": 3e-3, "gamma": 0.97}
+PARKING_SAC = {"hidden": (128, 128, 128), "activation": "silu", "lr": 3e-3, "gamma": 0.97}
+PARKING_SAC |= {"batch_size": 128, "n_step": 3, "normalize_obs": True}
 PARKING_SAC |= {"lr_schedule": "linear", "tau": 0.02, "alpha": 0.05}
 PARKING_SAC |= {"num_envs": 8, "update_every_steps": 8, "updates_per_round": 4}
 HINDSIGHT = {"hindsight": True}
 WIDE_PONG = {"num_envs": 32, "minibatch_size": 512, "lr": 5e-4, "cuda_graphs": True}
+# In the first steps of the full run, the schedules have hardly moved.
+EARLY_PONG = {"lr_schedule": "constant", "clip_schedule": "constant", "device": "cpu", "threads": 1}
 
 ROWS = [
     Row("ppo", "CartPole-v1", 100_000, 475),
@@ -163,6 +167,9 @@ ROWS = [
     Row("ddpg", "Pendulum-v1", 20_000, -200),
     Row("redq", "Pendulum-v1", 5_000, -200),
     Row("tqc", "Pendulum-v1", 20_000, -200),
+    Row("sac", "LunarLanderContinuous-v3", 200_000, 250),
+    Row("sac", "Hopper-v5", 400_000, 2500),
+    Row("sac", "HalfCheetah-v5", 600_000, 9500),
     CLONING,
     Row("cql", "Pendulum-v1", 6_000, -300, recorded, "offline", beats=CLONING),
     Row("iql", "Pendulum-v1", 6_000, -300, recorded, "offline", beats=CLONING),
@@ -177,15 +184,19 @@ ROWS = [
     Row("dqn", BITS, 60_000, None, FLIPPING, "plain", success=True),
     Row("sac", PARKING, 70_000, 0.9, PARKING_SAC | HINDSIGHT, "hindsight", success=True),
     Row("sac", PARKING, 70_000, None, PARKING_SAC, "plain", success=True),
+    Row("sac", CAR, 20_000, 90),
     Row("sac", CAR, 20_000, 90, demonstrated, "demonstrations"),
-    Row("sac", CAR, 20_000, None, SMALL_SAC, "plain"),
-    Row("sac", CAR, 20_000, 90, SMALL_SAC | {"noise_correlation": 0.95}, "correlated noise"),
+    Row("sac", CAR, 20_000, None, INDEPENDENT_NOISE, "plain"),
     Row("ppo", SPREAD, 400_000, -13),
     Row("ppo", SPEAKER, 300_000, -12),
     Row("ppo", TIC_TAC_TOE, 400_000, 0.85, note="self-play", most_lost=0.03),
     Row("ppo", CONNECT_FOUR, 200_000, 0.9, note="self-play", most_lost=0.1),
-    Row("ppo", "PongNoFrameskip-v4", 10_000_000, 19, seeds=(0,), on_request=True),
-    Row("ppo", "PongNoFrameskip-v4", 3_000_000, None, WIDE_PONG, "short", seeds=(0,), on_request=True),
+    Row("ppo", PONG, 10_000_000, 19, seeds=(0,), on_request=True),
+    Row("ppo", PONG, 3_000_000, None, WIDE_PONG, "short", seeds=(0,), on_request=True),
+    *(
+        Row("ppo", PONG, 600_000, None, EARLY_PONG | {"precision": x}, x, (0,), episodes=20, on_request=True)
+        for x in ("float32", "bfloat16")
+    ),
 ]
 
 
@@ -236,7 +247,7 @@ def run_seed(name, seed, workers):
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     if watch:
         wall, cpu = wall - watch.wall, cpu - watch.cpu
-    result = briskrl.evaluate(run.agent, row.env, episodes=100, workers=workers)
+    result = briskrl.evaluate(run.agent, row.env, episodes=row.episodes, workers=workers)
     score = result.success_rate if row.success else result.mean
     print(f"{row.name}, seed {seed}: {score:,.2f} after {wall:,.0f} s ({cpu:,.0f} s of CPU)", flush=True)
     times = {"wall_s": round(wall, 1), "cpu_s": round(cpu, 1)}

@@ -211,10 +211,10 @@ def test_the_judge_of_a_cold_start_scores_the_same_episodes_at_each_multiple_of_
             obs, lengths[-1] = step[0], lengths[-1] + 1
     assert len(set(lengths)) > 1
     judge = cold.Judge(workloads.Goal("ppo", "CartPole-v1", sum(lengths) / 3, 1000, 100, 3, {}))
-    assert not judge.passes(130, lambda obs: np.zeros(3, int))
+    assert not judge.ends(130, lambda obs: np.zeros(3, int))
     assert [judge.is_due(steps) for steps in (199, 200)] == [False, True]
     assert judge.mean_return(lambda obs: (obs[:, 2] > 0).astype(int)) == sum(lengths) / 3
-    assert judge.passes(200, lambda obs: (obs[:, 2] > 0).astype(int))
+    assert judge.ends(200, lambda obs: (obs[:, 2] > 0).astype(int))
 
 
 def test_a_cold_start_of_ours_that_misses_the_score_gets_no_time_and_leaves_no_process():

@@ -258,8 +258,9 @@ seed, from 0. The steps that a seed needs vary several times over, so the spread
 included. No compiled code is kept from an earlier run, by Numba or by JAX. The repeats are the seeds 0, 1 and 2.
 
 The same code evaluates every library's deterministic policy, always on the same episodes, and its time is left out.
-Pendulum has 20 episodes every 500 steps, and LunarLander 10 episodes every 16,384 steps. A run may take the steps that
-RL Baselines3 Zoo gives it, which are 20,000 and 1,000,000. A peer that misses the score counts with its whole run.
+Pendulum has 20 episodes every 500 steps, and LunarLander 10 episodes every 16,384 steps. A run ends at its first
+evaluation after 75 seconds. A peer that has not reached the score by then counts with the time that it had, so its
+figure is a lower bound.
 
 briskrl has its presets. The peers have the Zoo's settings, and the thread count that is best for them on networks of
 that size: every core for SAC, and one for PPO. Stable-Baselines3 also has fused Adam, and the argument checks of

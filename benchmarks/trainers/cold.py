@@ -1,6 +1,6 @@
 """The time from launching Python until a library's policy reaches a score, judged by the same code for all.
 
-Each `with_*.until(goal, seed, judge)` trains until the judge is satisfied, or else for all of the goal's steps.
+Each `with_*.until(goal, seed, judge)` trains until the judge ends the run, or else for all of the goal's steps.
 """
 
 import importlib
@@ -19,6 +19,7 @@ from benchmarks.trainers import isolated
 from benchmarks.trainers.workloads import Goal
 
 FIRST_EPISODE_SEED = 1000  # beyond those of the environments that the peers train on
+MOST_SECONDS = 75  # of a run, without its evaluations
 
 
 def to_score(library, goal, threads=None):
@@ -40,7 +41,7 @@ def launch(python, library, goal, seed, threads):
             seconds = perf_counter() - start - answer.pop("evaluating_s")
     isolated.VERSIONS.update(answer.pop("versions"))
     print(f"{library} on {goal.env}, seed {seed}: {seconds:.1f} s, {answer}", file=sys.stderr, flush=True)
-    # A peer that misses the score needs at least its whole run. Counting ours so would flatter us.
+    # A peer that misses the score needs at least the time that it had. Counting ours so would flatter us.
     if library == "with_briskrl" and not answer["reached"]:
         raise NotRun(f"seed {seed} did not reach the score")
     return seconds
@@ -52,16 +53,17 @@ class Judge:
     def __init__(self, goal):
         self.goal, self.envs = goal, []
         self.steps, self.seconds, self.reached = 0, 0.0, False
+        self.start = perf_counter()
 
     def is_due(self, steps):
         return steps // self.goal.eval_every_steps > self.steps // self.goal.eval_every_steps
 
-    def passes(self, steps, act):
-        """`act` gives the deterministic actions for a batch of observations."""
+    def ends(self, steps, act):
+        """Whether the score is reached or the time is up. `act` gives the deterministic actions for a batch."""
         start = perf_counter()
         self.steps, self.reached = steps, self.mean_return(act) >= self.goal.score
         self.seconds += perf_counter() - start
-        return self.reached
+        return self.reached or perf_counter() - self.start - self.seconds > MOST_SECONDS
 
     def mean_return(self, act):
         self.envs = self.envs or [gym.make(self.goal.env) for _ in range(self.goal.eval_episodes)]

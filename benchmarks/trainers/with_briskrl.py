@@ -30,7 +30,7 @@ def to_target(workload, seed, score):
 
 def until(goal, seed, judge):
     def check(run):
-        if judge.is_due(run.agent.steps) and judge.passes(run.agent.steps, run.agent.act_batch):
+        if judge.is_due(run.agent.steps) and judge.ends(run.agent.steps, run.agent.act_batch):
             run.stop()
 
     options = {"callback": check, "eval_every_steps": 0, "progress": False}

@@ -66,16 +66,17 @@ class Judging(BaseCallback):
 
     def __init__(self, judge, wait=lambda model: None):
         super().__init__()
-        self.judge, self.wait = judge, wait
+        self.judge, self.wait, self.ended = judge, wait, False
 
     def _on_rollout_start(self):
         model = self.model
         if self.judge.is_due(model.num_timesteps):
             self.wait(model)
-            self.judge.passes(model.num_timesteps, lambda obs: model.predict(obs, deterministic=True)[0])
+            steps = model.num_timesteps
+            self.ended = self.judge.ends(steps, lambda obs: model.predict(obs, deterministic=True)[0])
 
     def _on_step(self):
-        return not self.judge.reached
+        return not self.ended
 
 
 def _envs(workload, count, seed, processes=False):

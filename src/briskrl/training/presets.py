@@ -38,6 +38,18 @@ _CLASSIC_DQN = {
     "target_every_updates": 50,
 }
 _MUJOCO_REPLAY = {"warmup_steps": 10_000}
+# A step of these simulators costs far less than an update, so more steps and fewer updates reach a score sooner.
+_FEW_UPDATES = {
+    "num_envs": 8,
+    "update_every_steps": 8,
+    "updates_per_round": 2,
+    "actor_every_updates": 2,
+    "hidden": (128, 128),
+    "lr": 2e-3,
+    "lr_schedule": "linear",
+    "tau": 0.02,
+    "normalize_obs": True,
+}
 
 # By algorithm, then by an id without its version or by a family of `_FAMILIES`.
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
@@ -145,7 +157,24 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "ddpg": {"Pendulum": _PENDULUM_REPLAY | {"updates_per_round": 15}, "mujoco": _MUJOCO_REPLAY},
     "td3": {"Pendulum": _PENDULUM_REPLAY | {"updates_per_round": 20, "tau": 0.04}, "mujoco": _MUJOCO_REPLAY},
-    "sac": {"Pendulum": _PENDULUM_REPLAY, "mujoco": _MUJOCO_REPLAY},
+    "sac": {
+        "Pendulum": _PENDULUM_REPLAY,
+        # Independent noise never rocks the car up the hill, and the agent then learns to stand still.
+        "MountainCarContinuous": {
+            "hidden": (64, 64),
+            "batch_size": 128,
+            "lr": 1e-3,
+            "n_step": 3,
+            "normalize_obs": True,
+            "noise_correlation": 0.95,
+        },
+        "LunarLanderContinuous": _FEW_UPDATES | {"n_step": 5, "warmup_steps": 5000},
+        "mujoco": _MUJOCO_REPLAY,
+        # On these two, one critic learns faster than the lower of two does, and at half of the cost.
+        "HalfCheetah": _FEW_UPDATES
+        | {"critics": 1, "activation": "silu", "gamma": 0.98, "target_entropy": -0.5},
+        "Hopper": _FEW_UPDATES | {"critics": 1, "lr": 1e-3, "n_step": 5, "alpha": 0.2, "learn_alpha": False},
+    },
     "tqc": {"Pendulum": _PENDULUM_REPLAY, "mujoco": _MUJOCO_REPLAY},
     "redq": {
         "Pendulum": _PENDULUM
@@ -269,7 +298,7 @@ def for_spaces(
     # The defaults for grids are those that suit their default encoder.
     grids = [is_grid(space) and not own_network for space in parts.values()]
     images = [is_image(space) and not grid for space, grid in zip(parts.values(), grids, strict=True)]
-    seen = [space for path, space in parts.items() if path != ("action_mask",)]
+    seen = [space for path, space in parts.items() if path[-1:] != ("action_mask",)]
     holds = {
         "discrete actions": not any(isinstance(space, spaces.Box) for space in actions),
         "discrete observations": bool(seen) and all(isinstance(space, spaces.Discrete) for space in seen),
