@@ -23,6 +23,7 @@ def hardware():
     cpu = next(
         (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
     )
+    cpu += " with bfloat16" * any("avx512_bf16" in line for line in lines)
     torch = sys.modules.get("torch")
     gpu = f"an {torch.cuda.get_device_name()} with " if torch and torch.cuda.is_initialized() else ""
     return f"{gpu}{usable_cores()} cores of {cpu}, {platform.system()}, Python {platform.python_version()}"

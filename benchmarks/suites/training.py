@@ -96,7 +96,8 @@ def collecting(**options):
 def atari(name, workload, **row):
     """The products are large, so the peer is fastest on every core."""
     layouts = [True, False] if workload.settings.num_envs > 1 else [False]
-    contenders = [briskrl(workload)]
+    in_float32 = training("with_briskrl", workload, precision="float32")
+    contenders = [briskrl(workload), ours('`precision="float32"`', in_float32)]
     for processes in layouts:
         label = ", subprocesses" * processes
         contenders += at([CORES], peer, SB3, "with_sb3", workload, label, validate=True, processes=processes)
@@ -215,7 +216,8 @@ plain function as the policy.""",
         "Training on Atari",
         """The Nature CNN on 4x84x84 frames, each library behind its own Atari wrappers, with the settings of
 RL Baselines3 Zoo. PPO has 8 environments x 128 steps, 4 epochs and minibatches of 256. DQN has one
-environment, a buffer of 10,000, and an update on 32 transitions at every fourth step.""",
+environment, a buffer of 10,000, and an update on 32 transitions at every fourth step. By default, briskrl's
+encoder computes in bfloat16 if the CPU has instructions for it. Stable-Baselines3 has no such setting.""",
         [
             atari("PPO, Pong", ATARI_PPO, headline="PPO, Pong", repeats=3, quick=False),
             atari("DQN, Pong", ATARI_DQN),

@@ -19,7 +19,7 @@ ray.init = partial(ray.init, num_cpus=3)  # whatever this machine has
 
 with ParallelCollector(Counter, steps=3, actors=1, backend="ray") as first:
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    with pytest.raises(ValueError, match="4 actors need 4 CPUs, but the Ray cluster has 3"):
+    with pytest.raises(ValueError, match="4 actor processes need 4 CPUs, but the Ray cluster has 3"):
         ParallelCollector(Counter, steps=1, num_envs=4, actors=4, backend="ray")
     assert_like_collector(backend="ray")
     assert_an_error_in_close_is_raised(actors=1, backend="ray")

@@ -124,7 +124,7 @@ except MemoryError as error:
     env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # Each thread's buffer would raise the cap.
     done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr
-    assert "needs 400.0 MB" in done.stdout and "memmap" in done.stdout
+    assert "another 400.0 MB" in done.stdout and "memmap" in done.stdout
     assert not list(tmp_path.iterdir())
 
 

@@ -50,6 +50,7 @@ def dtypes(trunk, space):
         ("auto", LARGE, None, True, torch.bfloat16),
         ("auto", LARGE, None, False, torch.float32),
         ("auto", SMALL, None, True, torch.float32),
+        ("auto", gym.spaces.Box(0, 255, (1, 32, 32), np.uint8), None, True, torch.float32),
         ("auto", LARGE, own_network, True, torch.float32),
         ("bfloat16", LARGE, own_network, False, torch.bfloat16),
         ("float32", LARGE, None, True, torch.float32),

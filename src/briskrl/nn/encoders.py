@@ -118,7 +118,7 @@ class Convolutions(nn.Module):
         self.height, self.width = space.shape[-3:-1] if self.last else space.shape[-2:]
         self.channels = channels = math.prod(space.shape) // (self.height * self.width)
         self.scale = 1 / max(int(space.high.max()), 1)
-        large = min(self.height, self.width) >= 36
+        self.large = large = min(self.height, self.width) >= 36
         layers: list[nn.Module] = []
         height, width = self.height, self.width
         for filters, kernel, stride in (

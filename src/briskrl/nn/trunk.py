@@ -170,7 +170,8 @@ def _precision_for(module: nn.Module, precision: Precision, is_default: bool) ->
             "observation's encoder has no weights. Leave it out."
         )
     # Only its author knows whether a user's network can do with three digits.
-    suits = is_default and has_convolution(module) and weights >= _LARGE_ENCODER
+    has_large = any(isinstance(part, Convolutions) and part.large for part in module.modules())
+    suits = is_default and has_large and weights >= _LARGE_ENCODER
     is_older = rules.in_force()["precision"] == "float32"
     return "float32" if precision == "auto" and (is_older or not suits) else precision
 
