@@ -193,7 +193,7 @@ that calls torch for each product can be faster than that. Compiled code avoids 
         repeats=21,
         patience_s=240,
         reasons={
-            ("[PTD]:*", "rejax"): WHOLE_PROGRAM,
+            ("[PD]:*", "rejax"): WHOLE_PROGRAM,
             ("S64:*", "rejax"): WHOLE_PROGRAM,
             ("*", "RLtools"): WHOLE_LOOP,
         },
