@@ -48,6 +48,18 @@ def fine_tuning_line(row, runs):
     return [*row.labels, *scores, " / ".join(f"{run['change']:.1%}" for run in runs)]
 
 
+def precision_table(results):
+    """The mean return of the last 100 training episodes at four points of each run, and then the score."""
+    runs = {row.note: runs[0] for row, runs in results if runs and topic(row) == "precision"}
+    points = {name: run["curve"][-1:-13:-3][::-1] for name, run in runs.items()}
+    header = [f"At {round(steps, -3):,} steps" for steps, _ in next(iter(points.values()), [])]
+    lines = [
+        [name, *(f"{x:.1f}" for _, x in points[name]), f"**{run['score']:.1f}**", f"{run['cpu_s']:,.0f}"]
+        for name, run in runs.items()
+    ]
+    return table(["`precision`", *header, "Score", "CPU time, s"], lines)
+
+
 def draw(curves, path):
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
@@ -76,6 +88,8 @@ def topic(row):
     """The section of the page that shows the row."""
     if row.note.startswith("from "):
         return "fine-tuning"
+    if row.note in ("float32", "bfloat16"):
+        return "precision"
     if row.env.startswith(("mpe2.", "pettingzoo.")):
         return "agents"
     if row.success or row.env.startswith("MountainCarContinuous"):
@@ -100,9 +114,8 @@ This page shows the scores that each algorithm reaches, and how long that takes.
 a run, and how many steps a similar task may need.
 
 Each row except Pong has three seeds. The **score** of a seed is the mean return of its final policy over 100 new
-episodes, in which the policy acts deterministically.
-A row passes when the median of its seeds reaches the **target**. A row
-without a target is only there for comparison. The times are the median time of training one seed.
+episodes, in which the policy acts deterministically. A row passes when the median of its seeds reaches the **target**. A
+row without a target is only there for comparison. The times are the median time of training one seed on one core.
 
 The settings are those that `briskrl train ALGORITHM ENVIRONMENT` chooses by itself. Where a row changes any, they are
 listed in `ROWS` in `benchmarks/learning.py`.
@@ -117,6 +130,20 @@ action mask.
 
 `door_key_7` and `door_key_9` are MiniGrid's `DoorKey-5x5` without its mission text, with views of 7x7 and 9x9 cells.
 They and `FrozenLake-v1` have no preset, so they show the defaults that briskrl chooses from the spaces.
+
+On HalfCheetah, PPO's score depends heavily on its settings. Given the same seed and noise, briskrl and Stable-Baselines3
+compute the same steps, advantages and weights, which `tests/algos/test_ppo_pipeline.py` checks. Two things differ.
+Stable-Baselines3 standardises advantages in each minibatch, and briskrl over the whole rollout. It also updates the
+statistics of observations and rewards at every step, and briskrl once for each rollout.
+
+## Images in bfloat16
+
+This table compares the two [number formats](speed.md#speed-up-learning-from-images) over PPO's first 600,000 steps on
+Pong. It gives the mean return of the last 100 training episodes, and then the score over 20 episodes. Each format has one
+seed, and Pong's runs differ by seed in when they start to learn. This early, a policy that always takes its most likely
+action can still lose every point, so the returns in training say more than the score does.
+
+{precision_table(results)}
 
 ## Offline learning
 
@@ -150,7 +177,8 @@ These rows show [the remedies for rare rewards](goals.md). Each "plain" row has 
 - `parking` is highway-env's `parking-v0`, and its score is the success rate too. Its observations are computed without
   pandas, which gives the same numbers in a quarter of the time. Its reward is a distance, so SAC partly learns it
   without hindsight.
-- The demonstrations for `MountainCarContinuous-v0` are 20 episodes of pushing the car in the direction that it rolls.
+- SAC's preset for `MountainCarContinuous-v0` explores with correlated noise. The other two rows have independent noise.
+  The demonstrations are 20 episodes of pushing the car in the direction that it rolls.
 
 ## Several agents
 
@@ -178,8 +206,8 @@ python benchmarks/learning.py ppo Pendulum     # runs the rows whose names conta
 python benchmarks/learning.py Pong short --workers 15
 ```
 
-The result of "ppo short" on Pong came from `briskrl train` with that row's settings. Other work shared the cores during
-some runs, so CPU time is a better guide than wall time. The rows were measured on these machines:
+The result of "ppo short" on Pong came from `briskrl train` with that row's settings. The other rows ran two at a time
+with `workers=0`, one on each core of an otherwise idle machine. They were measured on these machines:
 
 {machine_list}
 """

@@ -168,12 +168,13 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "normalize_obs": True,
             "noise_correlation": 0.95,
         },
-        "LunarLanderContinuous": _FEW_UPDATES | {"n_step": 5, "warmup_steps": 5000},
+        "LunarLanderContinuous": _FEW_UPDATES | {"gamma": 0.995, "n_step": 5, "warmup_steps": 5000},
         "mujoco": _MUJOCO_REPLAY,
         # On these two, one critic learns faster than the lower of two does, and at half of the cost.
         "HalfCheetah": _FEW_UPDATES
         | {"critics": 1, "activation": "silu", "gamma": 0.98, "target_entropy": -0.5},
-        "Hopper": _FEW_UPDATES | {"critics": 1, "lr": 1e-3, "n_step": 5, "alpha": 0.2, "learn_alpha": False},
+        "Hopper": _FEW_UPDATES
+        | {"critics": 1, "lr": 1e-3, "gamma": 0.995, "n_step": 5, "alpha": 0.2, "learn_alpha": False},
     },
     "tqc": {"Pendulum": _PENDULUM_REPLAY, "mujoco": _MUJOCO_REPLAY},
     "redq": {
