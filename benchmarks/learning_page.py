@@ -114,8 +114,8 @@ This page shows the scores that each algorithm reaches, and how long that takes.
 a run, and how many steps a similar task may need.
 
 Each row except Pong has three seeds. The **score** of a seed is the mean return of its final policy over 100 new
-episodes, in which the policy acts deterministically. A row passes when the median of its seeds reaches the **target**. A
-row without a target is only there for comparison. The times are the median time of training one seed on one core.
+episodes, in which the policy acts deterministically. A row passes when the median of its seeds reaches the **target**.
+A row without a target is only there for comparison. The times are the median time of training one seed on one core.
 
 The settings are those that `briskrl train ALGORITHM ENVIRONMENT` chooses by itself. Where a row changes any, they are
 listed in `ROWS` in `benchmarks/learning.py`.
@@ -131,17 +131,17 @@ action mask.
 `door_key_7` and `door_key_9` are MiniGrid's `DoorKey-5x5` without its mission text, with views of 7x7 and 9x9 cells.
 They and `FrozenLake-v1` have no preset, so they show the defaults that briskrl chooses from the spaces.
 
-On HalfCheetah, PPO's score depends heavily on its settings. Given the same seed and noise, briskrl and Stable-Baselines3
-compute the same steps, advantages and weights, which `tests/algos/test_ppo_pipeline.py` checks. Two things differ.
-Stable-Baselines3 standardises advantages in each minibatch, and briskrl over the whole rollout. It also updates the
-statistics of observations and rewards at every step, and briskrl once for each rollout.
+On HalfCheetah, PPO's score depends heavily on its settings. Given the same seed and noise, briskrl and
+Stable-Baselines3 compute the same steps, advantages and weights, which `tests/algos/test_ppo_pipeline.py` checks.
+Two things differ. Stable-Baselines3 standardises advantages in each minibatch, and briskrl over the whole rollout. It
+also updates the statistics of observations and rewards at every step, and briskrl once for each rollout.
 
 ## Images in bfloat16
 
 This table compares the two [number formats](speed.md#speed-up-learning-from-images) over PPO's first 600,000 steps on
-Pong. It gives the mean return of the last 100 training episodes, and then the score over 20 episodes. Each format has one
-seed, and Pong's runs differ by seed in when they start to learn. This early, a policy that always takes its most likely
-action can still lose every point, so the returns in training say more than the score does.
+Pong. It gives the mean return of the last 100 training episodes, and then the score over 20 episodes. Each format has
+one seed, and Pong's runs differ by seed in when they start to learn. This early, a policy that always takes its most
+likely action can still lose every point, so the returns in training say more than the score does.
 
 {precision_table(results)}
 
