@@ -59,7 +59,7 @@ class TensorLoop:
         self._as_obs = _Conformer(self._source.obs_spec, self.num_envs, self.env_device, self._source.envs)
         self._as_action = _Conformer(self._source.action_spec, self.num_envs, self.env_device)
         self._obs = self._as_obs(obs, "obs")
-        self._own_reset, self._is_fresh = getattr(self._source.envs, "_last_reset", None), True
+        self._own_reset = getattr(self._source.envs, "_last_reset", None)
         self._note_state()
         return info
 
@@ -75,7 +75,7 @@ class TensorLoop:
         if same_episodes and all(x is old and _writes(x) == writes for x, (old, writes) in pairs):
             return
         obs = self._as_obs(env.observe(env.state), "obs")
-        if same_episodes and self._is_fresh:
+        if same_episodes and not self._streams.start_step.any():  # No step has used the old one yet.
             self._obs = obs
         elif not (same_episodes and all(tree.leaves(tree.map(_is_close, obs, self._obs)))):
             deed = "changed the observation of" if same_episodes else "reset"
@@ -151,7 +151,7 @@ class TensorLoop:
         return {"obs": tree.map(torch.clone, self._obs)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._obs, self._state, self._is_fresh = self._as_obs(state["obs"], "obs"), [], False
+        self._obs, self._state = self._as_obs(state["obs"], "obs"), []
 
     def _random_actions(self, steps: int, rng: np.random.Generator) -> Tree:
         spec = self._source.action_spec
@@ -211,7 +211,6 @@ class TensorLoop:
             **data,
         )
         streams.first, streams.start_step = done[-1], streams.start_step + len(done)
-        self._is_fresh = False
         self._note_state()
         return rollout
 
