@@ -206,8 +206,9 @@ python benchmarks/learning.py ppo Pendulum     # runs the rows whose names conta
 python benchmarks/learning.py Pong short --workers 15
 ```
 
-The result of "ppo short" on Pong came from `briskrl train` with that row's settings. The other rows ran two at a time
-with `workers=0`, one on each core of an otherwise idle machine. They were measured on these machines:
+The result of "ppo short" on Pong came from `briskrl train` with that row's settings. The comparison of number formats
+shared the machine with other work, so it gives only CPU time. The other rows ran two at a time with `workers=0`, one on
+each core of an otherwise idle machine. The rows were measured on these machines:
 
 {machine_list}
 """
